@@ -1,0 +1,1 @@
+"""Long measurements. Run one with ``python -m benchmarks.<name>``."""

@@ -1,0 +1,55 @@
+"""Keep each finished measurement, so that a run resumes, and write tables into the docs."""
+
+import json
+import re
+import statistics
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+DATA = ROOT.parent / "shared" / "data"
+
+
+def remembered(benchmark, key, measure):
+    """The JSON result of ``measure()``, measured only if no earlier run finished it."""
+    path = RESULTS / benchmark / (re.sub(r"[^\w.=-]+", "_", key) + ".json")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(measure()))
+        partial.replace(path)
+        print(benchmark, key, path.read_text()[:300], flush=True)
+    return json.loads(path.read_text())
+
+
+def timed(work, repeats=5):
+    """Seconds of the first call, then the median, least and most of ``repeats`` warm ones."""
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    first, *warm = seconds
+    warm = warm or [first]
+    return {"first": first, "median": statistics.median(warm), "min": min(warm), "max": max(warm)}
+
+
+def table(header, rows):
+    """A Markdown table, with floats to three significant digits."""
+
+    def line(cells):
+        texts = (f"{float(f'{c:.3g}'):g}" if isinstance(c, float) else str(c) for c in cells)
+        return "| " + " | ".join(text.replace("|", "\\|") for text in texts) + " |"
+
+    return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
+
+
+def write_section(name, text, page="figures.md"):
+    """Replace what stands between ``<!-- name -->`` and ``<!-- /name -->`` on a docs page."""
+    path = ROOT / "docs" / page
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = (path.read_text() if path.exists() else "").partition(start)
+    after = rest.partition(end)[2] or "\n"
+    path.write_text(f"{before}{start}\n{text}\n{end}{after}")
+    print(text)

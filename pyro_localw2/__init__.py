@@ -1,0 +1,1 @@
+"""Learn how the parameters of a dynamical system vary between subjects."""

@@ -1,0 +1,55 @@
+"""Compile numba kernels and run them on as many threads as torch uses."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """``numba.njit`` without the GIL, cached on disk wherever a cache folder is writable."""
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        import numba
+
+        settings = {"nogil": True, "error_model": "numpy", **options}
+        try:
+            return numba.njit(cache=True, **settings)(function)
+        except RuntimeError:  # numba found no writable cache folder
+            return numba.njit(**settings)(function)
+
+    return compile_lazily
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, thread_name_prefix="pyro_localw2")
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child inherits the pools but none of their threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_in_chunks(work: Callable[[int, int], Any], count: int, *, grain: int = 1) -> None:
+    """Call ``work(start, stop)`` on disjoint ranges that cover ``range(count)``.
+
+    Each thread gets at least ``grain`` items. numba's own ``parallel=True`` is avoided because it
+    loads a second OpenMP runtime, which resets torch's thread count and kills forked children.
+    """
+    threads = torch.get_num_threads()
+    chunks = min(threads, count // max(grain, 1))
+    if chunks <= 1:
+        work(0, count)
+        return
+    first, *others = pairwise(count * i // chunks for i in range(chunks + 1))
+    pending = [_pool(threads - 1).submit(work, *span) for span in others]
+    try:
+        work(*first)
+    finally:
+        for future in pending:
+            future.result()
