@@ -1,0 +1,220 @@
+"""Dosing schedules, as a user writes them and as a solver reads them."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._arrays import ArrayLike, Index, Target, as_floats, as_rows, first, unchecked
+
+MAX_ADDITIONAL = 100_000
+_FLAGS = ("steady_state", "reset", "observed_first")
+_COUNTS = ("compartment", "additional")
+
+
+class Events(NamedTuple):
+    """A schedule with its repeats unrolled and its inert events dropped, sorted by time.
+
+    Every field but ``count`` is contiguous and ``(R, E)``, where ``R`` is 1 for a schedule shared
+    by all subjects and ``N`` otherwise, and ``E >= 1``. Row ``r`` has ``count[r]`` events; the
+    rest is padding, with time ``+inf`` and zeros elsewhere. Simultaneous events keep the order in
+    which they were written.
+
+    Times are exact float64. To tell whether a dose coincides with an observation, round them to
+    the dtype of the observation times first: 0.1 in float32 is not 0.1 in float64.
+    """
+
+    times: Tensor
+    """float64."""
+    amounts: Tensor
+    """float64; 0 only for a reset that gives no dose."""
+    compartment: Tensor
+    """int64 index of the state that receives the dose."""
+    rate: Tensor
+    """float64; 0 for a bolus, else an infusion that lasts ``amounts / rate``."""
+    interval: Tensor
+    """float64 period of the regimen where ``steady_state`` is set, else 0."""
+    steady_state: Tensor
+    """bool: first replace the state by the one that this dose, given forever, leads to."""
+    reset: Tensor
+    """bool: first return to the initial state and stop any infusion."""
+    observed_first: Tensor
+    """bool: an observation at this very time sees the state before the event."""
+    count: Tensor  # type: ignore[assignment]
+    """``(R,)`` int64."""
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Doses:
+    """A schedule of boluses, infusions and resets.
+
+    The arguments broadcast together to ``(K,)``, for a schedule shared by all subjects, or to
+    ``(N, K)``, for one each. Pad a short row with amounts of 0, which do nothing.
+
+    Args:
+        times: When each dose is given, in any order.
+        amounts: How much is added to the state.
+        compartment: The index of that state, from 0. A file's CMT 1 is 0.
+        rate: Amount per unit of time for an infusion; 0 for a bolus.
+        additional: How many times the dose is repeated after the first.
+        interval: The time between repeats, and the period of a steady state.
+        steady_state: Whether this dose has already been given every ``interval`` forever.
+        reset: Whether the state returns to its initial value just before the dose.
+        observed_first: Whether an observation at the very time of the dose, or of one of its
+            repeats, is taken before it (a trough). By default it is taken after.
+
+    >>> doses = Doses(times=0.0, amounts=100.0, additional=2, interval=12.0)
+    >>> doses.events.times.tolist()
+    [[0.0, 12.0, 24.0]]
+    >>> Doses(times=[0, 12], amounts=[[100.0], [200.0], [400.0]])
+    Doses(3 subjects, 2 events)
+    """
+
+    times: Tensor
+    amounts: Tensor
+    compartment: Tensor
+    rate: Tensor
+    additional: Tensor
+    interval: Tensor
+    steady_state: Tensor
+    reset: Tensor
+    observed_first: Tensor
+
+    def __init__(
+        self,
+        times: ArrayLike,
+        amounts: ArrayLike,
+        *,
+        compartment: ArrayLike = 0,
+        rate: ArrayLike = 0.0,
+        additional: ArrayLike = 0,
+        interval: ArrayLike = 0.0,
+        steady_state: ArrayLike = False,
+        reset: ArrayLike = False,
+        observed_first: ArrayLike = False,
+    ) -> None:
+        given = _broadcast(
+            times=times,
+            amounts=amounts,
+            compartment=compartment,
+            rate=rate,
+            additional=additional,
+            interval=interval,
+            steady_state=steady_state,
+            reset=reset,
+            observed_first=observed_first,
+        )
+        _check(given)
+        self.__dict__.update(given)
+        self.__dict__.update({name: given[name].long() for name in _COUNTS})
+        self.__dict__.update({name: given[name].bool() for name in _FLAGS})
+
+    @property
+    def subjects(self) -> int | None:
+        """``N``, or None for a schedule shared by all."""
+        return len(self.times) if self.times.dim() == 2 else None
+
+    @cached_property
+    def events(self) -> Events:
+        """The schedule as a solver reads it, computed once."""
+        return _unroll({name: torch.atleast_2d(field) for name, field in self._fields().items()})
+
+    def __getitem__(self, index: Index) -> "Doses":
+        if self.subjects is None:
+            return self
+        rows = as_rows(index)
+        return unchecked(Doses, **{name: field[rows] for name, field in self._fields().items()})
+
+    # Without this, Python would iterate over a shared schedule forever through __getitem__.
+    __iter__ = None
+
+    def to(self, target: Target) -> "Doses":
+        """The schedule on another device. A dtype changes nothing: it stays in float64."""
+        if isinstance(target, torch.dtype):
+            return self
+        return unchecked(Doses, **{name: x.to(target) for name, x in self._fields().items()})
+
+    def __repr__(self) -> str:
+        who = "shared" if self.subjects is None else f"{self.subjects} subjects"
+        return f"Doses({who}, {self.times.shape[-1]} events)"
+
+    def _fields(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def _broadcast(**given: ArrayLike) -> dict[str, Tensor]:
+    tensors = {name: as_floats(x, name, torch.float64).double() for name, x in given.items()}
+    for name, tensor in tensors.items():
+        if tensor.requires_grad:
+            raise ValueError(
+                f"Doses got {name} that require a gradient, but a schedule is fixed data. Give "
+                "the solver a sampled lag or bioavailability instead."
+            )
+    try:
+        shape = torch.broadcast_shapes((1,), *(tensor.shape for tensor in tensors.values()))
+    except RuntimeError:
+        shape = None
+    if shape is None or len(shape) > 2:
+        shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in tensors.items() if x.dim())
+        raise ValueError(
+            f"The arguments of Doses must broadcast to (events,) or (subjects, events), but got "
+            f"{shapes}. One value per subject has shape (subjects, 1)."
+        )
+    device = next((x.device for x in tensors.values() if x.device.type != "cpu"), "cpu")
+    return {name: tensor.to(device).expand(shape) for name, tensor in tensors.items()}
+
+
+def _check(given: dict[str, Tensor]) -> None:
+    def refuse(name: str, bad: Tensor, fix: str) -> None:
+        if at := first(bad):
+            whose = f" of subject {at[0]}" if len(at) == 2 else ""
+            raise ValueError(f"Dose {at[-1]}{whose} has {name}={given[name][at].item():g}. {fix}")
+
+    for name, field in given.items():
+        refuse(name, ~field.isfinite(), "It must be finite: pad a short row with amounts of 0.")
+        if name != "times":
+            refuse(name, field < 0, "It cannot be negative.")
+    for name in _COUNTS:
+        refuse(name, given[name] % 1 != 0, "It must be a whole number.")
+        refuse(name, given[name] > MAX_ADDITIONAL, f"It can be at most {MAX_ADDITIONAL:,}.")
+    for name in _FLAGS:
+        refuse(name, (given[name] != 0) & (given[name] != 1), "It must be True or False.")
+    periodic = (given["additional"] > 0) | (given["steady_state"] > 0)
+    refuse(
+        "interval",
+        periodic & (given["amounts"] > 0) & (given["interval"] == 0),
+        "A repeated or steady-state dose needs the time between doses as interval.",
+    )
+
+
+def _unroll(given: dict[str, Tensor]) -> Events:
+    rows, width = given["times"].shape
+    flat = {name: field.reshape(-1) for name, field in given.items()}
+    dosed = flat["amounts"] > 0
+    copies = torch.where(dosed, flat["additional"] + 1, flat["reset"].long())
+    source = torch.repeat_interleave(copies)
+    position = torch.arange(len(source), device=source.device)
+    repeat = position - (copies.cumsum(0) - copies)[source]
+
+    events = {name: field[source] for name, field in flat.items() if name != "additional"}
+    events["times"] = events["times"] + repeat * events["interval"]
+    events["reset"] &= repeat == 0
+    events["steady_state"] &= (repeat == 0) & dosed[source]
+    events["interval"] *= events["steady_state"]
+    events["rate"] *= dosed[source]
+
+    row = source // max(width, 1)
+    order = events["times"].argsort(stable=True)
+    order = order[row[order].argsort(stable=True)]
+    count = torch.bincount(row, minlength=rows)
+    column = position - (count.cumsum(0) - count)[row]
+    shape = (rows, int(count.max()) if len(source) else 1)
+    padded = {
+        name: field.new_full(shape, torch.inf if name == "times" else 0).index_put_(
+            (row, column), field[order]
+        )
+        for name, field in events.items()
+    }
+    return Events(**padded, count=count)

@@ -1,0 +1,240 @@
+"""The subjects of a study: their designs and what was measured."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _fields
+from ._arrays import (
+    ArrayLike,
+    Index,
+    Target,
+    as_floats,
+    as_rows,
+    as_times,
+    check_times,
+    move,
+    move_times,
+    unchecked,
+)
+from .doses import Doses
+from .stepwise import Stepwise
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Trajectories:
+    """``N`` subjects, each observed at ``T`` times in ``D`` channels. Treat it as immutable.
+
+    Arguments may be tensors, NumPy arrays or lists, and become attributes of the same name.
+    Floating-point arrays keep their precision; everything else takes torch's default dtype.
+
+    Args:
+        times: ``(T,)``, or ``(N, T)`` padded by repeating a subject's last time. They never
+            decrease; equal times are replicates.
+        values: ``(N, T, D)``, NaN where nothing was measured. Leave it out for a design.
+        initial: ``(N, S)`` known initial states.
+        covariates: Names to ``(N,)``. Numbers are stored as floats, and text or a pandas
+            categorical as int64 codes into ``levels[name]``.
+        doses: A `Doses` schedule, shared or per subject.
+        ids: ``(N,)`` labels that messages use, stored as a NumPy array. By default 0, 1, ...
+        channels: ``D`` names, stored as a tuple. By default ``y``, or ``y0``, ``y1``, ...
+        varying: Names to `Stepwise` covariates.
+        levels: Names of categorical covariates to their labels, in the order of their codes.
+        lower: Censoring limits that broadcast to ``(N, T, D)``, ``-inf`` where there is none.
+            They are stored in that shape, and a value at or below its limit is stored at it.
+        upper: The same from above, with ``+inf`` where there is none.
+        subjects: ``N``, for a design in which nothing else gives it.
+
+    >>> data = Trajectories([0, 1], [[[1.0], [2.0]], [[3.0], [float("nan")]]], ids=["a", "b"])
+    >>> data
+    Trajectories(2 subjects, 2 times, channels=('y',), 3 measurements)
+    >>> data[1].mask.tolist(), data[1].ids.tolist()
+    ([[[True], [False]]], ['b'])
+    """
+
+    times: Tensor
+    values: Tensor | None
+    initial: Tensor | None
+    covariates: dict[str, Tensor]
+    doses: Doses | None
+    ids: np.ndarray
+    channels: tuple[str, ...]
+    varying: dict[str, Stepwise]
+    levels: dict[str, tuple[Any, ...]]
+    lower: Tensor | None
+    upper: Tensor | None
+
+    def __init__(
+        self,
+        times: ArrayLike,
+        values: ArrayLike | None = None,
+        *,
+        initial: ArrayLike | None = None,
+        covariates: Mapping[str, ArrayLike] | None = None,
+        doses: Doses | None = None,
+        ids: ArrayLike | None = None,
+        channels: str | Sequence[str] | None = None,
+        varying: Mapping[str, Stepwise] | None = None,
+        levels: Mapping[str, Sequence[Any]] | None = None,
+        lower: ArrayLike | None = None,
+        upper: ArrayLike | None = None,
+        subjects: int | None = None,
+    ) -> None:
+        self.__dict__.update(
+            times=as_times(times, "times"),
+            values=None if values is None else as_floats(values, "values"),
+            initial=None if initial is None else as_floats(initial, "initial"),
+            doses=doses,
+            varying=dict(varying or {}),
+            **_covariates_and_levels({} if covariates is None else covariates, levels or {}),
+        )
+        self._check_layout()
+        labels = None if ids is None else _fields.as_ids(ids)
+        count = self._count_subjects(labels, subjects)
+        self.__dict__.update(
+            ids=np.arange(count) if labels is None else labels,
+            channels=_fields.as_channels(channels, self.values),
+        )
+        self._check_contents()
+        like = torch.empty(0, device=self.times.device) if self.values is None else self.values
+        floor = _fields.as_limit(lower, "lower", self._shape, like)
+        ceiling = _fields.as_limit(upper, "upper", self._shape, like)
+        censored = _fields.censor(self.values, floor, ceiling, self.ids)
+        self.__dict__.update(values=censored, lower=floor, upper=ceiling)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """``(N, T, D)`` booleans, true where a value was measured: nowhere, in a design."""
+        if self.values is None:
+            return self.times.new_zeros((), dtype=torch.bool).expand(self._shape)
+        return ~self.values.isnan()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: Index) -> "Trajectories":
+        """The given subjects, at a cost that grows with their number only. An int keeps one."""
+        rows = as_rows(index)
+        ids = self.ids[rows if isinstance(rows, slice) else rows.numpy()]
+        times = self.times[rows] if self.times.dim() == 2 else self.times
+        return self._map(lambda field: field[rows], times=times, ids=ids)
+
+    def to(self, target: Target) -> "Trajectories":
+        """The data on another device or in another dtype. Times never lose their resolution."""
+        return self._map(
+            lambda field: move(field, target) if isinstance(field, Tensor) else field.to(target),
+            times=move_times(self.times, target),
+            ids=self.ids,
+        )
+
+    def replace(self, **changes: Any) -> "Trajectories":
+        """A validated copy with some arguments changed, such as ``replace(values=None)``."""
+        kept = {field.name: getattr(self, field.name) for field in fields(self)}
+        if "values" in changes and self.channels == _fields.default_channels(len(self.channels)):
+            kept["channels"] = self.channels if changes["values"] is None else None
+        if "covariates" in changes:
+            names = changes["covariates"] or {}
+            kept["levels"] = {name: x for name, x in self.levels.items() if name in names}
+        for name in ("lower", "upper"):
+            kept[name] = _squeeze_constant_axes(kept[name])
+        return Trajectories(**(kept | changes))
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self)} subjects", f"{self.times.shape[-1]} times"]
+        parts += [f"channels={self.channels}"] if self.channels else []
+        parts += ["no values" if self.values is None else f"{int(self.mask.sum())} measurements"]
+        for name in ("covariates", "varying"):
+            parts += [f"{name}={tuple(getattr(self, name))}"] if getattr(self, name) else []
+        optional = ("initial", "doses", "lower", "upper")
+        parts += [name for name in optional if getattr(self, name) is not None]
+        return f"Trajectories({', '.join(parts)})"
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return len(self), self.times.shape[-1], max(len(self.channels), 1)
+
+    def _map(self, function: Any, *, times: Tensor, ids: np.ndarray) -> "Trajectories":
+        optional = ("values", "initial", "doses", "lower", "upper")
+        present = {name: getattr(self, name) for name in optional}
+        return unchecked(
+            Trajectories,
+            times=times,
+            ids=ids,
+            channels=self.channels,
+            levels=self.levels,
+            covariates={name: function(field) for name, field in self.covariates.items()},
+            varying={name: function(field) for name, field in self.varying.items()},
+            **{name: None if x is None else function(x) for name, x in present.items()},
+        )
+
+    def _check_layout(self) -> None:
+        if self.times.dim() not in (1, 2) or self.times.shape[-1] == 0:
+            raise ValueError(
+                "times must have shape (times,) or (subjects, times), with at least one time, "
+                f"but got {tuple(self.times.shape)}."
+            )
+        if self.values is not None:
+            fix = "For a single channel, pass values[..., None]."
+            _fields.check_axes(self.values, "values", ("subjects", "times", "channels"), fix)
+        if self.initial is not None:
+            fix = "Pass initial[:, None] for a single state, or expand a shared one to all."
+            _fields.check_axes(self.initial, "initial", ("subjects", "states"), fix)
+        if not isinstance(self.doses, Doses | None):
+            raise TypeError(f"doses must be a Doses, but got {type(self.doses).__name__}.")
+        for name, covariate in self.varying.items():
+            if not isinstance(covariate, Stepwise):
+                raise TypeError(f"varying[{name!r}] must be a Stepwise(times, values).")
+
+    def _count_subjects(self, ids: np.ndarray | None, subjects: int | None) -> int:
+        arrays = {"values": self.values, "initial": self.initial, "ids": ids}
+        arrays |= {f"covariates[{name!r}]": field for name, field in self.covariates.items()}
+        return _fields.count_subjects(
+            {name: None if field is None else len(field) for name, field in arrays.items()}
+            | {f"varying[{name!r}]": field.subjects for name, field in self.varying.items()}
+            | {
+                "times": len(self.times) if self.times.dim() == 2 else None,
+                "doses": None if self.doses is None else self.doses.subjects,
+                f"subjects={subjects}": subjects,
+            }
+        )
+
+    def _check_contents(self) -> None:
+        check_times(self.times, "times", self.ids)
+        if self.values is not None:
+            _fields.check_values(self.values, self.times, self.ids, self.channels)
+        if self.initial is not None:
+            _fields.check_finite(self.initial, "initial", self.ids)
+        for name, covariate in self.covariates.items():
+            _fields.check_finite(covariate, f"covariates[{name!r}]", self.ids)
+
+
+def _covariates_and_levels(
+    covariates: Mapping[str, ArrayLike], levels: Mapping[str, Sequence[Any]]
+) -> dict[str, dict[str, Any]]:
+    if not hasattr(covariates, "items"):
+        raise TypeError(
+            f"covariates must map names to one value per subject, as in {{'weight': ...}}, but got "
+            f"{type(covariates).__name__}."
+        )
+    if unknown := [name for name in levels if name not in covariates]:
+        raise ValueError(f"levels names {unknown}, but the covariates are {list(covariates)}.")
+    pairs = {
+        name: _fields.as_covariate(name, x, levels.get(name)) for name, x in covariates.items()
+    }
+    return {
+        "covariates": {name: tensor for name, (tensor, _) in pairs.items()},
+        "levels": {name: labels for name, (_, labels) in pairs.items() if labels is not None},
+    }
+
+
+def _squeeze_constant_axes(limit: Tensor | None) -> Tensor | None:
+    """Shrink the axes along which a limit is constant, so that it also fits other times."""
+    for axis in range(3):
+        if limit is not None and (limit == limit.narrow(axis, 0, 1)).all():
+            limit = limit.narrow(axis, 0, 1)
+    return limit
