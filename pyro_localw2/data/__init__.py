@@ -2,6 +2,7 @@
 
 from .doses import Doses
 from .stepwise import Stepwise
+from .tables import read_table
 from .trajectories import Trajectories
 
-__all__ = ["Doses", "Stepwise", "Trajectories"]
+__all__ = ["Doses", "Stepwise", "Trajectories", "read_table"]

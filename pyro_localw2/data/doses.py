@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -153,8 +154,8 @@ def _broadcast(**given: ArrayLike) -> dict[str, Tensor]:
                 "the solver a sampled lag or bioavailability instead."
             )
     try:
-        shape = torch.broadcast_shapes((1,), *(tensor.shape for tensor in tensors.values()))
-    except RuntimeError:
+        shape = np.broadcast_shapes((1,), *(tensor.shape for tensor in tensors.values()))
+    except ValueError:
         shape = None
     if shape is None or len(shape) > 2:
         shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in tensors.items() if x.dim())

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +73,7 @@ class Stepwise:
         # In the coarser dtype, a step at 0.1 and a query at 0.1 are the same time.
         dtype = min(query.dtype, self.times.dtype, key=lambda dtype: dtype.itemsize)
         knots, query = move_times(self.times, dtype), move_times(query, dtype)
-        rows = torch.broadcast_shapes(knots.shape[:-1], query.shape[:-1])
+        rows = np.broadcast_shapes(knots.shape[:-1], query.shape[:-1])
         knots, query = (x.double().expand(*rows, -1).contiguous() for x in (knots, query))
         step = (torch.searchsorted(knots, query, right=True) - 1).clamp(min=0)
         return self.values.expand(*rows, -1).gather(-1, step)

@@ -1,0 +1,1 @@
+"""The steps of `read_table`. Importing them imports pandas, so only a call does."""

@@ -1,0 +1,161 @@
+"""From a long table to `Trajectories`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .._arrays import cast_times
+from ..trajectories import Trajectories
+from . import covariates, packing, timeline
+from .clock import read_times
+from .events import read_events
+from .layout import CHANNELS, Layout
+from .measurements import Limit, read_measurements
+from .table import Table
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `read_table` that say what to make of a long table."""
+
+    covariates: list[str]
+    varying: list[str]
+    channel: str | None
+    occasion: str | None
+    date: str | None
+    time_unit: str | float | None
+    date_format: str | None
+    lower: Limit
+    upper: Limit
+    dtype: torch.dtype
+
+    @property
+    def columns(self) -> Mapping[str, str]:
+        """The columns named here, each with its argument."""
+        single = {self.channel: "channel", self.occasion: "occasion", self.date: "date"}
+        named = {name: argument for name, argument in single.items() if name is not None}
+        return (
+            named
+            | dict.fromkeys(self.covariates, "covariates")
+            | dict.fromkeys(self.varying, "varying")
+        )
+
+
+def assemble(layout: Layout, request: Request) -> Trajectories:
+    table = layout.table
+    subject, ids = _read_subjects(layout)
+    records = _read_records(layout, request, subject)
+    limits = request.lower, request.upper
+    measured, channels = read_measurements(table, layout.values, request.channel, records, limits)
+    _check_measurements(layout, measured, request.dtype)
+    occasion = table.choose(request.occasion, "occasion", ())
+    records = timeline.order_records(table, layout.time, records, ids, occasion)
+    records, time_dtype = _settle_times(records, request.dtype)
+
+    varying = {
+        name: pd.Series(
+            covariates.read_varying(table, table.require(name, "varying"), subject, ids)
+        )
+        for name in request.varying
+    }
+    if request.occasion is not None:
+        varying.setdefault(request.occasion, records["occasion"])
+    return Trajectories(
+        **_pack_measurements(records, measured, channels, time_dtype, request.dtype),
+        **_read_covariates(table, request, subject, ids),
+        doses=packing.pack_doses(records, len(ids), time_dtype),
+        varying={
+            str(name): covariates.to_stepwise(records, values, time_dtype, request.dtype)
+            for name, values in varying.items()
+        },
+        ids=ids,
+    )
+
+
+def _read_subjects(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    table = layout.table
+    if layout.subjects_are_columns:
+        subject, names = table.distinct(layout.id)
+        return subject, names.astype(str)
+    subject, ids = table.labels(layout.id)
+    table.refuse(
+        layout.id, subject < 0, "every row needs a subject. Fill it in, or delete the row."
+    )
+    return subject, np.array(ids)
+
+
+def _read_records(layout: Layout, request: Request, subject: np.ndarray) -> pd.DataFrame:
+    table = layout.table
+    date = table.choose(request.date, "date", ())
+    clock = read_times(table, layout.time, date, subject, request.time_unit, request.date_format)
+    table.refuse(layout.time, ~(np.abs(clock.times) < 1e30), "this is too large for a time.")
+    # A file may list one channel after the other, each from time 0.
+    channel = table.choose(request.channel, "channel", (*CHANNELS, "cmt"))
+    series = 0 if channel is None else table.distinct(channel)[0]
+    return read_events(table, clock.unit).assign(subject=subject, time=clock.times, series=series)
+
+
+def _check_measurements(layout: Layout, measured: pd.DataFrame, dtype: torch.dtype) -> None:
+    table = layout.table
+    if measured.empty:
+        raise ValueError(
+            "No row is an observation: each is a dose or another event, or has no channel. Check "
+            "the columns EVID, AMT and DVID, and where=."
+        )
+    if layout.values and measured["value"].isna().all():
+        table.notices.append(f"Column {table.names[layout.values[0]]!r} holds no measurement.")
+    huge = measured[measured["value"].abs() > torch.finfo(dtype).max]
+    if len(huge):
+        raise ValueError(
+            f"Row {table.rows[huge['row'].iloc[0]]} holds {huge['value'].iloc[0]:g}, too large "
+            f"for {dtype}. Pass dtype=torch.float64, or list a placeholder in missing=[...]."
+        )
+
+
+def _settle_times(records: pd.DataFrame, dtype: torch.dtype) -> tuple[pd.DataFrame, torch.dtype]:
+    """Choose the dtype of all times, and break ties by a step that it resolves."""
+    distinct = np.unique(records["time"])
+    dtype = cast_times(torch.from_numpy(distinct), dtype).dtype
+    if not records["event"].any():
+        return records, dtype
+    step = 8 * torch.finfo(dtype).eps * (np.abs(distinct).max() or 1.0)
+    records = timeline.break_ties(records, step)
+    return records.iloc[np.lexsort((records["time"], records["subject"]))], dtype
+
+
+def _pack_measurements(
+    records: pd.DataFrame,
+    measured: pd.DataFrame,
+    channels: list[str],
+    time_dtype: torch.dtype,
+    dtype: torch.dtype,
+) -> dict[str, Any]:
+    frame = measured.join(records[["subject", "time"]], on="row")
+    starts = records.groupby("subject")["time"].min().to_numpy()
+    times, place = packing.pack_times(frame, starts)
+    packed: dict[str, Any] = {"times": torch.tensor(times, dtype=time_dtype)}
+    if channels:
+        shape = len(starts), times.shape[-1], len(channels)
+        values = packing.scatter(frame, "value", place, shape, np.nan)
+        packed |= {"values": torch.from_numpy(values).to(dtype), "channels": channels}
+        packed |= {x: packing.pack_limit(frame, x, place, shape) for x in ("lower", "upper")}
+    return packed
+
+
+def _read_covariates(
+    table: Table, request: Request, subject: np.ndarray, ids: np.ndarray
+) -> dict[str, Any]:
+    found = {
+        str(name): covariates.read_covariate(
+            table, table.require(name, "covariates"), subject, ids, request.dtype
+        )
+        for name in request.covariates
+    }
+    return {
+        "covariates": {name: values for name, (values, _) in found.items()},
+        "levels": {name: levels for name, (_, levels) in found.items() if levels is not None},
+    }

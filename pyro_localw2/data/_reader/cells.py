@@ -1,0 +1,72 @@
+"""What the text in a cell means: a number, a label or nothing."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+MISSING = frozenset({"", ".", "na", "n/a", "#n/a", "nan", "null"})
+
+_GROUPED = {
+    ".": r"[-+]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d*)?",
+    ",": r"[-+]?[1-9]\d{0,2}(?:[. ']\d{3})+(?:,\d*)?",
+}
+_PLAIN = {mark: rf"[-+]?(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?" for mark in _GROUPED}
+# 12,5 shows that the comma is the decimal mark. 1,234 does not: it may group thousands.
+_EVIDENCE = {
+    mark: re.compile(
+        rf"^ *[<>]? *(?=[^\n]*[{mark}])(?!{_GROUPED[other]} *$)"
+        rf"(?:{_PLAIN[mark]}|{_GROUPED[mark]}) *$",
+        re.MULTILINE,
+    )
+    for mark, other in (".,", ",.")
+}
+_IS_GROUPED = {mark: re.compile(pattern).fullmatch for mark, pattern in _GROUPED.items()}
+_IS_PLAIN = {mark: re.compile(pattern).fullmatch for mark, pattern in _PLAIN.items()}
+
+
+def text(cell: Any) -> str:
+    """A cell as trimmed text, with one spelling for accents and for whole numbers."""
+    if isinstance(cell, float | np.floating) and float(cell).is_integer():
+        return str(int(cell))
+    return unicodedata.normalize("NFC", str(cell)).strip()
+
+
+def fold(cell: Any) -> str:
+    """The form in which names and keywords are compared."""
+    return unicodedata.normalize("NFKC", text(cell)).casefold()
+
+
+def joined(cells: Iterable[Any]) -> str:
+    """The text cells, one a line, so that one search covers them all."""
+    return unicodedata.normalize("NFKC", "\n".join(c for c in cells if isinstance(c, str)))
+
+
+def decimal_marks(lines: str) -> set[str]:
+    """The marks that some line uses in a way that can only be a decimal mark."""
+    return {mark for mark, shows in _EVIDENCE.items() if mark in lines and shows.search(lines)}
+
+
+def number(cell: Any, decimal: str) -> float | None:
+    """The number in a cell, or None if it holds something else."""
+    if isinstance(cell, Real | np.bool_):
+        return float(cell)
+    word = fold(cell).replace("\N{MINUS SIGN}", "-")
+    if _IS_PLAIN[decimal](word):
+        return float(word.replace(",", "."))
+    if _IS_GROUPED[decimal](word):
+        return float(re.sub(rf"[^-\d{decimal}]", "", word).replace(",", "."))
+    return None
+
+
+def is_number(cell: Any) -> bool:
+    return any(number(cell, mark) is not None for mark in ".,")
+
+
+def natural(label: str) -> list[Any]:
+    """A sort key under which mouse2 comes before mouse10."""
+    parts = re.split(r"([0-9]{1,18})", label)
+    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)]
