@@ -3,25 +3,79 @@
 import numpy as np
 import torch
 
+from pyro_localw2._devices import common_device
 from pyro_localw2._kernels import run_in_chunks
+
+# Waking a thread costs about as much as this many entries of a cost matrix.
+ENTRIES_PER_THREAD = 50_000
 
 
 def assign(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Match ``y[p, partner[p, i]]`` to ``x[p, i]``; return ``partner`` and the duals of ``x``."""
-    from pyro_localw2.transport._solver import solve
+    """Match two batches of clouds at the least total squared Euclidean distance.
 
-    a, b = (np.ascontiguousarray(t.detach().numpy(), np.float64) for t in (x, y))
-    if not (np.isfinite(a).all() and np.isfinite(b).all()):
-        raise ValueError("x or y is not finite. Mask or replace those points before matching.")
-    partner, potential = np.zeros(a.shape[:2], np.int64), np.zeros(a.shape[:2])
-    if a.shape[2] == 1:
-        order, other = a[..., 0].argsort(), b[..., 0].argsort()
-        np.put_along_axis(partner, order, other, 1)
-        points = np.take_along_axis(a[..., 0], order, 1)
-        gap = points - np.take_along_axis(b[..., 0], other, 1)
-        steps = np.diff(points) * (gap[:, 1:] + gap[:, :-1])
-        np.put_along_axis(potential, order[:, 1:], steps.cumsum(1), 1)
+    Args:
+        x, y: ``(P, n, D)``, for ``P`` independent problems. Gradients are ignored.
+
+    Returns:
+        ``partner``, ``(P, n)``: ``y[p, partner[p, i]]`` is matched to ``x[p, i]``.
+
+        ``potential``, ``(P, n)``: the Kantorovich dual ``u`` of each point of ``x``, with mean
+        zero. ``u[i] + v[j] <= |x[i] - y[j]|²`` for some ``v``, with equality for matched pairs.
+        It is not unique; this one lies near the middle of its range.
+
+    >>> x = torch.tensor([[[0.0, 0.0], [5.0, 0.0], [0.0, 5.0]]])
+    >>> assign(x, x[:, [2, 0, 1]] + 1)[0]
+    tensor([[1, 2, 0]])
+    """
+    _check_clouds(x, y)
+    if x.numel() == 0:
+        return x.new_zeros(x.shape[:2], dtype=torch.int64), x.new_zeros(x.shape[:2])
+    if common_device(x=x, y=y).type == "cuda":
+        from pyro_localw2.transport._cuda import assign_on_device
+
+        if (bad := ~(x.isfinite() & y.isfinite()).flatten(1).all(1)).any():
+            raise _not_finite(int(bad.nonzero()[0]))
+        partner, potential = assign_on_device(x.detach(), y.detach())
     else:
-        run_in_chunks(lambda i, j: solve(a[i:j], b[i:j], partner[i:j], potential[i:j]), len(a))
-    potential -= potential.mean(1, keepdims=True)
-    return torch.from_numpy(partner), torch.from_numpy(potential).to(x.dtype)
+        partner, potential = map(torch.from_numpy, _assign_arrays(as_array(x), as_array(y)))
+    return partner.to(x.device), potential.to(x.device, x.dtype)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The one layout that the kernels are compiled for: contiguous float64 on the CPU."""
+    return np.ascontiguousarray(tensor.detach().cpu().double().numpy())
+
+
+def _assign_arrays(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    from pyro_localw2.transport._solver import solve
+    from pyro_localw2.transport._workspace import allocate
+
+    problems, n, channels = x.shape
+    partner, potential = np.empty((problems, n), np.int64), np.empty((problems, n))
+
+    def work(start: int, stop: int) -> None:
+        span = slice(start, stop)
+        bad = solve(x[span], y[span], partner[span], potential[span], *allocate(n, channels))
+        if bad >= 0:
+            raise _not_finite(start + bad)
+
+    entries = n * (n if channels > 1 else 8)
+    run_in_chunks(work, problems, grain=1 + ENTRIES_PER_THREAD // entries)
+    return partner, potential
+
+
+def _check_clouds(x: torch.Tensor, y: torch.Tensor) -> None:
+    if x.ndim != 3 or x.shape != y.shape or x.shape[2] == 0:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)} and y has shape {tuple(y.shape)}. "
+            "Give both the same shape (problems, points, channels), with at least one channel."
+        )
+    if not (x.is_floating_point() and y.is_floating_point()):
+        raise TypeError(f"x is {x.dtype} and y is {y.dtype}. Convert both with .float().")
+
+
+def _not_finite(problem: int) -> ValueError:
+    return ValueError(
+        f"Problem {problem} has a value that is not finite, so its points cannot be matched. "
+        "Leave those points out, or replace their values."
+    )
