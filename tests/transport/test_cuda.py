@@ -1,0 +1,90 @@
+"""The device code, on a GPU where there is one and under numba's simulator everywhere."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+from pyro_localw2._devices import device_memory
+from pyro_localw2.transport._cuda import assign_on_device, solve_slices_on_device
+from pyro_localw2.transport._slices import measurement_patterns
+from pyro_localw2.transport.assignment import assign
+from pyro_localw2.transport.neighbourhoods import find_neighbourhoods
+from pyro_localw2.transport.published import local_w2
+
+
+def check_assignment(x, y):
+    partners, potentials = assign_on_device(x, y)
+    for a, b, partner, u in zip(x, y, partners.numpy(), potentials.numpy(), strict=True):
+        cost = cdist(a, b, "sqeuclidean")
+        matched, rounding = cost[range(len(a)), partner], 1e-12 * cost.max()
+        assert sorted(partner) == list(range(len(a)))
+        assert matched.sum() <= cost[linear_sum_assignment(cost)].sum() + rounding
+        assert (cost[:, partner] - u[:, None] - (matched - u)).min() >= -rounding
+
+
+def check_slices(channels):
+    x, y = torch.randn(2, 2, 6, channels, dtype=torch.float64).requires_grad_()
+    neighbourhoods = find_neighbourhoods(torch.tensor([0, 0, 1, 2, 3, 9]), 1)
+    patterns = measurement_patterns(np.random.default_rng(0).random(x.shape) < 0.8)
+    expected = x.new_zeros(2)
+    for s, j in zip(*np.nonzero(patterns >= 0), strict=True):
+        members = [k for k in neighbourhoods[j] if patterns[s, k] == patterns[s, j]]
+        cost = (x[s, members][:, None] - y[s, members]).square().sum(2)
+        expected[s] += cost[linear_sum_assignment(cost.detach())].mean()
+    torch.testing.assert_close(
+        solve_slices_on_device(x, y, neighbourhoods, patterns),
+        (expected, *torch.autograd.grad(expected.sum(), (x, y))),
+    )
+
+
+def simulate():
+    torch.manual_seed(0)
+    sys.setswitchinterval(1e-5)  # the simulator's threads wait for each other in busy loops
+    for shape in [(2, 9, 2), (1, 1, 2), (2, 3, 4), (3, 9, 1)]:
+        check_assignment(*torch.randn(2, *shape))
+    check_assignment(*torch.randn(2, 1, 7, 2).round())
+    check_assignment(*torch.randn(2, 1, 5, 2, dtype=torch.float64) * 1e-150)
+    check_assignment(*torch.zeros(2, 1, 5, 2))
+    check_slices(1)
+    check_slices(2)
+
+
+def test_the_kernel_matches_scipy_under_the_simulator():
+    environment = {**os.environ, "NUMBA_ENABLE_CUDASIM": "1"}
+    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=300)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_gpu_agrees_with_the_cpu(channels):
+    x, y = torch.randn(2, 300, 300, channels, dtype=torch.float64)
+    assert torch.equal(assign(x.cuda(), y.cuda())[0].cpu(), assign(x, y)[0])
+    x, y, context, results = x[:, :4], y[:, :4].requires_grad_(), torch.rand(300, 2), []
+    for device in ("cpu", "cuda"):
+        loss = local_w2(x.to(device), y.to(device), context.to(device), 0.3)
+        results.append((loss.cpu(), *torch.autograd.grad(loss, y)))
+    torch.testing.assert_close(*results)
+
+
+def test_mixed_devices_are_named():
+    here, there = torch.zeros(2, 3, 1), torch.zeros(2, 3, 1, device="meta")
+    with pytest.raises(ValueError, match=r'x is on cpu, y is on meta.*\.to\("meta"\)'):
+        assign(here, there)
+    with pytest.raises(ValueError, match="observed is on meta, simulated is on cpu"):
+        local_w2(there, here, None, 1.0)
+
+
+def test_running_out_of_memory_names_the_remedy():
+    message = "out of memory while matching. Use a smaller batch_size"
+    with pytest.raises(torch.OutOfMemoryError, match=message), device_memory("matching"):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+if __name__ == "__main__":
+    simulate()
