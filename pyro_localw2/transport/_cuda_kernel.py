@@ -44,17 +44,19 @@ def _block_minimum(value: float, key: int, values: Any, keys: Any) -> tuple[floa
 
 @cuda.jit(device=True)
 def _reduce(x: Any, y: Any, potential: Any, price: Any) -> None:
-    """Start from each row's least cost, and then each column's."""
+    """Start from each row's least cost, and then each column's. ``min`` does not compile here."""
     for i in range(cuda.threadIdx.x, len(x), cuda.blockDim.x):
         lowest = math.inf
         for j in range(len(x)):
-            lowest = min(lowest, _cost(x, y, i, j))
+            cost = _cost(x, y, i, j)
+            lowest = cost if cost < lowest else lowest
         potential[i] = lowest
     cuda.syncthreads()
     for j in range(cuda.threadIdx.x, len(x), cuda.blockDim.x):
         lowest = math.inf
         for i in range(len(x)):
-            lowest = min(lowest, _cost(x, y, i, j) - potential[i])
+            cost = _cost(x, y, i, j) - potential[i]
+            lowest = cost if cost < lowest else lowest
         price[j] = lowest
 
 
