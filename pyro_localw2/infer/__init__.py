@@ -1,0 +1,20 @@
+"""Population guides, the losses that train them, and `fit`."""
+
+from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
+from .fitting import fit
+from .loss import LocalKLLoss, LocalW2Loss
+from .observe import observe
+from .result import Fit
+from .storage import load
+
+__all__ = [
+    "AutoGaussianPopulation",
+    "AutoParticles",
+    "AutoSNN",
+    "Fit",
+    "LocalKLLoss",
+    "LocalW2Loss",
+    "fit",
+    "load",
+    "observe",
+]

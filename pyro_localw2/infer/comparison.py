@@ -1,0 +1,194 @@
+"""The default distance: debiased transport between residuals, summed over views."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..transport.blocks import nearest_blocks, radius_blocks
+from ..transport.debiased import Debiased
+from ..transport.residuals import BOUND, Regrid, Residuals, hold_after, spikes
+from ..transport.views import View
+from .notices import Notices
+from .objective import Distance
+from .simulation import Simulation
+from .study import Study
+
+_NEIGHBOURS = 32
+_FAILURE_COST = 4 * BOUND**2
+"""More than any point within the bound can add to the loss, or take from it."""
+_SPIKE = 10.0
+_HISTORY_VALUES = 2_000_000
+
+
+class Comparison:
+    """All that the default loss knows about one set of subjects, learned from simulations."""
+
+    def __init__(
+        self,
+        study: Study,
+        pilots: Simulation,
+        views: Sequence[View],
+        divergence: Callable[[Tensor, Tensor], Debiased],
+        radius: float | None,
+        pooled: bool,
+        notices: Notices,
+    ) -> None:
+        self.views, self.radius, self.notices = deepcopy(list(views)), radius, notices
+        self.divergence = divergence
+        self.steps, self.due = 0, 4
+        self.history: list[tuple[Tensor, Tensor | None]] = []
+        self.suspects: dict[int, int] = {}
+        self.spike = torch.inf
+        values = _without_failures(pilots.values, pilots.failed)
+        self.residuals = Residuals(values, study.observed, study.mask, pooled)
+        self.adopt(study)
+        self._update_views(values, pilots.last)
+
+    def adopt(self, study: Study) -> None:
+        """Compare with these subjects from now on."""
+        self.study = study
+        self.regrid = Regrid.plan(study.times, study.mask)
+        self.rows = study.mask.flatten(1).any(1).nonzero()[:, 0].cpu()
+        context = study.design if self.radius is None else study.context
+        self.context = None if context is None else context[self.rows]
+        self._map_data()
+
+    def distance(self, simulation: Simulation) -> Distance:
+        if torch.is_grad_enabled() and self.steps >= self.due and self.history:
+            self._refresh()
+        residual = self.residuals(simulation.censored(self.study))
+        residual = hold_after(residual, simulation.last)
+        residual, cost = self._bounded(residual, simulation.failed)
+        paths = torch.cat([self.data[None], self.regrid(residual) if self.regrid else residual])
+        value, potential = cost.mean(), cost.detach() / cost.numel()
+        chance = 0.0
+        for view in self.views:
+            points = _checked(view, view(paths), paths)
+            for pair in range(0, len(residual), 2):
+                chosen = points if len(residual) == 2 else points[[0, pair + 1, pair + 2]]
+                blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS))
+                share = 2 / len(residual) / sum(block.numel() for block in blocks)
+                parts = [self.divergence(chosen, block) for block in blocks]
+                total, gradient, mass, alike = (sum(x[1:], x[0]) for x in zip(*parts, strict=True))
+                linear = (chosen[1:] * gradient).sum()
+                value = value + share * (total + (linear - linear.detach()))
+                potential[pair : pair + 2] += share * mass
+                chance += share * float(alike)
+        if torch.is_grad_enabled():
+            self._remember(simulation)
+        return Distance(value, potential, chance)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and numbers that let a fit resume exactly."""
+        names = ("steps", "due", "history", "suspects", "spike", "data", "reach")
+        views = [
+            {k: v for k, v in getattr(x, "__dict__", {}).items() if isinstance(v, Tensor)}
+            for x in self.views
+        ]
+        return {name: getattr(self, name) for name in names} | {
+            "residuals": vars(self.residuals),
+            "views": views,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.residuals).update(state.pop("residuals"))
+        for view, tensors in zip(self.views, state.pop("views"), strict=True):
+            for name, tensor in tensors.items():
+                setattr(view, name, tensor)
+        vars(self).update(state)
+
+    def _blocks(self, size: int) -> list[Tensor]:
+        if self.radius is None or self.context is None:
+            return [self.rows[nearest_blocks(self.context, len(self.rows), size)]]
+        return [self.rows[block] for block in radius_blocks(self.context, self.radius, size)]
+
+    def _bounded(self, residual: Tensor, failed: Tensor) -> tuple[Tensor, Tensor]:
+        """Clip the draws, and charge for those out of range: a huge one could lower the loss."""
+        if self.regrid is not None:
+            residual = residual * self.study.mask
+        low, high = residual.detach().aminmax()
+        if max(-low, high) <= BOUND and not failed.any():
+            return residual, residual.new_zeros(failed.shape)
+        residual = residual.masked_fill(failed[..., None, None], 0.0)
+        excess = (residual.abs().amax((-1, -2)) - self.reach).relu()
+        cost = _FAILURE_COST * (failed | (excess > 0)) + excess
+        return residual.clamp(-BOUND, BOUND), cost
+
+    def _remember(self, simulation: Simulation) -> None:
+        self.steps += 1
+        room = min(8, max(1, _HISTORY_VALUES // simulation.values.numel()))
+        if self.steps > self.due - room:
+            values = _without_failures(simulation.values.detach(), simulation.failed)
+            self.history.append((values, simulation.last))
+
+    def _refresh(self) -> None:
+        """Follow the population: often while it moves fast, and less often later."""
+        values = torch.cat([values for values, _ in self.history])
+        lasts = [last for _, last in self.history if last is not None]
+        self.history, self.due = [], self.steps + min(4 + self.steps // 8, 32)
+        self.residuals.update(values, self.study.observed, self.study.mask)
+        self._update_views(values, torch.cat(lasts) if lasts else None)
+        self._map_data()
+
+    def _update_views(self, values: Tensor, last: Tensor | None) -> None:
+        study = self.study
+        values = values if study.limits is None else values.clamp(*study.limits)
+        residual = hold_after(self.residuals(values), last)
+        self.spike = max(_SPIKE, 2 * float(spikes(residual[:2], study.mask)[0].max()))
+        residual = residual.clamp_(-BOUND, BOUND)
+        residual = self.regrid(residual) if self.regrid else residual
+        for view in self.views:
+            if hasattr(view, "update"):
+                view.update(residual)
+
+    def _map_data(self) -> None:
+        study = self.study
+        residual = hold_after(self.residuals(study.observed), study.last) * study.mask
+        if residual.abs().max() > 4:
+            residual = self._tame(residual)
+        self.reach = max(BOUND, float(residual.abs().max()) + 1)
+        residual = residual.clamp(-BOUND, BOUND)
+        self.data = self.regrid(residual) if self.regrid else residual
+
+    def _tame(self, residual: Tensor) -> Tensor:
+        """Give a wild value its subject's usual residual, and name it once it has stayed wild."""
+        height, usual = spikes(residual, self.study.mask)
+        wild = height > self.spike
+        if wild.sum() > max(1, 0.02 * self.study.mask.sum()):
+            return residual  # so many are the model's misfit, which the fit has to see
+        found = wild.flatten().nonzero()[:, 0].tolist()
+        self.suspects = {index: self.suspects.get(index, 0) + 1 for index in found}
+        lasting = [index for index, count in self.suspects.items() if count >= 5]
+        if lasting and self.steps >= 64:
+            worst = max(lasting, key=lambda index: float(height.flatten()[index]))
+            at = [int(x) for x in torch.unravel_index(torch.tensor(worst), wild.shape)]
+            others = f", as are {len(lasting) - 1} other value(s)" if len(lasting) > 1 else ""
+            self.notices.say(
+                "wild",
+                f"{self.study.locate(*at)}, {self.study.observed[tuple(at)]:g}, is far from the "
+                f"model and from that subject's other values, and is clipped{others}. Check it "
+                "for a typing or unit error.",
+                most=1,
+            )
+        return torch.where(wild, usual, residual)
+
+
+def _without_failures(values: Tensor, failed: Tensor) -> Tensor:
+    """Replace failed subjects by solved ones, so that they do not set the scale."""
+    if not failed.any() or failed.all():
+        return values
+    solved = values[~failed]
+    stand_ins = solved[torch.arange(int(failed.sum()), device=values.device) % len(solved)]
+    return values.index_put((failed,), stand_ins)
+
+
+def _checked(view: View, points: Tensor, paths: Tensor) -> Tensor:
+    if points.dim() != 4 or (points.shape[0], points.shape[2]) != paths.shape[:2]:
+        raise ValueError(
+            f"The view {view!r} returned shape {tuple(points.shape)} for residuals of shape "
+            f"{tuple(paths.shape)}. It must return ({len(paths)}, clouds, {paths.shape[1]}, features)."
+        )
+    return points

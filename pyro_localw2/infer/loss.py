@@ -1,0 +1,143 @@
+"""The local squared Wasserstein-2 loss, and its Kullback-Leibler sibling, for Pyro's ``SVI``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..transport.debiased import debiased_w2, kernel_kl
+from ..transport.neighbourhoods import check_radius
+from ..transport.published import local_w2
+from ..transport.views import Paths, SortedIncrements, TimeSlices, View
+from .comparison import Comparison
+from .objective import Distance, SimulationLoss
+from .simulation import Simulation
+from .study import Study
+
+_POOLED_FROM = 512
+"""Minibatches this large are local enough to share one residual map, with no pilot runs."""
+_PILOT_VALUES = 4_000_000
+
+
+class LocalW2Loss(SimulationLoss):
+    """The squared Wasserstein-2 distance between data and simulation, among similar subjects.
+
+    Each step simulates every subject twice, as ``a`` and ``b``, turns all trajectories into
+    residuals, and sums ``(W(data, a) + W(data, b) - W(a, b)) / 2`` over views, in random
+    neighbourhoods. The value is in units of the simulation's own variance, and is noisy.
+
+    Args:
+        context: ``(N, S)``, what "local" means for a model that does not use `observe`.
+        times: ``(T,)`` or ``(N, T)``, for such a model.
+        plate: The name of the subject plate. By default the guide's, or the outermost one.
+        radius: Make neighbourhoods of this radius in the context, in place of nearest neighbours.
+        views: By default `TimeSlices` and `Paths`, and `SortedIncrements` for stochastic dynamics.
+        num_particles: The number of pairs of simulations in a step.
+        prior_weight: Pull the shared sites and the population towards their priors, about as
+            strongly as this many subjects would.
+    """
+
+    simulations = 2
+    _divergence = staticmethod(debiased_w2)
+
+    def __init__(
+        self,
+        *,
+        context: Tensor | None = None,
+        times: Tensor | None = None,
+        plate: str | None = None,
+        radius: float | None = None,
+        views: Sequence[View] | None = None,
+        num_particles: int = 1,
+        prior_weight: float = 0.0,
+    ) -> None:
+        super().__init__(
+            context=context,
+            times=times,
+            plate=plate,
+            num_particles=num_particles,
+            prior_weight=prior_weight,
+        )
+        if radius is not None:
+            check_radius(None, radius)
+        if views is not None and not (views and all(map(callable, views))):
+            raise ValueError(f"views={views!r} must be a list of views, such as [Paths()].")
+        self.radius, self.views = radius, views
+
+    @staticmethod
+    def published(radius: float, *, transport: Any = "exact", **options: Any) -> SimulationLoss:
+        """Exactly the loss of Xia et al.: `local_w2` on one simulation, in the data's units.
+
+        ``transport`` is as for `local_w2`, and ``options`` are ``context``, ``times``, ``plate``,
+        ``num_particles`` and ``prior_weight``.
+        """
+        return _PublishedLoss(radius, transport, **options)
+
+    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+        pooled = _POOLED_FROM <= len(study) < study.total and len(study.times) == 1
+        known = self._comparison
+        if continued and pooled and known and known.study.mask.shape == study.mask.shape:
+            known.adopt(study)
+            return
+        if self.radius is not None and not continued:
+            check_radius(study.context, self.radius)
+        affordable = max(4, _PILOT_VALUES // study.mask.numel())
+        simulation = pilots(min(8 if continued else 16, affordable))
+        views = self._default_views(simulation) if self.views is None else self.views
+        self._comparison = Comparison(
+            study, simulation, views, self._divergence, self.radius, pooled, self._notices
+        )
+
+    def distance(self, study: Study, simulation: Simulation) -> Distance:
+        assert self._comparison is not None
+        return self._comparison.distance(simulation)
+
+    def _default_views(self, simulation: Simulation) -> list[View]:
+        return [TimeSlices(), Paths(), *([SortedIncrements()] if simulation.stochastic else [])]
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._comparison: Comparison | None = None
+
+
+class LocalKLLoss(LocalW2Loss):
+    """``KL(simulation || data)`` from kernel densities, with the arguments of `LocalW2Loss`.
+
+    Where the model cannot reach all the data, the Wasserstein fit projects the rest onto what it
+    can reach, while this one keeps only the reachable part. It suits paths of few dimensions.
+    """
+
+    _divergence = staticmethod(kernel_kl)
+
+    def _default_views(self, simulation: Simulation) -> list[View]:
+        return [Paths(whitening=0.0, neighbours=256)]
+
+
+class _PublishedLoss(SimulationLoss):
+    def __init__(self, radius: float, transport: Any, **options: Any) -> None:
+        super().__init__(**options)
+        check_radius(None, radius)
+        self.radius, self.transport = radius, transport
+
+    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+        if study.times.shape[-1] > 1:
+            raise ValueError(
+                f"The published loss needs all observed sites on one time grid, which "
+                f"{[site.name for site in study.sites]} are not. Use LocalW2Loss()."
+            )
+        if not continued:
+            check_radius(study.context, self.radius)
+
+    def distance(self, study: Study, simulation: Simulation) -> Distance:
+        context = None if study.context is None else study.context.to(study.observed.device)
+        values = local_w2(
+            study.observed,
+            simulation.recorded(study),
+            context,
+            self.radius,
+            times=study.times[..., 0].squeeze(0) if study.has_times else None,
+            mask=study.mask,
+            transport=self.transport,
+        )
+        return Distance(torch.mean(values))

@@ -1,0 +1,80 @@
+"""The learning rate of a fit, and when to stop."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .networks import K
+from .population import Population
+
+_EVERY = 10
+_WINDOW = 10
+_LONGEST = 1500
+
+
+@dataclass
+class Schedule:
+    """Hold the full rate while the population drifts, then anneal it along a cosine."""
+
+    anneal: int = field(default_factory=lambda: int(K("ANN", 300)))
+    hold: int | None = None
+    """The number of steps at the full rate, once it is known."""
+    settled: bool = True
+    snapshots: list[Tensor] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int | None:
+        return None if self.hold is None else self.hold + self.anneal
+
+    def rate(self, step: int) -> float:
+        if self.hold is None or step < self.hold:
+            return 1.0
+        return 0.5 * (1 + math.cos(math.pi * (step - self.hold) / self.anneal))
+
+    def watch(self, losses: list[float], populations: list[Population]) -> None:
+        """Call after each step."""
+        step = len(losses)
+        if self.hold is not None or step % _EVERY:
+            return
+        self.snapshots = [*self.snapshots[-_WINDOW:], _snapshot(populations)]
+        if len(self.snapshots) > _WINDOW and step % (2 * _EVERY) == 0:
+            self.settled = not (_drifts(torch.stack(self.snapshots)) or _falls(losses))
+            if self.settled or step >= _LONGEST:
+                self.hold = step
+
+
+def _snapshot(populations: list[Population]) -> Tensor:
+    """Rows of (value, the change in it that matters), from the same random numbers each time."""
+    rows = [torch.zeros(0, 2)]
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        for population in populations:
+            draws = population.standard(512).cpu().double()
+            if draws.shape[1]:
+                covariance = torch.atleast_2d(draws.T.cov()) + 1e-12 * torch.eye(draws.shape[1])
+                sd = covariance.diag().sqrt()
+                widths = torch.cat([sd.log(), torch.linalg.eigvalsh(covariance).abs().log() / 2])
+                rows.append(torch.stack([draws.mean(0), 0.2 * sd.clamp(min=0.02)], 1))
+                # A spread that has shrunk to nothing keeps shrinking, to no effect.
+                widths = widths.clamp(min=math.log(0.005))
+                rows.append(torch.stack([widths, torch.full_like(widths, 0.15)], 1))
+            for values in population.shared, *population.classes.parameters():
+                if values is not None:
+                    values = values.flatten().cpu().clamp(-6, 6)
+                    rows.append(torch.stack([values, torch.full_like(values, 0.15)], 1))
+    return torch.cat(rows)
+
+
+def _drifts(snapshots: Tensor) -> bool:
+    """Whether anything moved far, and mostly in one direction."""
+    values, matters = snapshots[..., 0], snapshots[-1, :, 1]
+    net, travelled = (values[-1] - values[0]).abs(), values.diff(dim=0).abs().sum(0)
+    return bool(((net > matters) & (net > 0.7 * travelled)).any())
+
+
+def _falls(losses: list[float]) -> bool:
+    earlier, later = torch.tensor(losses[-100:], dtype=torch.float64).chunk(2)
+    error = ((earlier.var() + later.var()) / len(later)).sqrt()
+    return bool(earlier.mean() - later.mean() > max(4 * error, 0.02 * later.mean().abs()))

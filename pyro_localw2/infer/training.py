@@ -1,0 +1,193 @@
+"""The training loop's state: one step at a time, on one process or several, and resumable."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pyro import poutine
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from ..data import Trajectories
+from .files import atomically
+from .networks import K
+from .objective import SimulationLoss
+from .schedule import Schedule
+from .simulation import Model, population_guides
+
+_BATCH_FROM, _BATCH = 10_000, 4096
+
+
+class Subjects:
+    """Deals the subjects in a model's arguments out to ranks, and into minibatches."""
+
+    def __init__(self, args: tuple[Any, ...], batch_size: int | None, ranks: int) -> None:
+        tables = [x for x in args if isinstance(x, Trajectories)]
+        tables = tables or [x for x in args if isinstance(x, Tensor) and x.dim()]
+        self.args, self.ranks = args, ranks
+        self.count = len(max(tables, key=lambda x: getattr(x, "ndim", 0))) if tables else 0
+        self.plain = not any(isinstance(x, Trajectories) for x in args)
+        if batch_size is None and self.count > _BATCH_FROM and not self.plain:
+            batch_size = _BATCH
+        if (batch_size is not None or ranks > 1) and not tables:
+            raise ValueError(
+                "batch_size and distributed need the subjects among the model's positional "
+                "arguments, as Trajectories or as tensors with one row for each subject."
+            )
+        if batch_size is not None and batch_size < 2 * ranks:
+            raise ValueError(f"batch_size={batch_size} cannot show a spread. Use 32 or more.")
+        self.batch = None if batch_size is None or batch_size >= self.count else batch_size // ranks
+        self.own = args
+
+    def shard(self, rank: int) -> None:
+        if self.ranks > 1:
+            self.own = self._select(
+                self.args, self.count, torch.arange(rank, self.count, self.ranks)
+            )
+            self.count = len(range(rank, self.count, self.ranks))
+
+    def draw(self) -> tuple[Any, ...]:
+        if self.batch is None:
+            return self.own
+        generator = np.random.default_rng(int(torch.randint(2**62, ())))
+        rows = torch.from_numpy(generator.choice(self.count, self.batch, replace=False))
+        return self._select(self.own, self.count, rows)
+
+    def _select(self, args: tuple[Any, ...], count: int, rows: Tensor) -> tuple[Any, ...]:
+        def by_subject(x: Any) -> bool:
+            return (isinstance(x, Trajectories) or getattr(x, "ndim", 0)) and len(x) == count
+
+        return tuple(x[rows] if by_subject(x) else x for x in args)
+
+
+class Training:
+    """Pyro's SVI step, with one fused Adam for all weights and a `Schedule`."""
+
+    def __init__(
+        self,
+        model: Model,
+        guide: Any,
+        loss: Any,
+        subjects: Subjects,
+        kwargs: dict[str, Any],
+        schedule: Schedule,
+        optim: PyroOptim | float,
+    ) -> None:
+        self.model, self.guide, self.loss = model, guide, loss
+        self.subjects, self.kwargs, self.schedule = subjects, kwargs, schedule
+        self.losses: list[float] = []
+        self.chances: list[float] = []
+        whole, args = subjects.count, subjects.draw()
+        with poutine.trace(param_only=True) as seen:
+            if isinstance(loss, SimulationLoss):
+                loss.bind(model, guide, whole if subjects.batch or subjects.ranks > 1 else None)
+            for part in population_guides(guide):
+                part.prepare(*args, **kwargs)
+            if subjects.ranks > 1:
+                subjects.shard(torch.distributed.get_rank())
+                args = subjects.draw()
+            loss.differentiable_loss(model, guide, *args, **kwargs)
+        self.populations = [part.population for part in population_guides(guide)]
+        found = [site["value"].unconstrained() for site in seen.trace.nodes.values()]
+        found += [weight for population in self.populations for weight in population.parameters()]
+        self.weights = [weight for weight in dict.fromkeys(found) if weight.requires_grad]
+        self.optim: Any = optim
+        if not isinstance(optim, PyroOptim):
+            self.peak = optim
+            weights = self.weights or [torch.zeros(1)]
+            self.optim = torch.optim.Adam(
+                weights, optim, betas=(K("B1", 0.9), K("B2", 0.99)), fused=True
+            )
+        if subjects.ranks > 1:
+            for weight in self.weights:
+                torch.distributed.broadcast(weight.data, 0)
+            torch.manual_seed(int(torch.randint(2**62, ())) + torch.distributed.get_rank())
+
+    @property
+    def finished(self) -> bool:
+        return self.schedule.steps is not None and len(self.losses) >= self.schedule.steps
+
+    def step(self) -> None:
+        rate = self.schedule.rate(len(self.losses))
+        for population in self.populations:
+            population.rate = rate
+        for weight in self.weights:
+            weight.grad = None
+        value = self.loss.loss_and_grads(
+            self.model, self.guide, *self.subjects.draw(), **self.kwargs
+        )
+        if self.subjects.ranks > 1:
+            value = self._average(value)
+        if isinstance(self.optim, PyroOptim):
+            self.optim(self.weights)
+        else:
+            for grad in (weight.grad for weight in self.weights if weight.grad is not None):
+                grad /= grad.norm().clamp(min=1.0)
+            self.optim.param_groups[0]["lr"] = rate * self.peak
+            self.optim.step()
+        self.losses.append(value)
+        self.chances.append(getattr(self.loss, "_chance", torch.inf))
+        self.schedule.watch(self.losses, self.populations)
+
+    def save(self, path: Path) -> None:
+        """Write all that a resumed fit needs to take exactly the same steps."""
+        comparison = getattr(self.loss, "_comparison", None)
+        own = isinstance(self.optim, PyroOptim)
+        state = {
+            "identity": self._identity(),
+            "weights": [weight.detach() for weight in self.weights],
+            "populations": [population.state_dict() for population in self.populations],
+            "optim": self.optim.get_state() if own else self.optim.state_dict(),
+            "comparison": None if comparison is None else comparison.state_dict(),
+            "loop": (self.losses, self.chances, vars(self.schedule)),
+            "random": torch.get_rng_state(),
+            "device_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        }
+        states: list[Any] = [state] * self.subjects.ranks
+        if len(states) > 1:
+            torch.distributed.all_gather_object(states, state)
+        if len(states) == 1 or torch.distributed.get_rank() == 0:
+            atomically(path, lambda file: torch.save(states, file))
+
+    def resume(self, path: Path) -> None:
+        ranks = self.subjects.ranks
+        try:
+            states = torch.load(path, weights_only=True)
+            state = states[torch.distributed.get_rank() if ranks > 1 else 0]
+            matches = len(states) == ranks and state["identity"] == self._identity()
+        except Exception as error:  # torch.load has no one error for a foreign file
+            raise ValueError(f"{path} is not a checkpoint. Delete it, or name another.") from error
+        if not matches:
+            raise ValueError(
+                f"{path} is the checkpoint of another model, guide, data set or number of ranks. "
+                "Delete it to start afresh, or name another file."
+            )
+        for weight, saved in zip(self.weights, state["weights"], strict=True):
+            weight.data.copy_(saved)
+        for population, saved in zip(self.populations, state["populations"], strict=True):
+            population.load_state_dict(saved)
+        own = isinstance(self.optim, PyroOptim)
+        (self.optim.set_state if own else self.optim.load_state_dict)(state["optim"])
+        if state["comparison"] is not None:
+            self.loss._comparison.load_state_dict(state["comparison"])
+        self.losses, self.chances, schedule = state["loop"]
+        self.schedule = Schedule(**schedule)
+        torch.set_rng_state(state["random"])
+        if state["device_random"] is not None:
+            torch.cuda.set_rng_state(state["device_random"])
+
+    def _identity(self) -> str:
+        tensors = (x.values if isinstance(x, Trajectories) else x for x in self.subjects.args)
+        sums = [f"{x.double().nansum():.9g}" for x in tensors if isinstance(x, Tensor)]
+        sites = [list(population.sites) for population in self.populations]
+        return repr((sites, [tuple(weight.shape) for weight in self.weights], sums))
+
+    def _average(self, value: float) -> float:
+        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in self.weights]
+        flat = torch.cat([*(grad.flatten() for grad in grads), grads[0].new_tensor([value])])
+        torch.distributed.all_reduce(flat)
+        *parts, total = (flat / self.subjects.ranks).split([*(g.numel() for g in grads), 1])
+        for weight, part in zip(self.weights, parts, strict=True):
+            weight.grad = part.view_as(weight).to(weight.dtype)
+        return float(total)

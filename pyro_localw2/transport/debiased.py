@@ -1,0 +1,87 @@
+"""Divergences between the data and a pair of simulations, for which the truth is stationary."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .assignment import assign
+
+_BANDWIDTH = 0.3
+
+
+class Debiased(NamedTuple):
+    """Sums over the points of the blocks, each averaged over the clouds."""
+
+    value: Tensor
+    gradient: Tensor
+    """``(2, clouds, N, features)``, with respect to the points of the two simulations."""
+    potential: Tensor
+    """``(2, N)``: the change of the value with the mass at each simulated point."""
+    chance: Tensor
+    """The value that a simulation in place of the data would have had."""
+
+
+@torch.no_grad()
+def debiased_w2(points: Tensor, blocks: Tensor) -> Debiased:
+    """``(W(data, a) + W(data, b) - W(a, b)) / 2`` within each of ``(blocks, n)`` sets of subjects.
+
+    ``points`` is ``(3, clouds, N, features)`` and holds the data, ``a`` and ``b``. Plain ``W`` is
+    least for a simulation that is too narrow. Here, when the data and ``b`` have one law, their
+    pulls on ``a`` cancel in expectation, for any view and any block.
+    """
+    data, a, b = _gather(points, blocks)
+    source, target = torch.cat([a, b, a]), torch.cat([data, data, b])
+    partner, dual = assign(source, target)
+    offset = source - target.gather(1, partner[..., None].expand_as(target))
+    a_data, b_data, a_b = offset.chunk(3)
+    cost = offset.square().sum(-1)
+    partner_ab = partner.chunk(3)[2]
+    b_a = torch.empty_like(a_b).scatter_(1, partner_ab[..., None].expand_as(a_b), -a_b)
+    dual_a, dual_b, dual_ab = dual.chunk(3)
+    dual_ba = torch.empty_like(dual_ab).scatter_(1, partner_ab, cost.chunk(3)[2] - dual_ab)
+    dual_ba -= dual_ba.mean(1, keepdim=True)
+
+    pull = torch.stack([a_data - a_b, b_data - b_a])
+    mass = torch.stack([dual_a - dual_ab, dual_b - dual_ba]) / 2
+    totals = cost.view(3, -1).sum(1) / 2
+    return _scatter(points, blocks, totals[0] + totals[1] - totals[2], pull, mass, totals[2])
+
+
+@torch.no_grad()
+def kernel_kl(points: Tensor, blocks: Tensor) -> Debiased:
+    """The mean of ``log(density of b / density of data)`` over ``a``, and the same over ``b``.
+
+    The densities are Gaussian kernel estimates, for clouds whose total variance is about 1.
+    """
+    chosen = _gather(points, blocks)
+    queries, others = (
+        chosen[1:],
+        torch.stack([chosen[1:].flip(0), chosen[:1].expand_as(chosen[1:])]),
+    )
+    logits = torch.cdist(queries.expand_as(others), others).square() / (-2 * _BANDWIDTH**2)
+    own, data = logits.logsumexp(-1)
+    towards_own, towards_data = logits.softmax(-1) @ others
+    ratio = (own - data) / 2
+    pull = (towards_own - towards_data) / (2 * _BANDWIDTH**2)
+    mass = ratio - ratio.mean(-1, keepdim=True)
+    return _scatter(points, blocks, ratio.sum(), pull, mass, ratio.new_tensor(torch.inf))
+
+
+def _gather(points: Tensor, blocks: Tensor) -> Tensor:
+    chosen = points.index_select(2, blocks.flatten().to(points.device))
+    return chosen.view(3, -1, blocks.shape[1], points.shape[-1])
+
+
+def _scatter(
+    points: Tensor, blocks: Tensor, value: Tensor, pull: Tensor, mass: Tensor, chance: Tensor
+) -> Debiased:
+    _, clouds, subjects, features = points.shape
+    members = blocks.flatten().to(points.device)
+    pull, mass = pull.view(2, clouds, -1, features), mass.view(2, clouds, -1).mean(1)
+    return Debiased(
+        value / clouds,
+        points.new_zeros(points[1:].shape).index_add_(2, members, pull, alpha=1 / clouds),
+        points.new_zeros(2, subjects).index_add_(1, members, mass),
+        chance / clouds,
+    )

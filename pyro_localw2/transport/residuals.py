@@ -1,0 +1,154 @@
+"""Put trajectories of unlike subjects on one scale and one time grid."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LINEAR = 3.0
+"""Residuals are kept as they are up to this many SDs, and grow logarithmically beyond."""
+BOUND = 8.0
+"""Compressed residuals are clipped here, about 150 SDs out."""
+_MEAN_ABS_NORMAL = 0.7979
+
+
+class _Compress(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+        residual = (values - centre).div_(scale)
+        core = residual.clamp(-LINEAR, LINEAR)
+        growth = residual.sub_(core).abs_().add_(1).clamp_(max=1e30)
+        ctx.save_for_backward(growth, scale)
+        return growth.log().copysign_(core).add_(core)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        growth, scale = ctx.saved_tensors
+        return (grad / growth).div_(scale), None, None
+
+
+class Residuals:
+    """The map ``(value - centre) / scale``, compressed in the tails, for each subject and time.
+
+    Centre and scale come from earlier simulations alone, so the map is independent of the draws
+    that it is applied to. The compression is monotone: it tames a huge draw and erases no tail.
+    With ``pooled``, all subjects share them, and the subjects may change between calls.
+    """
+
+    def __init__(self, pilots: Tensor, observed: Tensor, mask: Tensor, pooled: bool) -> None:
+        self.pooled = pooled
+        self.updates = 0
+        sample = pilots.flatten(0, 1)[:4096, None] if pooled else pilots
+        self.centre = sample.median(0).values
+        deviation = (sample - self.centre).abs()
+        typical = deviation.median(0).values / 0.6745
+        self.scale = torch.where(typical > 0, typical, deviation.mean(0))
+        # Counts that are mostly zero have next to no spread, but cannot differ by less than 1.
+        whole = (pilots == pilots.round()).flatten(0, 2).all(0) & (pilots.abs().amax((0, 1, 2)) > 0)
+        self.resolution = 0.5 * (whole & (pilots.abs().amin((0, 1, 2)) < 1e6)).to(pilots)
+        self._floor(observed, mask)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return _Compress.apply(values, self.centre, self.scale)
+
+    def update(self, simulated: Tensor, observed: Tensor, mask: Tensor) -> None:
+        """Move towards the centre and spread of ``(K, N, T, D)`` recent simulations."""
+        self.updates += 1
+        residual = self(simulated)
+        shift = residual.mean((0, 1) if self.pooled else 0).reshape(self.centre.shape)
+        spread = (residual - shift).abs_().mean((0, 1) if self.pooled else 0)
+        stretch = (spread.reshape(shift.shape) / _MEAN_ABS_NORMAL).clamp(min=0.05).log()
+        # What all subjects share is free of noise and is followed at once.
+        gain = max(0.2, 1 / (1 + 0.15 * self.updates)) * min(1.0, len(simulated) / 8)
+        self.centre = self.centre + self.scale * shift.mean(0).lerp(shift, gain)
+        self.scale = self.scale * stretch.mean(0).lerp(stretch, gain).exp()
+        self._floor(observed, mask)
+
+    def _floor(self, observed: Tensor, mask: Tensor) -> None:
+        """Where the simulation hardly varies, rounding and misfit must not pass for signal."""
+        precision = max(1e-7, 100 * torch.finfo(observed.dtype).eps)
+        misfit = ((observed - self.centre).abs() * mask).flatten(0, 1)
+        floor = torch.maximum(
+            1e-3 * self.scale.median(1, keepdim=True).values, precision * self.centre.abs()
+        )
+        floor = floor.maximum(self.resolution).maximum(1e-3 * misfit.median(0).values)
+        scale = self.scale.maximum(floor)
+        least = 1e-6 * scale.mean((0, 1))
+        self.scale = scale.maximum(torch.where(least > 1e-30, least, 1.0))
+
+
+def spikes(residual: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each value stands out from its own subject, and that subject's usual residual.
+
+    An extreme subject is far out at many times in a row; a mistyped value is far out alone.
+    """
+    size = residual.abs() * mask
+    size = torch.where(size > LINEAR, LINEAR + (size - LINEAR).clamp(max=60).expm1(), size)
+    usual = residual.masked_fill(~mask, torch.nan).nanmedian(-2, keepdim=True).values.nan_to_num()
+    usual = usual * (mask.sum(-2, keepdim=True) > 2)
+    padded = torch.nn.functional.pad(size, (0, 0, 1, 1))
+    beside = torch.maximum(padded[..., :-2, :], padded[..., 2:, :])
+    return size / (1 + beside.maximum(usual.abs())), usual
+
+
+@dataclass(frozen=True)
+class Regrid:
+    """Linear interpolation of each subject's measured residuals onto common knots.
+
+    Before a subject's first measurement and after its last, the nearest one is held.
+    """
+
+    left: Tensor
+    right: Tensor
+    weight: Tensor
+    measured: Tensor
+
+    @staticmethod
+    def plan(times: Tensor, mask: Tensor) -> "Regrid | None":
+        """For ``(1 or N, T, 1 or D)`` times. None if every subject has every time already."""
+        if times.shape[0] == 1 and bool(mask.all()):
+            return None
+        count = mask.shape[1]
+        position = torch.arange(count, device=mask.device)[:, None]
+        previous = torch.where(mask, position, -1).cummax(1).values
+        following = torch.where(mask, position, count).flip(1).cummin(1).values.flip(1)
+        if times.shape[0] == 1:
+            clock = knots = position.to(torch.float64).expand(mask.shape)
+            left, right = previous, following
+        else:
+            clock = times.expand(mask.shape)
+            knots = _knots(clock, mask)
+            after = torch.searchsorted(clock.mT.contiguous(), knots.mT.contiguous()).mT
+            left = torch.where(after > 0, previous.gather(1, (after - 1).clamp(min=0)), -1)
+            right = torch.where(
+                after < count, following.gather(1, after.clamp(max=count - 1)), count
+            )
+        left, right = torch.where(left < 0, right, left), torch.where(right == count, left, right)
+        left, right = left.clamp(0, count - 1), right.clamp(0, count - 1)
+        start, end = clock.gather(1, left), clock.gather(1, right)
+        weight = torch.where(end > start, (knots - start) / (end - start), 0.0)
+        return Regrid(left, right, weight, mask.any(1, keepdim=True))
+
+    def __call__(self, residual: Tensor) -> Tensor:
+        shape = (*residual.shape[:-3], *self.left.shape)
+        left = residual.gather(-2, self.left.expand(shape))
+        right = residual.gather(-2, self.right.expand(shape))
+        return left.lerp(right, self.weight.to(left.dtype)) * self.measured
+
+
+def _knots(clock: Tensor, mask: Tensor) -> Tensor:
+    """Quantiles of each channel's measured times, a few more than a subject usually has."""
+    count = int((1.25 * mask.sum(1).amax(1).median()).clamp(12, 64))
+    levels = (torch.arange(count, device=clock.device) + 0.5) / count
+    ordered = clock.masked_fill(~mask, torch.inf).flatten(0, 1).sort(0).values
+    knots = ordered.gather(0, (levels[:, None] * mask.sum((0, 1))).long()).nan_to_num(posinf=0)
+    return knots.expand(len(clock), -1, -1)
+
+
+def hold_after(values: Tensor, last: Tensor | None) -> Tensor:
+    """Carry each ``(..., N, T, D)`` value at index ``last``, ``(..., N, 1, D)``, to the end."""
+    if last is None:
+        return values
+    position = torch.arange(values.shape[-2], device=values.device)[:, None]
+    return values.gather(-2, position.minimum(last).expand(values.shape))
