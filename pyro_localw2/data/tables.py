@@ -1,6 +1,5 @@
 """Tables as people save them."""
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -112,8 +111,7 @@ def read_table(
     named = [id, time, *(values or ()), *request.columns, *(rename or ()), *layout.KNOWN]
     wanted = {cells.fold(name) for name in named if name is not None}
     table = _load(path_or_dataframe, wanted, encoding, delimiter, sheet)
-    placeholders = cells.MISSING | {cells.fold(word) for word in _listed(missing)}
-    table = dataclasses.replace(table, decimal=decimal, missing=placeholders)
+    table = table.with_notation(decimal, _listed(missing))
     table = selection.select(table, where or {}, _listed(ignore), rename or {})
     claimed = [table.require(name, argument) for name, argument in request.columns.items()]
     data = assembly.assemble(layout.find_layout(table, id, time, values, wide, claimed), request)

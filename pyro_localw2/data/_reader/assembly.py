@@ -10,7 +10,7 @@ import torch
 
 from .._arrays import cast_times
 from ..trajectories import Trajectories
-from . import covariates, packing, timeline
+from . import cells, covariates, packing, timeline
 from .clock import read_times
 from .events import read_events
 from .layout import CHANNELS, Layout
@@ -48,7 +48,7 @@ class Request:
 def assemble(layout: Layout, request: Request) -> Trajectories:
     table = layout.table
     subject, ids = _read_subjects(layout)
-    records = _read_records(layout, request, subject)
+    records = _read_records(layout, request, subject, ids)
     limits = request.lower, request.upper
     measured, channels = read_measurements(table, layout.values, request.channel, records, limits)
     _check_measurements(layout, measured, request.dtype)
@@ -56,14 +56,13 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     records = timeline.order_records(table, layout.time, records, ids, occasion)
     records, time_dtype = _settle_times(records, request.dtype)
 
+    rows = records["row"].to_numpy()
     varying = {
-        name: pd.Series(
-            covariates.read_varying(table, table.require(name, "varying"), subject, ids)
-        )
+        name: covariates.read_varying(table, table.require(name, "varying"), subject, ids)[rows]
         for name in request.varying
     }
     if request.occasion is not None:
-        varying.setdefault(request.occasion, records["occasion"])
+        varying.setdefault(request.occasion, records["occasion"].to_numpy())
     return Trajectories(
         **_pack_measurements(records, measured, channels, time_dtype, request.dtype),
         **_read_covariates(table, request, subject, ids),
@@ -81,6 +80,7 @@ def _read_subjects(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     if layout.subjects_are_columns:
         subject, names = table.distinct(layout.id)
         return subject, names.astype(str)
+    _refuse_totals(table, layout.id)
     subject, ids = table.labels(layout.id)
     table.refuse(
         layout.id, subject < 0, "every row needs a subject. Fill it in, or delete the row."
@@ -88,7 +88,19 @@ def _read_subjects(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     return subject, np.array(ids)
 
 
-def _read_records(layout: Layout, request: Request, subject: np.ndarray) -> pd.DataFrame:
+def _refuse_totals(table: Table, id: int) -> None:
+    """A last row of totals would otherwise pass for one more subject."""
+    for column in (id, 0):
+        raw = table.columns[column]
+        if cells.fold(raw[-1]).rstrip(":") in cells.SUMMARIES:
+            alike = raw == raw[-1]
+            if (table.rows[alike] == table.rows[-1]).all():
+                table.refuse(column, alike, "this row summarises the others. Delete it.")
+
+
+def _read_records(
+    layout: Layout, request: Request, subject: np.ndarray, ids: np.ndarray
+) -> pd.DataFrame:
     table = layout.table
     date = table.choose(request.date, "date", ())
     clock = read_times(table, layout.time, date, subject, request.time_unit, request.date_format)
@@ -96,7 +108,8 @@ def _read_records(layout: Layout, request: Request, subject: np.ndarray) -> pd.D
     # A file may list one channel after the other, each from time 0.
     channel = table.choose(request.channel, "channel", (*CHANNELS, "cmt"))
     series = 0 if channel is None else table.distinct(channel)[0]
-    return read_events(table, clock.unit).assign(subject=subject, time=clock.times, series=series)
+    events = read_events(table, ids[subject], clock.unit)
+    return events.assign(row=events.index, subject=subject, time=clock.times, series=series)
 
 
 def _check_measurements(layout: Layout, measured: pd.DataFrame, dtype: torch.dtype) -> None:

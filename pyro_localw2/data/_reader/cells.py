@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 MISSING = frozenset({"", ".", "na", "n/a", "#n/a", "nan", "null"})
+SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average", "median"})
 
 _GROUPED = {
     ".": r"[-+]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d*)?",

@@ -49,6 +49,9 @@ def read_times(
                 f"time_unit={unit!r} serves dates and clock times, but {table.names[column]!r} "
                 "holds plain numbers. Pass a number to divide them by, such as 3600."
             )
+        if cells.fold(table.names[column]) in DATES:
+            reason = "this is taken as a time. If it is a spreadsheet's date, format it as one."
+            table.notice(column, parsed > 10_000, reason)
         return Clock(table.numbers(column) / (unit or 1.0), unit or 1.0)
     seconds = _seconds(table, column, date, subject, date_format)
     if not isinstance(unit, str | None):

@@ -25,11 +25,13 @@ def read_covariate(
         values, levels = table.numbers(column), None
     first = _first_values(table, column, values, subject, ids)
     changed = ~np.isnan(values) & (values != first[subject])
+    whose = subject[changed.argmax()]
+    earlier = float(first[whose]) if levels is None else levels[int(first[whose])]
     table.refuse(
         column,
         changed,
-        f"subject {ids[subject[changed.argmax()]]} has another value on an earlier row. Correct "
-        f"it, or if it changes over time pass varying=[{table.names[column]!r}].",
+        f"subject {ids[whose]} has {earlier!r} on an earlier row. Correct one, or if it changes "
+        f"over time pass varying=[{table.names[column]!r}].",
     )
     return torch.tensor(first, dtype=dtype if levels is None else torch.int64), levels
 
@@ -44,7 +46,7 @@ def read_varying(table: Table, column: int, subject: np.ndarray, ids: np.ndarray
 
 
 def to_stepwise(
-    records: pd.DataFrame, values: pd.Series, time_dtype: torch.dtype, dtype: torch.dtype
+    records: pd.DataFrame, values: np.ndarray, time_dtype: torch.dtype, dtype: torch.dtype
 ) -> Stepwise:
     """Only the changes are kept, since each one makes a solver stop."""
     steps = records[["subject", "time"]].assign(value=values).dropna()

@@ -7,11 +7,15 @@ from ..doses import MAX_ADDITIONAL
 from .table import Table
 
 
-def read_events(table: Table, unit: float) -> pd.DataFrame:
-    """For each row: whether it is ``observed`` or an ``event``, and the arguments of `Doses`."""
+def read_events(table: Table, ids: np.ndarray, unit: float) -> pd.DataFrame:
+    """For each row: whether it is ``observed`` or an ``event``, and the arguments of `Doses`.
+
+    ``ids`` holds each row's subject.
+    """
     amt = table.find("amt")
     amounts = table.numbers(amt, 0.0)
-    table.refuse(amt, amounts < 0, "an amount cannot be negative.")
+    negative = amounts < 0
+    table.refuse(amt, negative, f"the dose of subject {ids[negative.argmax()]} cannot be negative.")
     evid, coded = _read_evid(table, amounts)
     dose, reset = np.isin(evid, (1, 4)), np.isin(evid, (3, 4))
     if amt is not None and not dose.any():

@@ -70,6 +70,12 @@ def _wide(
         if not table.names[0]:
             return None
         clock, *free = free
+        if free and all(wide.could_be_times(table.names[column]) for column in free):
+            first = table.names[clock]
+            raise ValueError(
+                f"The columns after {first!r} could be times or subjects. Pass id={first!r} if "
+                f"each row is a subject, or time={first!r} if each row is a time."
+            )
     stacked = free if values is None else [table.require(name, "value") for name in values]
     series = values is None and wide.is_series([table.names[column] for column in stacked])
     if not (forced or series):

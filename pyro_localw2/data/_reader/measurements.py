@@ -39,8 +39,8 @@ def read_measurements(
     frames = []
     for offset, column in enumerate(columns):
         channels = codes + offset
-        given = [_per_channel(limit, names)[channels[measured]] for limit in limits]
-        found = _read_values(table.take(measured), column, *given, alone=len(columns) == 1)
+        lower, upper = (_per_channel(limit, names)[channels[measured]] for limit in limits)
+        found = _read_values(table.take(measured), column, lower, upper, alone=len(columns) == 1)
         found = found.set_axis(np.flatnonzero(measured)).reindex(range(len(rows)))
         frames.append(found.assign(row=rows, channel=channels)[codes >= 0])
     frame = pd.concat(frames, ignore_index=True)

@@ -8,8 +8,6 @@ import numpy as np
 from . import cells
 from .table import Table, listing
 
-SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average", "median"})
-
 
 def select(
     table: Table,
@@ -23,9 +21,7 @@ def select(
     for name, wanted in where.items():
         table = table.take(_matches(table, table.require(name, "where"), wanted))
     names = {table.require(name, "rename"): new for name, new in rename.items()}
-    table = table.renamed(names | {table.require(name, "ignore"): "" for name in ignore})
-    _refuse_totals(table)
-    return table
+    return table.renamed(names | {table.require(name, "ignore"): "" for name in ignore})
 
 
 def _matches(table: Table, column: int, wanted: Any) -> np.ndarray:
@@ -34,19 +30,12 @@ def _matches(table: Table, column: int, wanted: Any) -> np.ndarray:
     words = {cells.fold(option) for option in options}
     keep = np.array([cells.fold(cell) in words for cell in unique])[codes]
     if numbers := [option for option in options if not isinstance(option, str)]:
-        keep |= np.isin(table.parse(column)[0], [cells.number(x, ".") for x in numbers])
+        keep |= np.isin(
+            table.parse(column)[0], np.array([cells.number(x, ".") for x in numbers], dtype=float)
+        )
     if not keep.any():
         raise ValueError(
             f"where selects no row: column {table.names[column]!r} never holds {wanted!r}, only "
             f"{listing([cells.text(cell) for cell in unique[:100]])}."
         )
     return keep
-
-
-def _refuse_totals(table: Table) -> None:
-    """A last row of totals would otherwise pass for one more subject."""
-    for column, raw in enumerate(table.columns):
-        if cells.fold(raw[-1]).rstrip(":") in SUMMARIES and (raw == raw[-1]).sum() == 1:
-            last = np.arange(len(table)) == len(table) - 1
-            if table.names[column] and cells.fold(table.names[column]) != "dvid":
-                table.refuse(column, last, "this row summarises the others. Delete it.")

@@ -23,6 +23,9 @@ MAX_BYTES = 100_000_000
 MAX_CELLS = 50_000_000
 HEADER_ROWS = 60
 
+# A spreadsheet's errors, such as #DIV/0!, begin with the comment sign too.
+_IS_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)").match
+
 Row = tuple[int, Sequence[Any]]
 """A row's number in the file, and its cells."""
 
@@ -156,7 +159,8 @@ def _split(content: str, delimiter: str) -> Iterator[Row]:
     try:
         for row in reader:
             if "".join(row).strip():
-                yield start, row
+                # The garbage collector stops visiting a tuple of strings, but never a list.
+                yield start, tuple(row)
             start = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
@@ -196,10 +200,13 @@ def _find_header(rows: Sequence[Row], wanted: Collection[str]) -> int | None:
         if all(cells.is_number(cell) for cell in filled):
             break
         scores[at] = _hits(row, wanted), len(filled)
-    return max(scores, key=scores.__getitem__, default=None)
+    # A line such as "Date, 1 May" holds a known name, but is too short for the table below it.
+    widest = max((filled for _, filled in scores.values()), default=0)
+    full = [at for at, (_, filled) in scores.items() if 2 * filled > widest]
+    return max(full, key=scores.__getitem__, default=None)
 
 
-def _tabulate(rows: list[Row], wanted: Collection[str], name: str) -> Table:
+def _tabulate(rows: Sequence[Row], wanted: Collection[str], name: str) -> Table:
     at = _find_header(rows, wanted)
     if at is None:
         found = f"begins with {listing(rows[0][1])}" if rows else "is empty"
@@ -215,13 +222,17 @@ def _tabulate(rows: list[Row], wanted: Collection[str], name: str) -> Table:
     grid = np.empty((len(body), width), dtype=object)
     if body:
         grid[:] = [row if len(row) == width else _trim(line, row, width) for line, row in body]
+    # Only the first column may go without a name, as the row index of R and pandas does.
+    for column in range(1, width):
+        if not names[column] and any(cells.text(cell) for cell in grid[:, column]):
+            names[column] = f"unnamed {column + 1}"
     return Table(names, list(grid.T), np.array([line for line, _ in body]), notices=notices)
 
 
-def _without_comments(body: list[Row], names: list[str]) -> tuple[list[Row], list[str]]:
+def _without_comments(body: Sequence[Row], names: list[str]) -> tuple[Sequence[Row], list[str]]:
     """Leave out the rows that NONMEM would: those behind a #, or a C in a first column C."""
     flag = "C" if names[0].upper() == "C" else None
-    marked = {line for line, row in body if str(row[0]).startswith("#") or row[0] == flag}
+    marked = {line for line, row in body if _IS_COMMENT(str(row[0])) or row[0] == flag}
     # Where most rows begin so, it is a label such as #12, not a comment.
     if not marked or 2 * len(marked) > len(body):
         return body, []

@@ -25,6 +25,8 @@ class Table:
     rows: np.ndarray
     """What the user calls each row: its line in a file, or its label in a DataFrame."""
     decimal: str | None = None
+    marks: frozenset[str] = frozenset()
+    """The decimal marks that the whole table shows."""
     semicolons: bool = False
     missing: frozenset[str] = cells.MISSING
     categorical: frozenset[str] = frozenset()
@@ -38,7 +40,7 @@ class Table:
     def find(self, *names: str) -> int | None:
         """The first of these columns that exists, in any letter case."""
         for name in names:
-            matches = [i for i, key in enumerate(self._keys) if key == cells.fold(name)]
+            matches = self._positions.get(cells.fold(name), [])
             if len(matches) > 1:
                 matches = [i for i in matches if self.names[i] == cells.text(name)] or matches
             if len(matches) > 1:
@@ -137,41 +139,47 @@ class Table:
             self._notice_lookalikes(column, codes, levels)
         return codes, levels
 
+    def with_notation(self, decimal: str | None, missing: Sequence[Any]) -> "Table":
+        """Settle how numbers are written, while every row is still there to show it."""
+        texts: list[Any] = [self.names, *(raw for raw in self.columns if raw.dtype == object)]
+        lines = "\n".join(map(cells.joined, texts))
+        if "," not in lines:
+            decimal = decimal or "."
+        marks = frozenset(() if decimal else cells.decimal_marks(lines))
+        placeholders = cells.MISSING | {cells.fold(word) for word in missing}
+        return replace(self, decimal=decimal, marks=marks, missing=placeholders)
+
     def decimal_of(self, column: int) -> str:
         """The column's decimal mark, from its own cells or else from the rest of the table."""
         raw = self.columns[column]
-        if self.decimal is not None or raw.dtype != object or not self.has_commas:
+        if self.decimal is not None or raw.dtype != object:
             return self.decimal or "."
         lines = cells.joined(raw)
         own = cells.decimal_marks(lines)
         marks = own or self.marks
-        if len(marks) == 1:
+        if marks == {"."} or own == {","}:
             return next(iter(marks))
-        if self.semicolons and not own and "," in lines:
-            return ","
-        self.refuse(
-            column,
-            np.array(["," in str(cell) and cells.is_number(cell) for cell in raw], dtype=bool),
-            "the comma could mark decimals or thousands. Write all numbers alike, and pass "
-            "decimal=',' or decimal='.'.",
-        )
-        return "."
+        commas = marks == {","} or (self.semicolons and not marks and "," in lines)
+        # Beside decimal commas, 1.500 may be a grouped 1500 or a number pasted from elsewhere.
+        unclear = "." if commas else "," if own or not marks else ".,"
+        for mark in unclear:
+            if mark in lines:
+                self.refuse(
+                    column,
+                    np.array(
+                        [isinstance(x, str) and mark in x and cells.is_number(x) for x in raw]
+                    ),
+                    f"the {mark!r} could mark decimals or thousands. Write all numbers alike, and "
+                    "pass decimal=',' or decimal='.'.",
+                )
+        return "," if commas else "."
 
     @cached_property
-    def has_commas(self) -> bool:
-        return "," in self._lines
-
-    @cached_property
-    def marks(self) -> set[str]:
-        return cells.decimal_marks(self._lines)
-
-    @cached_property
-    def _lines(self) -> str:
-        return "\n".join(cells.joined(raw) for raw in self.columns if raw.dtype == object)
-
-    @cached_property
-    def _keys(self) -> list[str]:
-        return [cells.fold(name) for name in self.names]
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for column, name in enumerate(self.names):
+            positions.setdefault(cells.fold(name), []).append(column)
+        return positions
 
     def _parse_distinct(self, unique: np.ndarray, decimal: str) -> np.ndarray:
         parsed = np.full(len(unique), np.nan)
@@ -195,8 +203,8 @@ class Table:
                 return self.notice(column, codes == code, reason)
 
     def _report(self, column: int, flagged: np.ndarray, reason: str) -> str:
-        more = int(flagged.sum()) - 1
-        others = f" (the first of {more + 1} such rows)" if more else ""
+        count = len(set(self.rows[flagged]))
+        others = f" (the first of {count} such rows)" if count > 1 else ""
         return f"{self.describe(column, int(flagged.argmax()))}{others}: {reason}"
 
 

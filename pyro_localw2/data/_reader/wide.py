@@ -7,12 +7,30 @@ from dataclasses import replace
 import numpy as np
 
 from . import cells
-from .selection import SUMMARIES
 from .table import Table
 
 ID, TIME, VALUE = range(3)
 """Where a stacked table has these. The columns that were kept follow."""
 
+_TIME_WORDS = frozenset(
+    (
+        "",
+        "x",
+        "t",
+        "time",
+        "s",
+        "min",
+        "h",
+        "hr",
+        "hour",
+        "hours",
+        "d",
+        "day",
+        "days",
+        "week",
+        "month",
+    )
+)
 _NUMBERED = re.compile(r"([^\d]*?)((?:^-)?\d+(?:[.,]\d+)?)([^\d]*)").fullmatch
 
 
@@ -20,6 +38,12 @@ def is_series(names: Sequence[str]) -> bool:
     """Whether the names differ only in a number, as do cell1 and cell2, or 0 h and 0.5 h."""
     parts = [_NUMBERED(cells.fold(name)) for name in names]
     return len(names) > 1 and all(parts) and len({(x[1], x[3]) for x in parts if x}) == 1
+
+
+def could_be_times(name: str) -> bool:
+    """Whether a name is like 12, t12 or 12 h, rather than like cell12."""
+    part = _NUMBERED(cells.fold(name))
+    return part is not None and (part[1] + part[3]).strip(" _-.=()[]") in _TIME_WORDS
 
 
 def stack_subjects(table: Table, time: int, stacked: list[int], kept: list[int]) -> Table:
@@ -55,7 +79,7 @@ def _stack(
     names = np.array([table.names[column] for column in stacked], dtype=object)
     if not stacked:
         raise ValueError(f"No column of {table.listing} is left to hold measurements.")
-    if summaries := [name for name in names if cells.fold(name) in SUMMARIES]:
+    if summaries := [name for name in names if cells.fold(name) in cells.SUMMARIES]:
         raise ValueError(f"Column {summaries[0]!r} summarises the others. Pass ignore={summaries}.")
     values = np.concatenate([table.columns[column] for column in stacked])
     return replace(
