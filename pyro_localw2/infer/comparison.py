@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,20 @@ _SPIKE = 10.0
 _HISTORY_VALUES = 2_000_000
 
 
+class _KnownGradient(torch.autograd.Function):
+    """A value whose gradient is known for the simulations, which follow the data in each cloud."""
+
+    @staticmethod
+    def forward(ctx: Any, value: float, gradients: list[Tensor], *clouds: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return clouds[0].new_tensor(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pad = torch.nn.functional.pad
+        return None, None, *(pad(x * grad, (0, 0, 0, 0, 0, 0, 1, 0)) for x in ctx.gradients)
+
+
 class Comparison:
     """All that the default loss knows about one set of subjects, learned from simulations."""
 
@@ -31,7 +46,7 @@ class Comparison:
         study: Study,
         pilots: Simulation,
         views: Sequence[View],
-        divergence: Callable[[Tensor, Tensor], Debiased],
+        divergence: Callable[[Tensor, np.ndarray], Debiased],
         radius: float | None,
         pooled: bool,
         notices: Notices,
@@ -51,9 +66,9 @@ class Comparison:
         """Compare with these subjects from now on."""
         self.study = study
         self.regrid = Regrid.plan(study.times, study.mask)
-        self.rows = study.mask.flatten(1).any(1).nonzero()[:, 0].cpu()
+        self.rows = study.mask.flatten(1).any(1).nonzero()[:, 0].cpu().numpy()
         context = study.design if self.radius is None else study.context
-        self.context = None if context is None else context[self.rows]
+        self.context = None if context is None else context.double().numpy()[self.rows]
         self._map_data()
 
     def distance(self, simulation: Simulation) -> Distance:
@@ -63,23 +78,27 @@ class Comparison:
         residual = hold_after(residual, simulation.last)
         residual, cost = self._bounded(residual, simulation.failed)
         paths = torch.cat([self.data[None], self.regrid(residual) if self.regrid else residual])
-        value, potential = cost.mean(), cost.detach() / cost.numel()
-        chance = 0.0
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        value, chance, clouds, gradients = 0.0, 0.0, [], []
+        potential = torch.zeros(simulation.failed.shape, dtype=torch.float64, device=paths.device)
         for view in self.views:
             points = _checked(view, view(paths), paths)
             for pair in range(0, len(residual), 2):
                 chosen = points if len(residual) == 2 else points[[0, pair + 1, pair + 2]]
-                blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS))
-                share = 2 / len(residual) / sum(block.numel() for block in blocks)
+                blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS), random)
+                share = 2 / len(residual) / sum(block.size for block in blocks)
                 parts = [self.divergence(chosen, block) for block in blocks]
                 total, gradient, mass, alike = (sum(x[1:], x[0]) for x in zip(*parts, strict=True))
-                linear = (chosen[1:] * gradient).sum()
-                value = value + share * (total + (linear - linear.detach()))
-                potential[pair : pair + 2] += share * mass
-                chance += share * float(alike)
+                value, chance = value + share * total, chance + share * alike
+                potential[pair : pair + 2].add_(mass, alpha=share)
+                clouds.append(chosen)
+                gradients.append(gradient.mul_(share))
+        loss = _KnownGradient.apply(value, gradients, *clouds)
+        if cost is not None:
+            loss, potential = loss + cost.mean(), potential + cost.detach() / cost.numel()
         if torch.is_grad_enabled():
             self._remember(simulation)
-        return Distance(value, potential, chance)
+        return Distance(loss, potential, chance)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers that let a fit resume exactly."""
@@ -100,18 +119,18 @@ class Comparison:
                 setattr(view, name, tensor)
         vars(self).update(state)
 
-    def _blocks(self, size: int) -> list[Tensor]:
+    def _blocks(self, size: int, random: np.random.Generator) -> list[np.ndarray]:
         if self.radius is None or self.context is None:
-            return [self.rows[nearest_blocks(self.context, len(self.rows), size)]]
-        return [self.rows[block] for block in radius_blocks(self.context, self.radius, size)]
+            return [self.rows[nearest_blocks(self.context, len(self.rows), size, random)]]
+        return [self.rows[block] for block in radius_blocks(self.context, self.radius, size, random)]
 
-    def _bounded(self, residual: Tensor, failed: Tensor) -> tuple[Tensor, Tensor]:
+    def _bounded(self, residual: Tensor, failed: Tensor) -> tuple[Tensor, Tensor | None]:
         """Clip the draws, and charge for those out of range: a huge one could lower the loss."""
         if self.regrid is not None:
             residual = residual * self.study.mask
         low, high = residual.detach().aminmax()
-        if max(-low, high) <= BOUND and not failed.any():
-            return residual, residual.new_zeros(failed.shape)
+        if max(-float(low), float(high)) <= BOUND and not failed.any():
+            return residual, None
         residual = residual.masked_fill(failed[..., None, None], 0.0)
         excess = (residual.abs().amax((-1, -2)) - self.reach).relu()
         cost = _FAILURE_COST * (failed | (excess > 0)) + excess

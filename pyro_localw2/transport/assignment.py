@@ -37,7 +37,7 @@ def assign(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
             raise _not_finite(int(bad.nonzero()[0]))
         partner, potential = assign_on_device(x.detach(), y.detach())
     else:
-        partner, potential = map(torch.from_numpy, _assign_arrays(as_array(x), as_array(y)))
+        partner, potential = map(torch.from_numpy, assign_arrays(as_array(x), as_array(y)))
     return partner.to(x.device), potential.to(x.device, x.dtype)
 
 
@@ -46,7 +46,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return np.ascontiguousarray(tensor.detach().cpu().double().numpy())
 
 
-def _assign_arrays(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def assign_arrays(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from pyro_localw2.transport._solver import solve
     from pyro_localw2.transport._workspace import allocate
 

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .assignment import assign
+from .assignment import as_array, assign, assign_arrays
 
 _BANDWIDTH = 0.3
 
@@ -13,23 +14,47 @@ _BANDWIDTH = 0.3
 class Debiased(NamedTuple):
     """Sums over the points of the blocks, each averaged over the clouds."""
 
-    value: Tensor
+    value: float
     gradient: Tensor
     """``(2, clouds, N, features)``, with respect to the points of the two simulations."""
     potential: Tensor
     """``(2, N)``: the change of the value with the mass at each simulated point."""
-    chance: Tensor
+    chance: float
     """The value that a simulation in place of the data would have had."""
 
 
-@torch.no_grad()
-def debiased_w2(points: Tensor, blocks: Tensor) -> Debiased:
+def debiased_w2(points: Tensor, blocks: np.ndarray) -> Debiased:
     """``(W(data, a) + W(data, b) - W(a, b)) / 2`` within each of ``(blocks, n)`` sets of subjects.
 
     ``points`` is ``(3, clouds, N, features)`` and holds the data, ``a`` and ``b``. Plain ``W`` is
     least for a simulation that is too narrow. Here, when the data and ``b`` have one law, their
     pulls on ``a`` cancel in expectation, for any view and any block.
     """
+    return (_with_kernels if points.is_cpu else _with_torch)(points.detach(), blocks)
+
+
+def _with_kernels(points: Tensor, blocks: np.ndarray) -> Debiased:
+    from ._pairs import gather_pairs, scatter_pairs
+
+    _, clouds, subjects, features = points.shape
+    members, size = blocks.ravel(), blocks.shape[1]
+    source, target = np.empty((2, 3, clouds, len(members), features))
+    gather_pairs(as_array(points), members, source, target)
+    solved = assign_arrays(source.reshape(-1, size, features), target.reshape(-1, size, features))
+    partner, dual = (x.reshape(3, clouds, -1) for x in solved)
+    gradient = np.zeros((2, clouds, subjects, features))
+    potential, totals = np.zeros((2, subjects)), np.zeros(3)
+    scatter_pairs(source, target, partner, dual, members, size, gradient, potential, totals)
+    a_data, b_data, a_b = (totals / (2 * clouds)).tolist()
+    return Debiased(
+        a_data + b_data - a_b,
+        torch.from_numpy(gradient / clouds).to(points.dtype),
+        torch.from_numpy(potential / (2 * clouds)),
+        a_b,
+    )
+
+
+def _with_torch(points: Tensor, blocks: np.ndarray) -> Debiased:
     data, a, b = _gather(points, blocks)
     source, target = torch.cat([a, b, a]), torch.cat([data, data, b])
     partner, dual = assign(source, target)
@@ -49,7 +74,7 @@ def debiased_w2(points: Tensor, blocks: Tensor) -> Debiased:
 
 
 @torch.no_grad()
-def kernel_kl(points: Tensor, blocks: Tensor) -> Debiased:
+def kernel_kl(points: Tensor, blocks: np.ndarray) -> Debiased:
     """The mean of ``log(density of b / density of data)`` over ``a``, and the same over ``b``.
 
     The densities are Gaussian kernel estimates, for clouds whose total variance is about 1.
@@ -68,20 +93,20 @@ def kernel_kl(points: Tensor, blocks: Tensor) -> Debiased:
     return _scatter(points, blocks, ratio.sum(), pull, mass, ratio.new_tensor(torch.inf))
 
 
-def _gather(points: Tensor, blocks: Tensor) -> Tensor:
-    chosen = points.index_select(2, blocks.flatten().to(points.device))
+def _gather(points: Tensor, blocks: np.ndarray) -> Tensor:
+    chosen = points.index_select(2, torch.from_numpy(blocks).flatten().to(points.device))
     return chosen.view(3, -1, blocks.shape[1], points.shape[-1])
 
 
 def _scatter(
-    points: Tensor, blocks: Tensor, value: Tensor, pull: Tensor, mass: Tensor, chance: Tensor
+    points: Tensor, blocks: np.ndarray, value: Tensor, pull: Tensor, mass: Tensor, chance: Tensor
 ) -> Debiased:
     _, clouds, subjects, features = points.shape
-    members = blocks.flatten().to(points.device)
+    members = torch.from_numpy(blocks).flatten().to(points.device)
     pull, mass = pull.view(2, clouds, -1, features), mass.view(2, clouds, -1).mean(1)
     return Debiased(
-        value / clouds,
+        float(value) / clouds,
         points.new_zeros(points[1:].shape).index_add_(2, members, pull, alpha=1 / clouds),
         points.new_zeros(2, subjects).index_add_(1, members, mass),
-        chance / clouds,
+        float(chance) / clouds,
     )
