@@ -157,6 +157,7 @@ def _result(training: Training) -> Fit:
         model=training.model,
         guide=training.guide,
         loss=loss,
+        kwargs=training.kwargs,
     )
 
 

@@ -4,7 +4,7 @@ import html
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,7 @@ class Fit:
         subjects: The number of subjects in the study.
         params: The trained value of each ``pyro.param`` and module weight of the model.
         model: The model, the guide and the loss; None in a fit that was loaded without a model.
+        kwargs: The keyword arguments that the model was fitted with. They are not saved.
     """
 
     losses: list[float]
@@ -55,6 +56,7 @@ class Fit:
     model: Any = None
     guide: Any = None
     loss: Any = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
     def sample(
         self,
