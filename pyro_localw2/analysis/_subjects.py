@@ -1,0 +1,50 @@
+"""A model's arguments, seen as subjects that can be repeated and resampled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..data import Trajectories
+
+Data = Trajectories | Tensor | tuple[Any, ...]
+"""The model's one argument, or a tuple of all its positional ones."""
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects:
+    args: tuple[Any, ...]
+    count: int
+
+    @staticmethod
+    def of(data: Data) -> "Subjects":
+        args = data if isinstance(data, tuple) else (data,)
+        tables = [x for x in args if isinstance(x, Trajectories)]
+        tensors = [x for x in args if isinstance(x, Tensor) and x.dim()]
+        if not tables and not tensors:
+            raise TypeError(
+                f"data is a {type(data).__name__}, which holds no subjects. Pass Trajectories, as "
+                "read_table gives, or a tuple of the model's arguments in which each tensor of "
+                "the subjects has one row for each."
+            )
+        count = len(tables[0] if tables else max(tensors, key=Tensor.dim))
+        if not count:
+            raise ValueError("data has no subjects. Pass at least one.")
+        return Subjects(args, count)
+
+    @property
+    def table(self) -> Trajectories | None:
+        return next((x for x in self.args if isinstance(x, Trajectories)), None)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.arange(self.count) if self.table is None else self.table.ids
+
+    def take(self, rows: Tensor) -> tuple[Any, ...]:
+        """The arguments for these subjects. One that has no row per subject stays as it is."""
+        return tuple(x[rows.cpu()] if self._has_rows(x) else x for x in self.args)
+
+    def _has_rows(self, arg: Any) -> bool:
+        indexed = isinstance(arg, Trajectories) or (isinstance(arg, Tensor) and arg.dim() > 0)
+        return indexed and len(arg) == self.count
