@@ -1,0 +1,248 @@
+"""Solve a traced ODE: build its programs, run them, and choose how to differentiate."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels import run_in_chunks
+from . import adjoint, control, events, explicit, lanes, stiff
+from . import layout as L
+from .expression import ONE, Expr, as_expr
+from .gradients import PullBack, Wanted, gather
+from .native import Library
+from .problem import Problem, to_numpy
+from .program import Call, Program, function, height
+from .settings import Settings
+from .system import System, depends_on_time, switch_times
+from .tracing import Node
+
+# An adjoint costs about as much as this many tangents.
+_MOST_TANGENTS = 12
+_NO_TAPE = np.empty((0, 0, 0))
+
+
+class Code(NamedTuple):
+    library: Library
+    height: int
+
+
+def _build(at: L.Layout, programs: dict[str, Program]) -> Code:
+    return Code(Library(programs), max(at.scratch, height(programs.values())))
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A right-hand side with one choice of gradients. Each method is compiled on first use."""
+
+    rates: list[Expr]
+    stop: Expr | None
+    given: int  # inputs that the caller supplies; the switch times follow them
+    wanted: Wanted
+    probing: bool  # carry one tangent that mixes all, only so that the steps suit an adjoint
+
+    @cached_property
+    def switches(self) -> list[Expr]:
+        return switch_times(self.rates)
+
+    @cached_property
+    def max_fraction(self) -> float:
+        # Error control cannot see a forcing that lies wholly between the stages of a long step.
+        return 1 / 32 if depends_on_time(self.rates) else 1.0
+
+    @cached_property
+    def system(self) -> System:
+        leaves = self.wanted.leaves
+        directions: list[dict[Expr, Expr]] = [{}] * (len(self.rates) * self.wanted.initial)
+        directions += [{leaf: ONE} for leaf in leaves]
+        if self.probing:
+            directions = [{leaf: as_expr(math.cos(i)) for i, leaf in enumerate(leaves)}]
+        return System(self.rates, self.stop, self.given + len(self.switches), directions)
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        columns = np.zeros(self.system.inputs, np.int64)
+        first = 1 + len(self.rates) * self.wanted.initial
+        if not self.probing:
+            columns[list(self.wanted.inputs)] = first + np.arange(len(self.wanted.inputs))
+        return columns
+
+    def programs(self, attempt: Program) -> dict[str, Program]:
+        system, at = self.system, self.system.layout
+        switches = Call(function(self.switches), b=L.INPUTS + self.given)
+        return {
+            "attempt": attempt,
+            "refresh": control.refresh(system),
+            "stopped": [Call(function(system.stopped()), at.stage, at.scratch)],
+            "switches": [control.refresh(system)[0], switches],
+        }
+
+    @cached_property
+    def explicit(self) -> Code:
+        return _build(self.system.layout, self.programs(explicit.attempt(self.system)))
+
+    @cached_property
+    def stiff(self) -> Code | None:
+        attempt = stiff.attempt(self.system)
+        return None if attempt is None else _build(self.system.layout, self.programs(attempt))
+
+    @cached_property
+    def reverse(self) -> tuple[Code, L.Layout]:
+        plain = System(self.rates, None, self.system.inputs, [])
+        program = explicit.reverse(plain, self.wanted.leaves)
+        return _build(plain.layout, {"reverse": program}), plain.layout
+
+
+@lru_cache(maxsize=256)
+def find_model(rates: Node, stop: Node | None, given: int, wanted: Wanted, probing: bool) -> Model:
+    return Model(rates.elements, stop and stop.elements[0], given, wanted, probing)
+
+
+def _make_job(
+    model: Model, problem: Problem, plan: events.Schedule, shared: list[float], settings: Settings
+) -> lanes.Job:
+    count, table, spare = problem.count, plan.table, len(model.switches)
+    if spare:
+        table = events.join(
+            table, events.waiting_for(L.NOTHING, range(model.given, model.given + spare))
+        )
+    initial, inputs = gather(problem, plan.inputs, spare)
+    kept = 1 if model.probing else 1 + len(model.system.directions)
+    return lanes.Job(
+        at=model.system.layout,
+        attempt=0,
+        refresh=0,
+        stopped=int(model.stop is not None),
+        switches=spare,
+        gates=plan.gates,
+        seeded=-model.wanted.initial if model.probing else int(model.wanted.initial),
+        max_steps=settings.max_steps,
+        watch=settings.stiff is None,
+        onto_outputs=False,
+        max_step=settings.max_step,
+        max_fraction=model.max_fraction,
+        largest=torch.finfo(problem.dtype).max / 256,
+        shared=np.array(shared, np.float64),
+        initial=initial,
+        inputs=inputs,
+        columns=model.columns,
+        times=problem.cyclic(to_numpy(problem.times), 1),
+        start=problem.cyclic(plan.start),
+        events=np.ascontiguousarray(table),
+        out=np.empty((kept, count, problem.times.shape[-1], problem.size)),
+        status=np.full(count, L.STIFF),
+        steps=np.zeros(count, np.int64),
+        tape=_NO_TAPE,
+    )
+
+
+def _bind(job: lanes.Job, code: Code, **changes: object) -> lanes.Job:
+    attempt, refresh, stopped, switches = code.library.addresses
+    return job._replace(
+        attempt=attempt,
+        refresh=refresh,
+        stopped=job.stopped and stopped,
+        switches=job.switches and switches,
+        **changes,  # type: ignore[arg-type]
+    )
+
+
+def _integrate(
+    job: lanes.Job, code: Code, settings: Settings, subjects: np.ndarray, first: int, stop: int
+) -> None:
+    desk = lanes.make_desk(code.height, job.at.size, job.events.shape[1])
+    desk.work[L.RTOL], desk.work[L.ATOL] = settings.rtol, settings.atol
+    lanes.integrate(job, desk, subjects, first, stop)
+
+
+def _run(job: lanes.Job, code: Code, settings: Settings, subjects: np.ndarray) -> None:
+    # Waking a thread costs as much as a few hundred steps of a small system.
+    grain = max(L.LANES, 1024 // job.at.width)
+    run_in_chunks(partial(_integrate, job, code, settings, subjects), len(subjects), grain=grain)
+
+
+def _solve_forward(model: Model, job: lanes.Job, settings: Settings) -> None:
+    """Try the explicit method, and start those subjects over that it finds stiff."""
+    if not settings.stiff:
+        _run(_bind(job, model.explicit), model.explicit, settings, np.arange(len(job.status)))
+    if settings.stiff is False or not job.status.any():
+        return
+    hard = np.flatnonzero((job.status == L.STIFF) | (job.status == L.STEP_LIMIT))
+    if len(hard):
+        code = model.stiff or model.explicit
+        # RODAS4's interpolant is not as accurate as its steps.
+        _run(_bind(job, code, watch=False, onto_outputs=bool(model.stiff)), code, settings, hard)
+
+
+def _contract(job: lanes.Job, gradient: Tensor) -> Tensor:
+    count = len(gradient)
+    weights = np.asarray(to_numpy(gradient), np.float64).reshape(count, -1)
+    columns = np.einsum("cbk,bk->cb", job.out[1:].reshape(-1, *weights.shape), weights)
+    columns[:, job.status != L.SOLVED] = 0  # even if the gradient that reaches them is NaN
+    return torch.from_numpy(columns)
+
+
+def _pull_back(model: Model, job: lanes.Job, settings: Settings, gradient: Tensor) -> Tensor:
+    """Solve again, a few subjects at a time, so that only their steps are ever held in memory."""
+    (code, at), weights = model.reverse, np.array(to_numpy(gradient), np.float64, order="C")
+    columns = np.zeros((at.size + len(model.wanted.leaves), len(weights)))
+    solved = np.flatnonzero(job.status == L.SOLVED)
+    solved = solved[np.argsort(job.steps[solved], kind="stable")]  # lanes then finish together
+
+    def work(first: int, stop: int) -> None:
+        memory, unwound = lanes.aligned_workspace(code.height), np.zeros(L.LANES, np.int64)
+        for block in range(first, stop):
+            subjects = solved[block * L.LANES : (block + 1) * L.LANES]
+            tape = np.empty((len(subjects), job.steps[subjects].max() + 1, at.state + at.size + 1))
+            again = _bind(job, model.explicit, tape=tape, out=job.out[:0])
+            _integrate(again, model.explicit, settings, subjects, 0, len(subjects))
+            adjoint.pull_back(
+                at, code.library.addresses[0], memory, job.shared, tape, subjects, job.steps,
+                job.times, weights, columns, unwound,
+            )  # fmt: skip
+
+    run_in_chunks(work, -(-len(solved) // L.LANES), grain=4)
+    columns[:, ~np.isfinite(columns).all(0)] = 0
+    return torch.from_numpy(columns[0 if model.wanted.initial else at.size :])
+
+
+def _use_adjoint(
+    problem: Problem, plan: events.Schedule, stop: Node | None, wanted: Wanted, settings: Settings
+) -> bool:
+    moves_events = any(i >= len(problem.tensors) for i in wanted.inputs)
+    possible = not (stop or plan.restarts or moves_events or settings.stiff)
+    if settings.adjoint and not possible:
+        raise ValueError(
+            "adjoint=True does not cover stiff=True, stop, resets, steady states, or a gradient "
+            "for lag, bioavailability, onset or t0. Leave adjoint out to have it chosen."
+        )
+    least = _MOST_TANGENTS if settings.adjoint is None else 0
+    return possible and settings.adjoint is not False and wanted.columns(problem.size) > least
+
+
+def solve(
+    rates: Node,
+    stop: Node | None,
+    shared: list[float],
+    wanted: Wanted,
+    problem: Problem,
+    plan: events.Schedule,
+    settings: Settings,
+) -> tuple[Tensor, Tensor, PullBack]:
+    """The values ``(B, T, S)``, each subject's status, and the way back for gradients."""
+    key = (rates, stop, len(plan.inputs), wanted)
+    if _use_adjoint(problem, plan, stop, wanted, settings):
+        model = find_model(*key, True)
+        job = _make_job(model, problem, plan, shared, settings)
+        _run(_bind(job, model.explicit), model.explicit, settings, np.arange(problem.count))
+        if not (job.status == L.STIFF).any():  # the stiff method has tangents only
+            pull_back = partial(_pull_back, model, job, settings)
+            return torch.from_numpy(job.out[0]), torch.from_numpy(job.status), pull_back
+    model = find_model(*key, False)
+    job = _make_job(model, problem, plan, shared, settings)
+    _solve_forward(model, job, settings)
+    return torch.from_numpy(job.out[0]), torch.from_numpy(job.status), partial(_contract, job)

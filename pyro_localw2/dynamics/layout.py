@@ -1,0 +1,53 @@
+"""The workspace that generated code and kernels share: one row per value, one column per lane."""
+
+from typing import NamedTuple
+
+LANES = 8
+
+(
+    TIME,  # where the step starts
+    STEP,  # its length
+    CLOCK,  # the time that the user's function sees
+    GATE,  # the dynamics run while this is positive
+    ERROR,  # of the step, as a multiple of the tolerance
+    FACTOR,  # by which the next step should grow
+    LARGEST,  # the largest magnitude that the step reached
+    PULL,  # PULL / SPREAD estimates the square of the fastest rate
+    SPREAD,
+    TINY,  # a step this short cannot matter to any output
+    LEVEL,  # the value of the stop function
+    RTOL,
+    ATOL,
+    INPUTS,  # the first of the subject's args and event parameters
+) = range(14)
+
+# How a subject's solve ended.
+SOLVED, STIFF, NOT_FINITE, DIVERGED, STEP_LIMIT, EARLY_DOSE, OVERLAP, UNSTEADY = range(8)
+
+# The columns of an event table. An event happens at
+# AT + inputs[SHIFT] + DURATION * inputs[SCALE] - PERIOD, where an index of -1 means none.
+AT, KIND, TARGET, AMOUNT, SHIFT, SCALE, DURATION, PERIOD, OBSERVED_FIRST, DOSE = range(10)
+EVENT_COLUMNS = 10
+NOTHING, START, BOLUS, INFUSE, RESET, SET, REWIND, CYCLE = range(8)
+
+
+class Layout(NamedTuple):
+    """Where each group of rows starts. A state is followed by its tangents, ``width`` in all."""
+
+    size: int
+    width: int
+    infusion: int
+    state: int
+    new: int
+    stage: int
+    peak: int
+    noise: int
+    slopes: int  # seven groups
+    curve: int  # five groups: the step as a polynomial in its fraction
+    scratch: int
+
+
+def plan(size: int, inputs: int, tangents: int) -> Layout:
+    width, state = size * (1 + tangents), INPUTS + inputs + size
+    starts = (state + group * width for group in (0, 1, 2, 3, 4, 5, 12, 17))
+    return Layout(size, width, INPUTS + inputs, *starts)

@@ -1,0 +1,205 @@
+"""Turn programs of expressions into SIMD machine code, one subject to a lane.
+
+This goes straight to numba's LLVM binding. A model then compiles in tens of milliseconds, and the
+numba kernels that call it are the same for all models, so they are compiled once per installation.
+"""
+
+import contextlib
+import hashlib
+import os
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .expression import COMPARISONS, LIBRARY, Expr, in_order
+from .layout import LANES
+from .program import Block, Call, Program
+
+_VECTOR, _MASK = f"<{LANES} x double>", f"<{LANES} x i1>"
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
+_ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
+
+
+def _splat(value: float) -> str:
+    bits = struct.pack(">d", value).hex()
+    return "<" + ", ".join([f"double 0x{bits}"] * LANES) + ">"
+
+
+def _address(name: str, base: str, row: int) -> list[str]:
+    return [
+        f"{name}.row = getelementptr double, double* %{base}, i64 {row * LANES}",
+        f"{name}.at = bitcast double* {name}.row to {_VECTOR}*",
+    ]
+
+
+def _load(name: str, base: str, row: int) -> list[str]:
+    if base != "shared":
+        read = f"{name} = load {_VECTOR}, {_VECTOR}* {name}.at, align 8"
+        return [*_address(name, base, row), read]
+    return [
+        f"{name}.at = getelementptr double, double* %shared, i64 {row}",
+        f"{name}.one = load double, double* {name}.at",
+        f"{name}.first = insertelement {_VECTOR} undef, double {name}.one, i32 0",
+        f"{name} = shufflevector {_VECTOR} {name}.first, {_VECTOR} undef, "
+        f"<{LANES} x i32> zeroinitializer",
+    ]
+
+
+def _library_function(op: str) -> str:
+    """A function that applies one of the C library's to every lane."""
+    names = "xy" if op in ("pow", "atan2") else "x"
+    parameters = ", ".join(f"{_VECTOR} %{name}" for name in names)
+    lines = [f"define internal {_VECTOR} @lanes.{op}({parameters}) #0 {{"]
+    for i in range(LANES):
+        lines += [f"%{name}{i} = extractelement {_VECTOR} %{name}, i32 {i}" for name in names]
+        lines.append(f"%s{i} = call double @{op}({', '.join(f'double %{n}{i}' for n in names)})")
+        so_far = f"%r{i - 1}" if i else "undef"
+        lines.append(f"%r{i} = insertelement {_VECTOR} {so_far}, double %s{i}, i32 {i}")
+    declaration = f"declare double @{op}({', '.join(['double'] * len(names))})"
+    return "\n".join([*lines, f"ret {_VECTOR} %r{LANES - 1}", "}", declaration])
+
+
+def _instructions(name: str, node: Expr, operands: Sequence[str]) -> list[str]:
+    typed = ", ".join(f"{_VECTOR} {operand}" for operand in operands)
+    if node.op == "load":
+        return _load(name, *node.value)
+    if node.op in _ARITHMETIC:
+        return [f"{name} = {_ARITHMETIC[node.op]} contract {_VECTOR} {', '.join(operands)}"]
+    if node.op in COMPARISONS:
+        return [
+            f"{name}.is = fcmp {_PREDICATES[node.op]} {_VECTOR} {', '.join(operands)}",
+            f"{name} = select {_MASK} {name}.is, {_VECTOR} {_splat(1)}, {_VECTOR} zeroinitializer",
+        ]
+    if node.op == "where":
+        mask = f"{operands[0]}.is" if node.operands[0].op in COMPARISONS else f"{name}.if"
+        return [
+            f"{name}.if = fcmp une {_VECTOR} {operands[0]}, zeroinitializer",
+            f"{name} = select {_MASK} {mask}, {_VECTOR} {operands[1]}, {_VECTOR} {operands[2]}",
+        ]
+    if node.op == "neg":
+        return [f"{name} = fneg {typed}"]
+    callee = f"llvm.{_INTRINSICS[node.op]}.v{LANES}f64" if node.op in _INTRINSICS else None
+    return [f"{name} = call {_VECTOR} @{callee or 'lanes.' + node.op}({typed})"]
+
+
+def _block_function(number: int, block: Block) -> str:
+    names: dict[Expr, str] = {}
+    pointers = ", ".join(f"double* %{base}" for base in ("work", "shared", "a", "b"))
+    lines = [f"define internal void @block{number}({pointers}) #0 {{"]
+    for index, (node, target) in enumerate(block.schedule()):
+        name = f"%v{index}"
+        if target is not None:
+            lines += _address(name, *target.value)
+            lines.append(f"store {_VECTOR} {names[node]}, {_VECTOR}* {name}.at, align 8")
+        elif node.op == "constant":
+            names[node] = _splat(node.value)
+        elif node.op == "detach":
+            names[node] = names[node.operands[0]]
+        else:
+            names[node] = name
+            lines += _instructions(name, node, [names[operand] for operand in node.operands])
+        if index % 128 == 127:  # LLVM's scheduler is quadratic in the length of a basic block
+            lines += [f"br label %part{index}", f"part{index}:"]
+    return "\n".join([*lines, "ret void", "}"])
+
+
+def _loop(i: int, call: Call, number: int) -> list[str]:
+    lines = [
+        f"br label %loop{i}",
+        f"loop{i}:",
+        f"%shift{i} = phi i64 [0, %after{i - 1}], [%next{i}, %loop{i}]",
+    ]
+    for base, row in (("a", call.a), ("b", call.b)):
+        lines.append(f"%{base}{i}.row = add i64 %shift{i}, {row * LANES}")
+        lines.append(f"%{base}{i} = getelementptr double, double* %work, i64 %{base}{i}.row")
+    return [
+        *lines,
+        f"call void @block{number}(double* %work, double* %shared, double* %a{i}, double* %b{i})",
+        f"%next{i} = add i64 %shift{i}, {call.stride * LANES}",
+        f"%more{i} = icmp slt i64 %next{i}, {call.repeats * call.stride * LANES}",
+        f"br i1 %more{i}, label %loop{i}, label %after{i}",
+        f"after{i}:",
+    ]
+
+
+def _module(programs: Mapping[str, Program]) -> str:
+    blocks = dict.fromkeys(call.block for program in programs.values() for call in program)
+    numbers = {block: number for number, block in enumerate(blocks)}
+    parts = [_block_function(number, block) for block, number in numbers.items()]
+    for name, program in programs.items():
+        parts += [f"define void @{name}(double* %work, double* %shared) #0 {{", "after0:"]
+        for i, call in enumerate((call for call in program if call.repeats), 1):
+            parts += _loop(i, call, numbers[call.block])
+        parts += ["ret void", "}"]
+    used = {node.op for block in blocks for node in in_order(block.stores.values())}
+    parts += [_library_function(op) for op in LIBRARY if op in used]
+    parts += [f"declare {_VECTOR} @llvm.{f}.v{LANES}f64({_VECTOR})" for f in _INTRINSICS.values()]
+    return "\n".join([*parts, _ATTRIBUTES])
+
+
+def _cache_file(key: str) -> Path | None:
+    try:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    except RuntimeError:  # an account with no home
+        return None
+    folder = os.environ.get("PYRO_LOCALW2_CACHE") or Path(home) / "pyro_localw2"
+    return Path(folder) / (hashlib.sha256(key.encode()).hexdigest() + ".o")
+
+
+def _read(path: Path | None) -> bytes | None:
+    """The stored code, unless it is missing or damaged: running that would crash the process."""
+    try:
+        stored = path.read_bytes() if path else b""
+    except OSError:
+        return None
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a cache, the next process compiles again
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        os.replace(file.name, path)
+
+
+class Library:
+    """Compiled programs. ``addresses`` point at ``void program(work, shared)`` while it lives."""
+
+    def __init__(self, programs: Mapping[str, Program]) -> None:
+        import llvmlite.binding as llvm
+        from numba.core.compiler_lock import global_compiler_lock
+
+        source = _module(programs)
+        with global_compiler_lock:  # LLVM's global context is not thread-safe
+            machine, description = _host(llvm)
+            path = _cache_file(description + source)
+            code = _read(path)
+            if code is None:
+                module = llvm.parse_assembly(source)
+                module.triple, module.data_layout = machine.triple, str(machine.target_data)
+                code = machine.emit_object(module)
+                if path:
+                    _write(path, code)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self.addresses = tuple(self._engine.get_function_address(name) for name in programs)
+
+
+def _host(llvm: Any) -> tuple[Any, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every platform
+        features = ""
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=1, codemodel="jitdefault", jit=True
+    )
+    return machine, f"{llvm.llvm_version_info} {triple} {cpu} {features}"

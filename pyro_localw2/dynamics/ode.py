@@ -1,0 +1,149 @@
+"""``solve_ode``: one adaptive solve for each subject."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._devices import device_memory
+from ..data import Doses
+from . import events, fallback
+from . import layout as L
+from .eager import Function, notice
+from .events import ByCompartment, Schedule
+from .gradients import attach, find_wanted
+from .operations import Untraceable
+from .problem import Problem, check_result, pose, require_positive, time_like
+from .report import publish
+from .settings import Settings, describe
+from .tracing import Tracer
+from .verify import trace_checked
+
+
+def solve_ode(
+    rhs: Function,
+    initial: Tensor | Sequence[Any],
+    times: Tensor | Sequence[float],
+    *,
+    args: Sequence[Any] = (),
+    t0: Tensor | float | None = None,
+    doses: Doses | None = None,
+    lag: ByCompartment = None,
+    bioavailability: ByCompartment = None,
+    onset: Tensor | float | None = None,
+    stop: Function | None = None,
+    rtol: float = 1e-6,
+    atol: float = 0.0,
+    max_step: float = math.inf,
+    max_steps: int = 50_000,
+    stiff: bool | None = None,
+    adjoint: bool | None = None,
+    compiled: bool | None = None,
+) -> Tensor:
+    """Solve ``d state / dt = rhs(t, state, *args)`` for every subject.
+
+    Args:
+        rhs: For one subject, in torch operations. ``state`` has shape ``(S,)`` and each arg is a
+            scalar. It returns ``S`` values, as a tensor or a sequence.
+        initial: The state at ``t0``; broadcasts against ``(..., N, S)``.
+        times: ``(T,)`` or ``(N, T)``, in order; repeats are allowed.
+        args: Tensors and floats that broadcast against ``(..., N)``, or ``Stepwise`` covariates.
+            Anything else is passed on as it is.
+        t0: By default each subject's earliest time, dose or onset.
+        doses: Boluses, infusions, steady states and resets.
+        lag: Delays every dose, or as a dict those into the given compartments.
+        bioavailability: Scales a bolus's amount and an infusion's duration; given like ``lag``.
+        onset: Before this time ``rhs`` does not act.
+        stop: A function like ``rhs`` with one value. The state freezes where it changes sign.
+        rtol: The error allowed in a step, relative to each state's own size.
+        atol: An absolute error to allow on top of that. No scale of states needs it.
+        max_step: The longest step, for a forcing too brief for error control to notice.
+        max_steps: A subject that needs more steps fails.
+        stiff: Force or forbid the stiff method. By default each subject switches by itself.
+        adjoint: Force or forbid the adjoint gradient, by default used above 12 parameters.
+        compiled: True makes an untraceable ``rhs`` an error; False goes straight to torchdiffeq.
+
+    Returns:
+        ``(..., N, T, S)``, in the widest dtype of ``initial`` and ``args``, and always finite. A
+        subject that fails holds its last value, gets no gradient and is reported.
+
+    >>> rate = torch.tensor([1.0, 2.0])
+    >>> solve_ode(lambda t, y, k: -k * y, torch.ones(1), [0.0, 1.0], args=(rate,))[:, -1, 0]
+    tensor([0.3679, 0.1353])
+    """
+    require_positive(rtol=rtol, max_step=max_step, max_steps=max_steps, atol=atol or None)
+    if doses is not None and not isinstance(doses, Doses):
+        raise TypeError(f"doses must be a Doses, but got {type(doses).__name__}.")
+    settings = Settings(float(rtol), float(atol), float(max_step), int(max_steps), stiff, adjoint)
+    start, onset = time_like(t0, "t0"), time_like(onset, "onset")
+    lags = events.by_compartment(lag, "lag")
+    fractions = events.by_compartment(bioavailability, "bioavailability")
+    others: dict[str, Any] = {"t0": start, "onset": onset, "doses": doses}
+    for name, given in (("lag", lags), ("bioavailability", fractions)):
+        others |= {name if key is None else f"{name}[{key}]": x for key, x in given.items()}
+    problem = pose(initial, times, args, others)
+    problem, plan = events.schedule(problem, start, onset, doses, lags, fractions)
+
+    with device_memory("solving an ODE"):
+        values, status = _solve(rhs, stop, problem, plan, settings, compiled)
+    publish(describe(status.reshape(problem.batch).to(problem.device)))
+    return values
+
+
+def _solve(
+    rhs: Function,
+    stop: Function | None,
+    problem: Problem,
+    plan: Schedule,
+    settings: Settings,
+    compiled: bool | None,
+) -> tuple[Tensor, Tensor]:
+    shape = (*problem.batch, problem.times.shape[-1], problem.size)
+    if not problem.count:
+        return torch.zeros(shape, dtype=problem.dtype, device=problem.device), torch.zeros(0)
+    tracer = Tracer(problem.dtype, problem.device)
+    try:
+        if compiled is False:
+            raise Untraceable("compiled=False")
+        if problem.times.requires_grad and torch.is_grad_enabled():
+            raise Untraceable("times requires a gradient (for a sampled shift, use onset=)")
+        rates = trace_checked(tracer, rhs, problem)
+        level = None if stop is None else trace_checked(tracer, stop, problem)
+    except Exception as reason:  # a mistake in the function is raised again by the eager call
+        if compiled and isinstance(reason, Untraceable):
+            raise ValueError(f"compiled=True, but rhs cannot be compiled: {reason}.") from None
+        if compiled:
+            raise
+        why = reason
+    else:
+        from .compiled import solve  # imports numba
+
+        check_result("rhs", rates.array.shape, problem.size)
+        check_result("stop", () if level is None else level.array.shape, 1)
+        wanted, tensors = find_wanted(problem, plan.inputs, tracer)
+        values, status, back = solve(rates, level, tracer.shared, wanted, problem, plan, settings)
+        return attach(values, problem, wanted, tensors, back), status
+
+    _refuse_uncompiled(why, stop, plan, settings)
+    values, status = fallback.solve(rhs, problem, plan, settings)
+    if compiled is None:
+        notice(rhs, why, "on torchdiffeq")
+    return values.reshape(shape), status
+
+
+def _refuse_uncompiled(
+    why: Exception, stop: Function | None, plan: Schedule, settings: Settings
+) -> None:
+    features = {
+        "stop": stop is not None,
+        "A steady-state dose": (plan.table[..., L.KIND] == L.REWIND).any(),
+        "stiff=True": settings.stiff,
+        "adjoint=True": settings.adjoint,
+    }
+    for feature in (name for name, used in features.items() if used):
+        raise ValueError(
+            f"{feature} needs the compiled solver, which cannot be used: {why}. Write the "
+            "function in plain torch operations, with torch.where for a branch."
+        ) from why

@@ -1,0 +1,86 @@
+"""Check a trace once against the function that it came from."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .derivatives import magnitudes
+from .eager import Function, call_one
+from .expression import COMPARISONS, LIBRARY, Expr, in_order
+from .layout import CLOCK, INPUTS
+from .operations import Untraceable
+from .problem import Problem, to_numpy
+from .tracing import Node, Tracer
+
+_MOST_OPERATIONS = 60_000
+_MEANINGS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
+    **{op: (lambda *x, op=op: getattr(torch, op)(*map(torch.tensor, x))) for op in LIBRARY},
+    **{"div": np.divide, "sqrt": np.sqrt, "floor": np.floor, "detach": lambda x: x},
+    "where": lambda condition, yes, no: yes if condition else no,
+}
+_VERIFIED: WeakSet[Node] = WeakSet()
+
+
+def _interpret(outputs: Sequence[Expr], memory: dict[str, Any]) -> np.ndarray:
+    values: dict[Expr, np.float64] = {}
+    with np.errstate(all="ignore"):
+        for node in in_order(outputs):
+            if node.op == "load":
+                value = memory[node.value[0]][node.value[1]]
+            elif node.op == "constant":
+                value = node.value
+            else:
+                value = _MEANINGS[node.op](*(values[operand] for operand in node.operands))
+            values[node] = np.float64(float(value))
+    return np.array([values[output] for output in outputs])
+
+
+def _sample_point(problem: Problem) -> tuple[Tensor, Tensor, list[Any]]:
+    """Near the first subject's start, but with no state at 0, where most terms would vanish."""
+    start = np.nan_to_num(to_numpy(problem.initial).reshape(-1, problem.size)[0].astype(float))
+    ramp = 1 + np.sqrt(np.arange(2, problem.size + 2)) % 1 / 8
+    state = np.where(start == 0, 0.3 * (np.abs(start).max() or 1), start) * ramp
+    like = torch.empty(0, dtype=problem.dtype, device=problem.device)
+    time = to_numpy(problem.times).reshape(-1, problem.times.shape[-1])[0].mean()
+    args = [x.reshape(-1)[0].detach() if isinstance(x, Tensor) else x for x in problem.args]
+    return like.new_tensor(float(time)), like.new_tensor(state), args
+
+
+def _verify(function: Function, node: Node, tracer: Tracer, problem: Problem) -> None:
+    outputs = node.elements
+    if len(in_order(outputs)) > _MOST_OPERATIONS:
+        raise Untraceable(f"it takes more than {_MOST_OPERATIONS:,} scalar operations")
+    time, state, args = _sample_point(problem)
+    inputs = dict(enumerate((x.item() for x in args if isinstance(x, Tensor)), INPUTS))
+    memory = {"work": inputs | {CLOCK: time.item()}, "a": state.tolist(), "shared": tracer.shared}
+    traced, scale = np.split(_interpret([*outputs, *magnitudes(outputs)], memory), 2)
+    with torch.no_grad():
+        try:
+            eager = call_one(function, time, state.clone(), args)
+        except RuntimeError:  # its matrices may be in the other dtype, which compiled code accepts
+            other = torch.float32 if state.dtype == torch.float64 else torch.float64
+            args = [
+                x.to(other) if torch.is_tensor(x) and x.is_floating_point() else x for x in args
+            ]
+            eager = call_one(function, time.to(other), state.to(other), args)
+    expected = to_numpy(eager).reshape(-1)
+    with np.errstate(invalid="ignore"):  # float32 can overflow where the trace does not
+        if (
+            len(expected) != len(traced)
+            or (abs(traced - expected) > 1e-3 * scale + 1e-30)[np.isfinite(expected)].any()
+        ):
+            raise Untraceable("its trace gives other values than the function itself")
+
+
+def trace_checked(tracer: Tracer, function: Function, problem: Problem) -> Node:
+    node = tracer.trace(function, problem.size, problem.args)
+    if node not in _VERIFIED:
+        _verify(function, node, tracer, problem)
+        _VERIFIED.add(node)
+    return node
