@@ -1,5 +1,33 @@
 """Functions of a fit: uncertainty, individuals, predictive checks, what-ifs and plots."""
 
+from .goodness import GoodnessOfFit, goodness_of_fit
+from .identification import Identifiability, identifiability
+from .plots import plot_individuals, plot_losses, plot_marginals, plot_pairs, plot_predictive_check
 from .posteriors import Individuals, individuals
+from .predictive import PredictiveCheck, predictive_check
+from .scenarios import Cohort, probability, simulate
+from .uncertainty import Bootstrap, bootstrap
+from .validation import CrossValidation, cross_validate
 
-__all__ = ["Individuals", "individuals"]
+__all__ = [
+    "Bootstrap",
+    "Cohort",
+    "CrossValidation",
+    "GoodnessOfFit",
+    "Identifiability",
+    "Individuals",
+    "PredictiveCheck",
+    "bootstrap",
+    "cross_validate",
+    "goodness_of_fit",
+    "identifiability",
+    "individuals",
+    "plot_individuals",
+    "plot_losses",
+    "plot_marginals",
+    "plot_pairs",
+    "plot_predictive_check",
+    "predictive_check",
+    "probability",
+    "simulate",
+]

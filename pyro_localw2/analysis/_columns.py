@@ -1,6 +1,6 @@
 """Sites as labelled scalar columns, on the scale in which they are compared."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 _LARGEST_SHOWN = 64
 
 
-def labels(name: str, shape: tuple[int, ...]) -> list[str]:
+def labels(name: str, shape: Sequence[int]) -> list[str]:
     return [f"{name}[{','.join(map(str, i))}]" if i else name for i in np.ndindex(tuple(shape))]
 
 

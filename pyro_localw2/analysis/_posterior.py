@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..infer.supports import describe_support
 from ._mixture import Mixture, fit_mixture
-from ._reading import log_density, log_likelihood
+from ._reading import is_positive, log_density, log_likelihood
 from ._running import Runner, Values, kept_sites, own_values
 from ._tempering import Particles, effective_size, resample, temper
 
@@ -57,7 +57,7 @@ class _Sampler:
         return found
 
     def _run(self, rows: Tensor, count: int, values: Values | None) -> Values:
-        """``count`` runs of each of ``rows``; values and results are ``(len(rows), count, ...)``."""
+        """``count`` runs of each of ``rows``; values in and out are ``(rows, count, ...)``."""
         flat = None if values is None else {name: x.flatten(0, 1) for name, x in values.items()}
         found = self.runner.map(self._read, rows.repeat_interleave(count), flat)
         return {name: x.unflatten(0, (len(rows), count)) for name, x in found.items()}
@@ -83,7 +83,7 @@ class _Sampler:
         standard, classes = mixture.sample(len(rows), self.draws)
         values = self._constrained(standard) | {name: x[classes] for name, x in labels.items()}
         first = self._run(rows, self.draws, values)
-        logs = {name: _is_positive(self.kept[name]) for name in self.movable}
+        logs = {k: is_positive(describe_support(self.kept[k]["fn"].support)) for k in self.movable}
         free = [(first[k].log() if log else first[k]) for k, log in logs.items()]
         free = [standard, *(x.reshape(len(rows), self.draws, -1).double() for x in free)]
         widths, fixed = [x.shape[-1] for x in free], [*labels, *self.kept.keys() - logs.keys()]
@@ -111,10 +111,7 @@ class _Sampler:
         return values_at(everyone, points, origin)[0], evidence, distinct.double()
 
     def _constrained(self, standard: Tensor) -> Values:
-        populations, values = self.runner.fit._populations, {}
-        parts = standard.flatten(0, 1).split([each.width for each in populations], -1)
-        for population, part in zip(populations, parts, strict=True):
-            values |= population.constrain(part.to(population.loc)) if population.width else {}
+        values = self.runner.constrain(standard.flatten(0, 1))
         return {name: x.unflatten(0, standard.shape[:2]) for name, x in values.items()}
 
     def _mixture(self, rows: Tensor) -> tuple[Mixture, Values]:
@@ -137,9 +134,3 @@ class _Sampler:
         found = mixture, {name: label[example] for name, label in labels.items()}
         self.common = None if conditional else found
         return found
-
-
-def _is_positive(site: dict) -> bool:
-    support = describe_support(site["fn"].support) or {"kind": "", "bounds": []}
-    bounds = [bool((torch.as_tensor(bound) == 0).all()) for bound in support["bounds"]]
-    return support["kind"].startswith("greater_than") and all(bounds)

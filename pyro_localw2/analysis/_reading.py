@@ -11,6 +11,7 @@ from ..infer.observations import Observation, read_observation
 from ..infer.observe import Measured
 from ..infer.plates import Message, frame_of, is_latent, is_measurement
 from ..infer.study import Study, join
+from ..infer.supports import Support
 
 
 def _core(fn: Distribution) -> Distribution:
@@ -22,6 +23,12 @@ def _core(fn: Distribution) -> Distribution:
 def is_parameter(site: Message) -> bool:
     """Under a design, `observe` makes a latent site too."""
     return is_latent(site) and not isinstance(_core(site["fn"]), Measured)
+
+
+def is_positive(support: Support | None) -> bool:
+    if support is None or not support["kind"].startswith("greater_than"):
+        return False
+    return not torch.as_tensor(support["bounds"][0]).any()
 
 
 def measured_sites(trace: Trace) -> list[Message]:
@@ -119,7 +126,7 @@ def _numbered(count: int) -> tuple[str, ...]:
 
 
 def measured_mask(study: Study) -> Tensor:
-    """``(N, T, D)``: what was measured. Under a stopping rule, ``study.mask`` is what was planned."""
+    """``(N, T, D)``: what was measured. With a stopping rule ``study.mask`` is only the plan."""
     return study.mask & before_stop(study.mask, study.last)
 
 

@@ -50,6 +50,14 @@ class Runner:
     def population(self, rows: Tensor) -> Values:
         return {name: x for draw in self.draws(rows) for name, x in draw.values.items()}
 
+    def constrain(self, standard: Tensor) -> Values:
+        """The continuous learned sites, from all generators' ``(rows, width)`` output."""
+        populations, values = self.fit._populations, {}
+        parts = standard.split([each.width for each in populations], -1)
+        for population, part in zip(populations, parts, strict=True):
+            values |= population.constrain(part.to(population.loc)) if population.width else {}
+        return values
+
     def trace(self, rows: Tensor, values: Mapping[str, Tensor]) -> Trace:
         """One run, with ``(len(rows), ...)`` values. The model draws the sites that have none."""
         given = _Given(self.plate, len(rows), {**self.shared, **values})

@@ -1,0 +1,55 @@
+"""A confidence interval from an estimate and a few bootstrap replicates of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Scale = Literal["linear", "log", "logit", "correlation"]
+
+_EDGE = 1 - 1e-12
+_SCALES: dict[str, tuple[Callable, Callable]] = {
+    "linear": (np.positive, np.positive),
+    "log": (np.log, np.exp),
+    "logit": (lambda p: np.log(p / (1 - p)), lambda x: (1 + np.tanh(x / 2)) / 2),
+    "correlation": (lambda r: np.arctanh(np.clip(r, -_EDGE, _EDGE)), np.tanh),
+}
+
+
+class Interval(NamedTuple):
+    """The fit's own estimate of a quantity, and the ends of its confidence interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+def interval_of(
+    estimate: float,
+    replicates: Sequence[float],
+    subjects: int,
+    level: float,
+    scale: Scale,
+    debias: bool = False,
+) -> Interval:
+    """Student's interval on ``scale``, which stays honest when there are few replicates.
+
+    Percentiles would need hundreds of them, and double the bias of a spread in place of undoing it.
+    """
+    from scipy.special import stdtrit
+
+    if scale not in _SCALES:
+        raise ValueError(f"scale={scale!r} is not one of {list(_SCALES)}.")
+    forward, back = _SCALES[scale]
+    with np.errstate(all="ignore"):
+        values = forward(np.array([estimate, *replicates], dtype=float))
+    if not np.isfinite(values).all():
+        return Interval(float(estimate), np.nan, np.nan)
+    centre, others, count = values[0], values[1:], len(replicates)
+    variance = others.var(ddof=1) * subjects / (subjects - 1)
+    if debias:
+        centre, variance = 2 * centre - others.mean(), variance * (1 + 1 / count)
+    freedom = 1 / (1 / (count - 1) + 1 / (subjects - 1))
+    half = stdtrit(freedom, (1 + level) / 2) * np.sqrt(variance)
+    with np.errstate(over="ignore"):
+        return Interval(float(estimate), float(back(centre - half)), float(back(centre + half)))

@@ -1,0 +1,127 @@
+"""Fit the same model, guide and loss again to other subjects, in this process or another."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from ..infer import fitting
+from ..infer.loss import LocalW2Loss
+from ..infer.plates import Message
+from ..infer.result import Fit
+from ..infer.simulation import _only_populations, population_guides
+from ..infer.storage import rebuild_guide
+from ._running import Values, running
+from ._subjects import Subjects
+
+WARM_STEPS = 150
+
+
+def loss_of(fit: Fit, loss: Any) -> Any:
+    """A fresh copy of ``loss``, else of the fit's; a saved file has none, so else the default."""
+    return deepcopy(next(x for x in (loss, fit.loss, LocalW2Loss()) if x is not None))
+
+
+def portable(fit: Fit) -> Fit:
+    """The fit without what it remembers of its data, to send to another process."""
+    return replace(fit, guide=None, loss=None)
+
+
+@dataclass(frozen=True)
+class Refit:
+    """All that a worker needs, and nothing that cannot be pickled."""
+
+    fit: Fit
+    subjects: Subjects
+    loss: Any
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(fit: Fit, subjects: Subjects, loss: Any) -> "Refit":
+        if fit.guide is not None and not _only_populations(fit.guide):
+            raise ValueError(
+                "This fit's guide has a part that is not a population guide, and so cannot be "
+                "made again. Let AutoSNN or AutoGaussianPopulation hold the shared sites too."
+            )
+        return Refit(portable(fit), subjects, loss_of(fit, loss), torch.get_default_dtype())
+
+    def warm(self, rows: Tensor, steps: int, seed: int) -> Fit:
+        """Start from the fitted population and params."""
+        fit = self.fit
+
+        def model(*args: Any, **kwargs: Any) -> Any:
+            with _StartFrom(fit.params):
+                return fit.model(*args, **kwargs)
+
+        with self.session(seed):
+            return self._train(model, rebuild_guide(fit, model), rows, steps)
+
+    def cold(self, rows: Tensor, steps: int | None) -> Fit:
+        """Start from the priors, inside a `session`."""
+        guide = rebuild_guide(self.fit, self.fit.model)
+        for part in population_guides(guide):
+            del part._modules["_population"]
+        return self._train(self.fit.model, guide, rows, steps)
+
+    @contextmanager
+    def session(self, seed: int) -> Iterator[None]:
+        """The caller's dtype and the fitted module weights, both undone afterwards."""
+        with fitting._ONE_AT_A_TIME:
+            before = torch.get_default_dtype()
+            torch.set_default_dtype(self.dtype)
+            try:
+                with running(self.fit, self.subjects.args, seed), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # a refit's own are among its notices
+                    yield
+            finally:
+                torch.set_default_dtype(before)
+
+    def _train(self, model: Any, guide: Any, rows: Tensor, steps: int | None) -> Fit:
+        loss = deepcopy(self.loss)
+        for name, dims in (("context", 1), ("times", 2)):
+            given = getattr(loss, name, None)
+            if given is not None and given.dim() >= dims:
+                setattr(loss, name, given[rows])
+        options = {"guide": guide, "loss": loss, "steps": steps, "kwargs": self.fit.kwargs}
+        with pyro.get_param_store().scope():
+            found = fitting.fit(model, *self.subjects.take(rows), progress=False, **options)
+        # fit answers Ctrl-C with the fit so far, which must not pass for a whole refit.
+        if any("was interrupted" in notice for notice in found.notices):
+            raise KeyboardInterrupt
+        return replace(portable(found), model=None)
+
+
+class _StartFrom(Messenger):
+    """Replace the initial value of each ``pyro.param``. A module's weights are set in place."""
+
+    def __init__(self, params: Values) -> None:
+        super().__init__()
+        self.params = params
+
+    def _pyro_param(self, msg: Message) -> None:
+        name, *initial = msg["args"]
+        if name in self.params and initial and not isinstance(initial[0], torch.nn.Parameter):
+            msg["args"] = (name, self.params[name].clone(), *initial[1:])
+
+
+def seeds(seed: int | None, count: int) -> list[int]:
+    """One seed for each task, whatever the number of tasks or of workers."""
+    root = int(torch.randint(2**62, ())) if seed is None else seed % 2**64
+    return [int(np.random.default_rng([root, index]).integers(2**62)) for index in range(count)]
+
+
+def in_parallel(tasks: list[Any], n_jobs: int | None, label: str, progress: bool) -> Iterator[Any]:
+    """The results of joblib's delayed ``tasks``, as they finish."""
+    from joblib import Parallel
+    from tqdm.auto import tqdm
+
+    results = Parallel(n_jobs=n_jobs, return_as="generator_unordered", batch_size=1)(tasks)
+    yield from tqdm(results, desc=label, total=len(tasks), disable=not progress)

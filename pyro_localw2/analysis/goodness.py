@@ -1,0 +1,155 @@
+"""Is the loss larger than it would be if the fitted model had made the data?"""
+
+from copy import copy, deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data import Trajectories
+from ..infer.objective import SimulationLoss
+from ..infer.result import Fit, seeded
+from ..infer.simulation import Simulation
+from ..infer.study import Study
+from ..transport.residuals import hold_after
+from ._checks import check_count
+from ._reading import before_stop
+from ._refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
+from ._running import Runner, running
+from ._simulating import replicate, study_of
+from ._subjects import Data, Subjects
+
+_EVALUATIONS = 8
+_PILOTS = 128
+_PILOT_VALUES = 4_000_000
+_SPARES = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GoodnessOfFit:
+    """The data's ``loss``, the ``(n,)`` losses of simulated studies in ``null``, and its rank."""
+
+    loss: float
+    null: Tensor
+
+    @property
+    def p_value(self) -> float:
+        """The share of studies, the real one included, that fit as badly or worse."""
+        return (1 + int((~(self.null < self.loss)).sum())) / (1 + len(self.null))
+
+    def __repr__(self) -> str:
+        return (
+            f"GoodnessOfFit(p_value={self.p_value:.3g}, loss={self.loss:.3g}, "
+            f"null={self.null.mean():.3g} ± {self.null.std():.2g} in {len(self.null)} studies)"
+        )
+
+
+def goodness_of_fit(
+    fit: Fit,
+    data: Data,
+    n: int = 99,
+    *,
+    refit: bool = False,
+    steps: int = WARM_STEPS,
+    loss: Any = None,
+    seed: int | None = None,
+    n_jobs: int | None = None,
+    progress: bool = True,
+) -> GoodnessOfFit:
+    """Rank the loss of the data among those of ``n`` studies simulated from the fit.
+
+    A fit is closer to its own data than to a fresh study. So without ``refit`` the p-value is
+    exact for held-out subjects, and conservative for the fitted ones: a small one stands, and a
+    large one proves less than it seems to. With ``refit``, each simulated study is fitted too,
+    from a warm start, which gives it the same advantage. The rest is as for `bootstrap`.
+    """
+    from joblib import delayed
+
+    check_count("n", n, 1)
+    check_count("steps", steps, 1)
+    common, *each = seeds(seed, n + 1)
+    with running(fit, data, each[0]) as runner:
+        loss = loss_of(fit, loss)
+        judge = _Judge(runner, loss, common)
+        observed = judge(judge.study)
+        if not refit:
+            null = [judge(_as_study(judge.study, *judge.null_study())) for _ in range(n)]
+            return GoodnessOfFit(observed, torch.tensor(null))
+        job = Refit.of(fit, runner.subjects, loss)
+        studies = [_as_data(runner.subjects, judge.study, *judge.null_study()) for _ in range(n)]
+    pairs = enumerate(zip(studies, each, strict=True))
+    tasks = [delayed(_refitted)(replace(job, subjects=x), i, steps, s) for i, (x, s) in pairs]
+    results = sorted(in_parallel(tasks, n_jobs, "Refits", progress))
+    return GoodnessOfFit(observed, torch.tensor([value for _, value in results]))
+
+
+def _refitted(job: Refit, index: int, steps: int, seed: int) -> tuple[int, float]:
+    fit = replace(job.warm(torch.arange(job.subjects.count), steps, seed), model=job.fit.model)
+    with job.session(seed + 1), running(fit, job.subjects.args, None) as runner:
+        judge = _Judge(runner, job.loss, seed)
+        return index, judge(judge.study)
+
+
+class _Judge:
+    """The loss of any study against the same simulations, so that only the studies differ."""
+
+    def __init__(self, runner: Runner, loss: Any, seed: int) -> None:
+        if not isinstance(loss, SimulationLoss):
+            raise TypeError(
+                f"{type(loss).__name__} does not compare simulations. Pass loss=LocalW2Loss()."
+            )
+        self.runner, self.loss, self.seed = runner, loss, seed
+        self.study, self.run = study_of(runner, loss.times, loss.context)
+        self.pilots = self._simulate(max(4, min(_PILOTS, _PILOT_VALUES // self.study.mask.numel())))
+        self.references = [self._simulate(loss.simulations) for _ in range(_EVALUATIONS)]
+
+    def __call__(self, study: Study) -> float:
+        loss = deepcopy(self.loss)
+        with seeded(self.seed):
+            loss.start(study, lambda _: self.pilots, False)
+            values = [float(loss.distance(study, each).value) for each in self.references]
+        return sum(values) / len(values)
+
+    def null_study(self) -> tuple[Tensor, Tensor | None]:
+        """Values and stops of a new study. A real subject was solved, so failures are redrawn."""
+        study = self._simulate(1)
+        if study.failed.any():
+            spares = self._simulate(_SPARES)
+            if spares.failed.all(0)[study.failed[0]].any():
+                raise ValueError(
+                    f"The solver failed on {_SPARES + 1} draws in a row for one subject, so the "
+                    "fit cannot simulate this study. Narrow the priors or check the model."
+                )
+            index = spares.failed.int().argmin(0), self.runner.everyone
+            redrawn = study.failed[..., None, None]
+            study.values.copy_(torch.where(redrawn, spares.values[index], study.values))
+            if study.last is not None and spares.last is not None:
+                study.last.copy_(torch.where(redrawn, spares.last[index], study.last))
+        return study.censored(self.study)[0], None if study.last is None else study.last[0]
+
+    def _simulate(self, count: int) -> Simulation:
+        return replicate(self.runner, self.study, self.run, count)[0]
+
+
+def _as_study(study: Study, values: Tensor, last: Tensor | None) -> Study:
+    twin = copy(study)
+    # Both are cached properties, so the twin keeps the design and all that follows from it.
+    vars(twin).update(observed=torch.where(study.mask, hold_after(values, last), 0.0), last=last)
+    return twin
+
+
+def _as_data(subjects: Subjects, study: Study, values: Tensor, last: Tensor | None) -> Subjects:
+    table = subjects.table
+    tables = sum(isinstance(arg, Trajectories) for arg in subjects.args)
+    if table is None or table.values is None or tables > 1 or not all(x.data for x in study.sites):
+        raise ValueError(
+            "refit=True hands simulated studies to the model, which needs one Trajectories among "
+            "its arguments and observe at each observed site. Leave refit out for this model."
+        )
+    columns = [table.channels.index(name) for site in study.sites for name in site.channels]
+    recorded = table.values.clone()
+    seen = study.mask & before_stop(study.mask, last)
+    recorded[..., columns] = torch.where(seen, values, torch.nan).to(recorded)
+    made = table.replace(values=recorded)
+    return Subjects(tuple(made if arg is table else arg for arg in subjects.args), subjects.count)

@@ -1,0 +1,185 @@
+"""Pictures of a fit. Each draws on the given matplotlib axes, or new ones, and returns them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..infer.result import Fit
+from ._axes import choose, label, panels
+from ._checks import check_fit
+from ._columns import columns
+from ._reading import channels_of, measured_mask
+from ._subjects import Data, Subjects
+from .posteriors import Individuals
+from .predictive import PredictiveCheck
+from .uncertainty import Covariates
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_DRAWS = 20_000
+_POINTS = 1500
+_SUBJECTS_SHOWN = 12
+_TAIL = 0.002
+
+
+def plot_marginals(
+    fit: Fit,
+    sites: Sequence[str] | None = None,
+    *,
+    covariates: Covariates = None,
+    axes: Any = None,
+) -> np.ndarray:
+    """A histogram of each per-subject site, with its median. Returns an array of axes."""
+    draws = _draws(fit, sites, covariates)
+    axes = panels(axes, len(draws), (3.0, 2.4))
+    for ax, (name, values) in zip(axes, draws.items(), strict=True):
+        _histogram(ax, values)
+        label(ax, xlabel=name)
+    return axes
+
+
+def plot_pairs(
+    fit: Fit,
+    sites: Sequence[str] | None = None,
+    *,
+    covariates: Covariates = None,
+    axes: Any = None,
+) -> np.ndarray:
+    """Draws of each pair of sites, with marginals on the diagonal. Returns ``(P, P)`` axes."""
+    draws = _draws(fit, sites, covariates)
+    count, names = len(draws), list(draws)
+    axes = panels(axes, count**2, (2.2, 2.0), count).reshape(count, count)
+    for (row, column), ax in np.ndenumerate(axes):
+        x, y = draws[names[column]], draws[names[row]]
+        if column > row:
+            ax.set_axis_off()
+            continue
+        if column == row:
+            _histogram(ax, x)
+        else:
+            ax.scatter(x[:_POINTS], y[:_POINTS], s=4, alpha=0.3, linewidths=0)
+            ax.set(xlim=_limits(x), ylim=_limits(y))
+        label(
+            ax, xlabel=names[column] * (row == count - 1), ylabel=names[row] * (column == 0 < row)
+        )
+    return axes
+
+
+def plot_individuals(
+    individuals: Individuals,
+    subjects: Sequence[Any] | None = None,
+    *,
+    channel: str | None = None,
+    design: Data | None = None,
+    axes: Any = None,
+) -> np.ndarray:
+    """Each subject's measurements and its own prediction. Returns an array of axes.
+
+    Args:
+        individuals: What `individuals` returned.
+        subjects: Their ids. By default the first 12.
+        channel: By default the first.
+        design: `Trajectories` of the same subjects at finer times, for smooth curves with a 90%
+            band. By default the predictions at the study's times are joined.
+        axes: One for each subject.
+    """
+    study, ids = individuals._study, individuals.ids.tolist()
+    rows = choose(ids, ids[:_SUBJECTS_SHOWN] if subjects is None else subjects, "subjects")
+    index = choose(individuals.channels, channel, "channel")[0]
+    column = channels_of(study)[1][index]
+    fields = study.times.expand(study.mask.shape), study.observed, measured_mask(study)
+    times, observed, seen = (x[..., column].cpu().numpy() for x in fields)
+    limits = [x[..., column].cpu().numpy() for x in study.limits or ()]
+    censored = np.any([observed == limit for limit in limits], 0) & seen
+    grid, curves = times, individuals.predictions[None, ..., index].cpu().numpy()
+    if design is not None:
+        table = Subjects.of(design).table
+        if table is None:
+            raise TypeError("design must hold Trajectories, which give the times of the curves.")
+        curves = individuals.predict(design)[..., index].cpu().numpy()
+        grid = table.times.expand(curves.shape[1:]).cpu().numpy()
+    axes = panels(axes, len(rows), (3.0, 2.3))
+    for ax, row in zip(axes, rows, strict=True):
+        low, middle, high = np.nanquantile(curves[:, row], [0.05, 0.5, 0.95], axis=0)
+        ax.fill_between(grid[row], low, high, color="C0", alpha=0.25, linewidth=0)
+        ax.plot(grid[row], middle, color="C0")
+        for chosen, face in ((seen & ~censored)[row], "black"), (censored[row], "none"):
+            ax.plot(times[row, chosen], observed[row, chosen], "ko", ms=3.5, mfc=face)
+        label(ax, title=f"subject {ids[row]}", xlabel="time", ylabel=individuals.channels[index])
+    return axes
+
+
+def plot_predictive_check(
+    check: PredictiveCheck, *, channel: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The data's percentiles as lines, which should stay in the simulated ones' bands."""
+    if not isinstance(check, PredictiveCheck):
+        raise TypeError(f"Expected predictive_check(fit, data), but got {type(check).__name__}.")
+    known = list(check.table["channel"].unique())
+    name = known[choose(known, channel, "channel")[0]]
+    points = check.points[check.points["channel"] == name]
+    points = points.sample(min(len(points), 4 * _POINTS), random_state=0)
+    ax = panels(ax, 1, (6.0, 4.0))[0]
+    ax.scatter(points["time"], points["value"], s=7, c="0.6", linewidths=0, label="measurements")
+    groups = check.table[check.table["channel"] == name].groupby("percentile")
+    outer = " and ".join(f"{level:g}%" for level in groups.groups if level != 50)
+    for order, (level, rows) in enumerate(groups):
+        colour, style, text = ("C1", ".-", "median") if level == 50 else ("C0", ".--", outer)
+        names = [f"{'_' * (order == 2)}{whose} {text}" for whose in ("simulated", "observed")]
+        band = rows["time"], rows["low"], rows["high"]
+        ax.fill_between(*band, color=colour, alpha=0.25, linewidth=0, label=names[0])
+        ax.plot(rows["time"], rows["observed"], style, color=colour, label=names[1])
+    label(ax, xlabel="time", ylabel=f"{name}, prediction-corrected" if check.corrected else name)
+    ax.legend(fontsize="small", frameon=False)
+    return ax
+
+
+def plot_losses(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+    """The loss at each step, and its running mean."""
+    check_fit(fit)
+    ax, losses = panels(ax, 1, (6.0, 3.5))[0], np.array(fit.losses)
+    steps, window = np.arange(1, len(losses) + 1), max(1, len(losses) // 25)
+    ax.plot(steps, losses, color="0.7", linewidth=0.7)
+    if len(losses):
+        ax.plot(*(np.convolve(x, np.ones(window) / window, "valid") for x in (steps, losses)))
+        if losses.min() > 0 and losses.max() > 20 * losses.min():
+            ax.set_yscale("log")
+    label(ax, xlabel="step", ylabel="loss")
+    return ax
+
+
+def _draws(fit: Fit, sites: Sequence[str] | None, covariates: Covariates) -> dict[str, np.ndarray]:
+    check_fit(fit)
+    if covariates is None:
+        values = fit._draw(_DRAWS, [None] * len(fit._populations), 0)
+    else:
+        values = fit.sample(_DRAWS, covariates=covariates, seed=0)
+    names = [name for name in values if fit._roles[name] != "shared"]
+    if not names:
+        raise ValueError("No site varies between subjects, so there is no population to plot.")
+    return columns({names[i]: values[names[i]] for i in choose(names, sites, "sites")})
+
+
+def _classes(values: np.ndarray) -> np.ndarray | None:
+    distinct = np.unique(values)
+    return distinct if len(distinct) <= 20 and (distinct % 1 == 0).all() else None
+
+
+def _limits(values: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(values, [_TAIL, 1 - _TAIL])
+    margin = 0.6 if _classes(values) is not None else 0.08 * ((high - low) or abs(high) or 1)
+    return low - margin, high + margin
+
+
+def _histogram(ax: "Axes", values: np.ndarray) -> None:
+    classes, limits = _classes(values), _limits(values)
+    if classes is not None:
+        ax.bar(classes, [np.mean(values == each) for each in classes], alpha=0.7)
+        ax.set_xticks(classes)
+    else:
+        ax.hist(values, 50, limits, density=True, histtype="stepfilled", alpha=0.7)
+        ax.axvline(np.median(values), color="black", linewidth=0.8)
+        ax.set_yticks([])
+    ax.set_xlim(limits)

@@ -1,0 +1,155 @@
+"""The visual predictive check: percentiles of the data beside those of simulated studies."""
+
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..infer.result import Fit
+from ._checks import check_count, check_level
+from ._reading import before_stop, channels_of, measured_mask
+from ._running import running
+from ._simulating import replicate, study_of
+from ._subjects import Data
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PredictiveCheck:
+    """What `predictive_check` returns.
+
+    Attributes:
+        table: One row for each ``channel``, bin of ``time`` and ``percentile``, with the data's
+            ``observed`` value, and the ``low``, ``median`` and ``high`` of the simulated studies'.
+        points: One row for each measurement: its ``channel``, ``subject``, ``time`` and ``value``,
+            corrected if asked, and whether it lies ``inside`` its own predictive interval.
+        level: Of all those intervals.
+        corrected: Whether the values are prediction-corrected.
+    """
+
+    table: "DataFrame"
+    points: "DataFrame"
+    level: float
+    corrected: bool
+
+    @property
+    def coverage(self) -> float:
+        """The share of measurements inside their predictive interval, ideally ``level``."""
+        return float(self.points["inside"].mean())
+
+    def __repr__(self) -> str:
+        return (
+            f"PredictiveCheck({self.coverage:.0%} of {len(self.points)} measurements inside their "
+            f"{self.level:.0%} predictive intervals)"
+        )
+
+
+def predictive_check(
+    fit: Fit,
+    data: Data,
+    n: int = 200,
+    *,
+    corrected: bool = False,
+    bins: int = 10,
+    level: float = 0.9,
+    seed: int | None = None,
+) -> PredictiveCheck:
+    """Simulate the study ``n`` times, with its gaps, censoring and dropout, and compare.
+
+    Args:
+        fit: A fit that has its model.
+        data: Any subjects, fitted or held out, or a tuple of the model's arguments.
+        n: The number of simulated studies.
+        corrected: Scale each value by its bin's typical prediction over its own, which takes out
+            differences of dose and covariates. A channel with negative predictions is shifted.
+        bins: The most bins of time. They hold about equal numbers of measurements.
+        level: Sets the outer percentiles, 5 and 95 for 0.9, and the width of each band.
+        seed: Makes the result repeatable.
+    """
+    import pandas as pd
+
+    check_count("n", n, 20)
+    check_count("bins", bins, 1)
+    check_level(level)
+    with running(fit, data, seed) as runner:
+        study, run = study_of(runner, getattr(fit.loss, "times", None), None)
+        simulation, means = replicate(runner, study, run, n)
+    if unsolved := int(simulation.failed.sum()):
+        warnings.warn(
+            f"{unsolved} of {simulation.failed.numel()} simulated subjects could not be solved and "
+            "are left out, so the bands may be too narrow. Narrow the priors or check the model.",
+            stacklevel=2,
+        )
+    solved = ~simulation.failed[..., None, None]
+    seen = study.mask & before_stop(study.mask, simulation.last) & solved
+    simulated = torch.where(seen, simulation.censored(study), torch.nan)
+    observed = torch.where(measured_mask(study), study.observed, torch.nan)
+    typical = torch.where(solved, means, torch.nan).nanmedian(0).values
+    levels, tables, points = [(1 - level) / 2, 0.5, (1 + level) / 2], [], []
+    for channel, column in zip(*channels_of(study), strict=True):
+        mask = study.mask[..., column]
+        if not mask.any():
+            continue
+        times = _array(study.times.expand(study.mask.shape)[..., column][mask])
+        values = _array(torch.cat([observed[None], simulated])[..., column][:, mask])
+        low, high = _quantiles(values[1:], levels[::2], 0)
+        inside, member = (low <= values[0]) & (values[0] <= high), _bins(times, bins)
+        if corrected:
+            values = _corrected(values, _array(typical[..., column][mask]), member)
+        subject = runner.subjects.ids[mask.nonzero()[:, 0].cpu().numpy()]
+        fields = {"subject": subject, "time": times, "value": values[0], "inside": inside}
+        points.append(pd.DataFrame({"channel": channel, **fields}).dropna(subset="value"))
+        tables += [{"channel": channel, **row} for row in _bands(times, values, member, levels)]
+    frame = pd.concat(points, ignore_index=True)
+    return PredictiveCheck(pd.DataFrame(tables), frame, level, corrected)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().double().numpy()
+
+
+def _quantiles(values: np.ndarray, levels: list[float], axis: int) -> np.ndarray:
+    """Leaving out NaN. With these plotting positions an interval covers what it says."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # a bin that nobody reached is NaN
+        function = np.nanquantile if np.isnan(values).any() else np.quantile
+        return function(values, levels, axis=axis, method="weibull")
+
+
+def _bins(times: np.ndarray, most: int) -> np.ndarray:
+    """The bin of each time. Equal times share one."""
+    distinct, member, counts = np.unique(times, return_inverse=True, return_counts=True)
+    if len(distinct) <= most:
+        return member
+    return ((counts.cumsum() - counts / 2) * most // len(times)).astype(int)[member]
+
+
+def _corrected(values: np.ndarray, typical: np.ndarray, member: np.ndarray) -> np.ndarray:
+    centre = np.empty_like(typical)
+    for index in np.unique(member):
+        centre[member == index] = np.nanmedian(typical[member == index])
+    negligible = 1e-6 * np.nanmax(np.abs(typical))
+    if np.nanmin(typical) < -negligible:
+        return values + centre - typical
+    usable = np.minimum(typical, centre) > negligible
+    return values * np.divide(centre, typical, out=np.ones_like(centre), where=usable)
+
+
+def _bands(
+    times: np.ndarray, values: np.ndarray, member: np.ndarray, levels: list[float]
+) -> list[dict[str, Any]]:
+    rows = []
+    for index in np.unique(member):
+        chosen = member == index
+        for level, each in zip(levels, _quantiles(values[:, chosen], levels, 1), strict=True):
+            band = dict(
+                zip(("low", "median", "high"), _quantiles(each[1:], levels, 0), strict=True)
+            )
+            place = {"time": np.median(times[chosen]), "percentile": round(100 * level, 6)}
+            rows.append({**place, "observed": each[0], **band})
+    return rows

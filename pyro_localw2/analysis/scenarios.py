@@ -1,0 +1,168 @@
+"""What the fitted population would do under another design."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from pyro.poutine import Trace
+from torch import Tensor
+
+from ..infer.result import Fit
+from ..infer.study import Study, join
+from ._checks import check_count, check_level
+from ._intervals import interval_of
+from ._reading import channels_of, observations
+from ._refitting import seeds
+from ._running import Values, own_values, running
+from ._simulating import read_outputs
+from ._subjects import Data
+from .uncertainty import Bootstrap
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cohort:
+    """Simulated subjects. No limit of quantification or stopping rule is applied to them.
+
+    Attributes:
+        values: ``(n, T, D)`` measurements, with noise. NaN for a subject that ``failed``.
+        predictions: The same without measurement noise.
+        channels: The names along their last axis.
+        parameters: Each per-subject site, deterministic ones too, ``(n, ...)``.
+        rows: ``(n,)``, the subject of the design that each one follows.
+        failed: ``(n,)``, true where the solver gave up or the result is not finite.
+    """
+
+    values: Tensor
+    predictions: Tensor
+    channels: tuple[str, ...]
+    parameters: dict[str, Tensor]
+    rows: Tensor
+    failed: Tensor
+
+    def __repr__(self) -> str:
+        subjects, times, _ = self.values.shape
+        failed = int(self.failed.sum())
+        return f"Cohort({subjects} subjects, {times} times, {self.channels}, {failed} failed)"
+
+
+class Probability(NamedTuple):
+    """The share of subjects with an event, counting those ``unsolved`` as having it.
+
+    ``low`` and ``high`` are NaN without a bootstrap. ``low`` counts no unsolved draw, so the
+    interval holds whichever way they would have gone.
+    """
+
+    estimate: float
+    low: float
+    high: float
+    unsolved: float
+
+
+def simulate(fit: Fit, design: Data, n: int | None = None, *, seed: int | None = None) -> Cohort:
+    """New subjects from the fitted population, at the design's times, doses and covariates.
+
+    Args:
+        fit: A fit that has its model.
+        design: `Trajectories`, which need no values, or a tuple of the model's arguments.
+        n: How many subjects. They take the design's in turn; by default there is one for each.
+        seed: Makes the result repeatable.
+    """
+    cohort = _cohort(fit, design, n, seed)
+    if cohort.failed.any():
+        warnings.warn(
+            f"{int(cohort.failed.sum())} of {len(cohort.failed)} subjects could not be solved, and "
+            "their values are NaN. They are usually the extreme ones: see cohort.failed.",
+            stacklevel=2,
+        )
+    return cohort
+
+
+def probability(
+    fit: Fit | Bootstrap,
+    design: Data,
+    event: Callable[[Cohort], Tensor],
+    n: int = 10_000,
+    *,
+    level: float = 0.9,
+    seed: int | None = None,
+) -> Probability:
+    """The probability that a new subject has an event under this design.
+
+    Args:
+        fit: A `Bootstrap` gives an interval too; a `Fit` only the estimate.
+        design: As for `simulate`.
+        event: From a `Cohort` to ``(n,)`` booleans. State the adverse outcome, since a draw that
+            cannot be solved counts as having it.
+        n: How many subjects to simulate, for the fit and for each refit.
+        level: Of the interval.
+        seed: Makes the result repeatable.
+    """
+    check_count("n", n, 1)
+    check_level(level)
+    fits = [fit.fit, *fit.refits] if isinstance(fit, Bootstrap) else [fit]
+    counts = [
+        _counts(_cohort(x, design, n, s), event)
+        for x, s in zip(fits, seeds(seed, len(fits)), strict=True)
+    ]
+    (sure, unsolved), subjects = counts[0], fits[0].subjects
+    estimate = (sure + unsolved) / n
+    _warn(estimate, unsolved / n, subjects)
+    if len(fits) == 1:
+        return Probability(estimate, torch.nan, torch.nan, unsolved / n)
+    ends = []
+    for weight in (0, 1):
+        first, *others = ((x + weight * y + 0.5) / (n + 1) for x, y in counts)
+        ends.append(interval_of(first, others, subjects, level, "logit"))
+    low, high = min(ends[0].low, sure / n), max(ends[1].high, estimate)
+    return Probability(estimate, low, high, unsolved / n)
+
+
+def _cohort(fit: Fit, design: Data, n: int | None, seed: int | None) -> Cohort:
+    if n is not None:
+        check_count("n", n, 1)
+
+    def read(trace: Trace, plate: str) -> Values:
+        own = {f"site {name}": value for name, value in own_values(trace, plate).items()}
+        return read_outputs(trace, plate) | own
+
+    with running(fit, design, seed, design=True) as runner:
+        study = Study(observations(runner.probe(), runner.plate))
+        channels, order = channels_of(study)
+        rows = torch.arange(n or runner.subjects.count) % runner.subjects.count
+        found = runner.map(read, rows)
+    real = join([torch.ones_like(site.simulated[0, :1]) for site in study.sites]).bool()
+    failed = found["failed"] | (real & ~found["values"].isfinite()).flatten(1).any(1)
+    blank = failed[:, None, None] | ~real
+    values, means = (found[x].masked_fill(blank, torch.nan)[..., order] for x in ("values", "mean"))
+    sites = {k.removeprefix("site "): x for k, x in found.items() if k.startswith("site ")}
+    return Cohort(values, means, channels, sites, rows, failed)
+
+
+def _counts(cohort: Cohort, event: Callable[[Cohort], Tensor]) -> tuple[int, int]:
+    """The solved subjects that have the event, and the unsolved ones."""
+    happened, failed = torch.as_tensor(event(cohort)), cohort.failed
+    if happened.dtype != torch.bool or happened.squeeze().shape != failed.squeeze().shape:
+        raise ValueError(
+            f"event returned {happened.dtype} of shape {tuple(happened.shape)}, and must return "
+            f"one boolean for each of the {len(failed)} subjects, as in "
+            "lambda cohort: cohort.predictions[:, -1, 0] < 10."
+        )
+    return int((happened.flatten().to(failed.device) & ~failed).sum()), int(failed.sum())
+
+
+def _warn(estimate: float, unsolved: float, subjects: int) -> None:
+    if unsolved:
+        warnings.warn(
+            f"{unsolved:.2%} of the draws could not be solved, and count as having the event. If "
+            "the event is a good outcome, ask for its opposite.",
+            stacklevel=3,
+        )
+    if min(estimate, 1 - estimate) < 1 / subjects:
+        warnings.warn(
+            f"A probability of {estimate:.4g} is extrapolation: a study of {subjects} subjects "
+            f"says little of outcomes rarer than 1 in {subjects}. It rests on the tails that the "
+            "guide assumes, and its interval does too.",
+            stacklevel=3,
+        )
