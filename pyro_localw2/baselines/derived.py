@@ -1,0 +1,127 @@
+"""Bayesian models derived from a user's, with all of a subject's sites in one vector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from ..infer.hierarchy import check_priors
+from ..infer.plates import Message
+from ..infer.simulation import Model
+from .applicability import NotApplicableError, require_likelihood
+from .coordinates import Coordinates
+
+SUBJECTS = "subject_parameters"
+MEAN, SD, CORRELATION = "population_mean", "population_sd", "population_corr_cholesky"
+
+
+@dataclass(frozen=True, eq=False)
+class DerivedModel:
+    """``model``, with its per-subject sites computed from the ``(N, P)`` site `SUBJECTS`."""
+
+    model: Model
+    plate: str
+    own: Coordinates
+    hierarchical: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _FromVector(self, self._population()):
+            return self.model(*args, **kwargs)
+
+    def _population(self) -> tuple[Tensor, Tensor] | None:
+        if not self.hierarchical:
+            return None
+        own = self.own
+        values = {
+            MEAN: pyro.sample(MEAN, dist.Normal(own.loc, own.scale).to_event(1)),
+            SD: pyro.sample(SD, dist.HalfNormal(own.scale).to_event(1)),
+        }
+        if len(own) > 1:
+            uniform = dist.LKJCholesky(len(own), own.loc.new_ones(()))
+            values[CORRELATION] = pyro.sample(CORRELATION, uniform)
+        return gaussian(values)
+
+
+def gaussian(values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The population's mean and the Cholesky factor of its covariance."""
+    return values[MEAN], values[SD][..., None] * values.get(CORRELATION, 1.0)
+
+
+def derive(
+    model: Model, args: tuple[Any, ...], plate: str | None, hierarchical: bool
+) -> DerivedModel:
+    found = require_likelihood(model, args, {}, plate)
+    own = [site for site in found.sites if site.per_subject]
+    if not own:
+        raise NotApplicableError(
+            f"No latent site is inside the plate {found.plate!r}, so there is no population. "
+            "Sample the parameters that vary by subject inside it."
+        )
+    if discrete := [site.name for site in own if site.discrete]:
+        raise NotApplicableError(
+            f"The sites {discrete} are discrete, so a Gaussian cannot stand for them. Write the "
+            "mixture by hand with Pyro's enumeration, or use LocalW2Loss()."
+        )
+    if taken := [name for name in (SUBJECTS, MEAN, SD, CORRELATION) if name in found.trace]:
+        raise ValueError(f"The derived model adds sites named {taken}. Rename the model's own.")
+    if hierarchical:
+        check_priors(found, conditional=False)
+    first: Message = found.trace.nodes[own[0].name]
+    return DerivedModel(model, found.plate, Coordinates(own, first["value"].detach()), hierarchical)
+
+
+def hierarchical(model: Model, *args: Any, plate: str | None = None) -> Model:
+    """The model with a learned Gaussian population in place of its per-subject priors.
+
+    The result is an ordinary Pyro model with the same arguments, of which ``args`` is an example.
+    The Gaussian is in unconstrained space, so a positive site is log-normal. If a prior has
+    median ``m`` and SD ``s`` there, the new sites are ``population_mean ~ Normal(m, s)``,
+    ``population_sd ~ HalfNormal(s)``, ``population_corr_cholesky ~ LKJCholesky(1)`` and the
+    ``(N, P)`` ``subject_parameters``. The per-subject sites become deterministic.
+    """
+    return derive(model, args, plate, hierarchical=True)
+
+
+class _FromVector(Messenger):
+    def __init__(self, derived: DerivedModel, population: tuple[Tensor, Tensor] | None) -> None:
+        super().__init__()
+        self.derived, self.population = derived, population
+        self.values: dict[str, Tensor] = {}
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        # A plate announces its size before it is entered, so it does not batch the new site.
+        if msg["name"] != self.derived.plate:
+            return
+        own = self.derived.own
+        free = pyro.sample(SUBJECTS, self._prior(msg["fn"].size))
+        values = own.constrain(free)
+        if self.population is None:
+            pyro.factor(f"{SUBJECTS}_volume", own.log_volume(free, values))
+        outer, subjects = tuple(free.shape[:-2]), free.shape[-2]
+        self.values = {x.name: x.arrange(values[x.name], outer, subjects) for x in own.sites}
+
+    def _prior(self, subjects: int) -> Any:
+        own = self.derived.own
+        if self.population is None:
+            # Flat, since the model's own priors score the values.
+            return dist.Normal(own.loc.expand(subjects, -1), own.scale).to_event(2).mask(False)
+        mean, factor = self.population
+        means = mean[..., None, :].expand(*mean.shape[:-1], subjects, -1)
+        return dist.MultivariateNormal(means, scale_tril=factor[..., None, :, :]).to_event(1)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.values:
+            msg["value"], msg["is_observed"] = self.values[msg["name"]], True
+            msg["infer"] = {**msg["infer"], "_deterministic": True}
+            if self.population is not None:
+                event_dim = len(msg["fn"].event_shape)
+                msg["fn"] = dist.Delta(msg["value"], event_dim=event_dim).mask(False)
+
+
+def log_joint(derived: DerivedModel, args: tuple[Any, ...], values: dict[str, Tensor]) -> Tensor:
+    trace = pyro.poutine.trace(pyro.condition(derived, values)).get_trace(*args)
+    return torch.as_tensor(trace.log_prob_sum())

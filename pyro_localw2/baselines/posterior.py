@@ -1,0 +1,145 @@
+"""Prior-based inference on a user's model, and the population that it implies."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro.ops.stats import effective_sample_size, split_gelman_rubin
+from torch import Tensor
+
+from ..infer.fitting import _own_param_store
+from ..infer.result import seeded
+from ..infer.simulation import Model
+from .coordinates import Coordinates
+from .derived import CORRELATION, MEAN, SD, derive, gaussian
+from .nuts import Whitening, run_chain
+from .variational import maximise_elbo
+
+_WORST_R_HAT = 1.05
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """What `fit_bayesian` returns.
+
+    Attributes:
+        shared: The sites outside the plate and any hyperparameters, ``(chains, draws, ...)``.
+        subjects: Each subject's own sites, ``(chains, draws, N, ...)``.
+        diverged: ``(chains, draws)`` booleans from NUTS; None from the ELBO, as are the next two.
+        r_hat: The largest split R-hat of any sampled number, each subject's included.
+        ess: The least effective sample size of any.
+    """
+
+    shared: dict[str, Tensor]
+    subjects: dict[str, Tensor]
+    _own: Coordinates
+    _hierarchical: bool
+    diverged: Tensor | None = None
+    r_hat: float | None = None
+    ess: float | None = None
+
+    def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
+        """``n`` draws of each of the model's sites for a new subject, as `Fit.sample` gives."""
+        if not isinstance(n, int) or n < 1:
+            raise ValueError(f"n={n!r} must be a positive integer.")
+        chains, draws, subjects = next(iter(self.subjects.values())).shape[:3]
+        with seeded(seed):
+            rows = torch.randint(chains * draws, (n,))
+            shared = {name: x.flatten(0, 1)[rows] for name, x in self.shared.items()}
+            if not self._hierarchical:
+                # Each subject in turn, so that none is over-represented by chance.
+                who = torch.randperm(subjects)[torch.randperm(n) % subjects]
+                return shared | {k: x.flatten(0, 1)[rows, who] for k, x in self.subjects.items()}
+            mean, factor = gaussian(shared)
+            free = mean + (factor @ torch.randn_like(mean)[..., None])[..., 0]
+        kept = {name: x for name, x in shared.items() if name not in (MEAN, SD, CORRELATION)}
+        return kept | self._own.constrain(free)
+
+    def __repr__(self) -> str:
+        chains, draws, subjects = next(iter(self.subjects.values())).shape[:3]
+        kind = "hierarchical" if self._hierarchical else "pooled"
+        how = "the ELBO" if self.r_hat is None else f"NUTS, R-hat {self.r_hat:.3f}"
+        return f"Posterior({kind}, {subjects} subjects, {chains * draws} draws by {how})"
+
+
+def fit_bayesian(
+    model: Model,
+    *args: Any,
+    population: str = "hierarchical",
+    algorithm: str = "elbo",
+    seed: int | None = None,
+    plate: str | None = None,
+    steps: int = 1000,
+    learning_rate: float = 0.02,
+    chains: int = 4,
+    warmup: int = 50,
+    draws: int = 250,
+) -> Posterior:
+    """Infer every subject's parameters from the likelihood of ``model(*args)``.
+
+    Args:
+        population: ``"pooled"`` keeps the model's priors and mixes the subjects' posteriors.
+            ``"hierarchical"`` learns a Gaussian population, in the model that `hierarchical` gives.
+        algorithm: ``"elbo"``, or ``"nuts"``, which starts from the ELBO's answer. Its chains
+            therefore share that answer's basin, and R-hat cannot reveal a distant mode.
+        seed: Makes the result repeatable, and leaves the global random state alone.
+        plate: The name of the subject plate. By default the observed site's outermost one.
+        steps, learning_rate: Of the ELBO. The rate is in SDs of the priors.
+        chains, warmup, draws: Of NUTS, whose chains run in turn. The ELBO gives as many draws.
+            A warm-up of 300 or more adapts the mass matrix as well as the step size.
+
+    Raises:
+        NotApplicableError: If the model has no likelihood, or has discrete sites.
+    """
+    _check_choice("population", population, ("pooled", "hierarchical"))
+    _check_choice("algorithm", algorithm, ("elbo", "nuts"))
+    if min(steps, chains, warmup) < 1 or draws < 4 or not learning_rate > 0:
+        raise ValueError(
+            f"steps={steps}, learning_rate={learning_rate}, chains={chains} and warmup={warmup} "
+            f"must be positive, and draws={draws} at least 4."
+        )
+    with seeded(seed), _own_param_store(), pyro.validation_enabled(False), torch.enable_grad():
+        derived = derive(model, args, plate, population == "hierarchical")
+        guide = maximise_elbo(derived, args, steps, learning_rate)
+        if algorithm == "elbo":
+            shared, own = (x[None] for x in guide.draw(chains * draws))
+            diagnostics = {}
+        else:
+            whitening = Whitening(derived, guide)
+            runs = [run_chain(whitening, args, warmup, draws) for _ in range(chains)]
+            shared, own, diverged = map(torch.stack, zip(*runs, strict=True))
+            diagnostics = _diagnose(torch.cat([shared, own.flatten(2)], 2), diverged)
+    return Posterior(
+        guide.shared.constrain(guide.shared.free(shared)),
+        derived.own.constrain(derived.own.free(own)),
+        derived.own,
+        derived.hierarchical,
+        **diagnostics,
+    )
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not one of {list(choices)}.")
+
+
+def _diagnose(points: Tensor, diverged: Tensor) -> dict[str, Any]:
+    points = points.double()
+    r_hat = float(split_gelman_rubin(points).nan_to_num(torch.inf, torch.inf).max())
+    # The estimate is negative for a chain so antithetic that it beats independent draws.
+    sizes = effective_sample_size(points).nan_to_num(0.0)
+    ess = float(torch.where(sizes < 0, diverged.numel(), sizes).min())
+    said = []
+    if r_hat > _WORST_R_HAT:
+        said.append(
+            f"NUTS has not converged: R-hat is {r_hat:.2f}. Raise draws, and warmup to 300."
+        )
+    if diverged.any():
+        said.append(f"{int(diverged.sum())} of NUTS's {diverged.numel()} draws diverged.")
+    if held := list(pyro.get_param_store().keys()):
+        said.append(f"NUTS held the params {held[:5]} at the values that the ELBO gave them.")
+    for message in said:
+        warnings.warn(message, stacklevel=3)
+    return {"diverged": diverged, "r_hat": r_hat, "ess": ess}

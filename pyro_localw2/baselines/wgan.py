@@ -1,0 +1,100 @@
+"""A Wasserstein GAN with the guide as its generator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..infer.objective import Distance, SimulationLoss
+from ..infer.simulation import Simulation
+from ..infer.study import Study
+from .applicability import require_one_grid
+from .scores import channel_moments
+
+_PENALTY = 10.0
+
+
+class WGANLoss(SimulationLoss):
+    """``E critic(observed) - E critic(simulated)`` on whole trajectories.
+
+    The loss owns the critic and trains it before each step, with a gradient penalty, so ``SVI``
+    sees an ordinary loss. The critic reads each channel in units of its SD in the data. The
+    defaults are those of Xia et al.; other keywords are as for `MSELoss`.
+
+    Args:
+        hidden: The critic's ReLU units.
+        critic_steps: Its steps for each step of the guide.
+        critic_samples: The trajectories a side in each of those.
+        critic_rate: Its Adam learning rate.
+    """
+
+    critic: "Critic | None"
+    _optim: torch.optim.Adam | None
+
+    def __init__(
+        self,
+        *,
+        hidden: int = 32,
+        critic_steps: int = 4,
+        critic_samples: int = 256,
+        critic_rate: float = 1e-5,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if min(hidden, critic_steps, critic_samples) < 1 or not critic_rate > 0:
+            raise ValueError(
+                f"hidden={hidden}, critic_steps={critic_steps}, critic_samples={critic_samples} "
+                f"and critic_rate={critic_rate} must all be positive."
+            )
+        self.hidden, self.critic_rate = hidden, critic_rate
+        self.critic_steps, self.critic_samples = critic_steps, critic_samples
+
+    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+        require_one_grid(study, type(self).__name__)
+        if not continued:
+            self.critic = Critic(study.observed, study.mask, self.hidden)
+            self._optim = torch.optim.Adam(
+                self.critic.parameters(), self.critic_rate, betas=(0.0, 0.9), fused=True
+            )
+
+    def distance(self, study: Study, simulation: Simulation) -> Distance:
+        assert self.critic is not None and self._optim is not None
+        real = self.critic.inputs(study.observed, study.mask)
+        fake = self.critic.inputs(simulation.recorded(study), study.mask)
+        for _ in range(self.critic_steps if torch.is_grad_enabled() else 0):
+            batches = (x[torch.randint(len(x), (self.critic_samples,))] for x in (real, fake))
+            self._optim.zero_grad()
+            self.critic.objective(*(batch.detach() for batch in batches)).backward()
+            self._optim.step()
+        # A copy of the weights, since a later call trains them in place.
+        frozen = {name: x.detach().clone() for name, x in self.critic.named_parameters()}
+        scores = torch.func.functional_call(self.critic, frozen, torch.cat([real, fake]))
+        return Distance(scores[: len(real)].mean() - scores[len(real) :].mean())
+
+    def _forget(self) -> None:
+        super()._forget()
+        self.critic = self._optim = None
+
+
+class Critic(nn.Module):
+    """One hidden ReLU layer, on a standardised and flattened trajectory."""
+
+    def __init__(self, observed: Tensor, mask: Tensor, hidden: int) -> None:
+        super().__init__()
+        self.centre, self.scale = channel_moments(observed, mask)
+        self.first = nn.Linear(observed[0].numel(), hidden).to(observed)
+        self.last = nn.Linear(hidden, 1, bias=False).to(observed)
+
+    def inputs(self, values: Tensor, mask: Tensor) -> Tensor:
+        return ((values - self.centre) / self.scale * mask).reshape(-1, self.first.in_features)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.last(self.first(inputs).relu())[:, 0]
+
+    def objective(self, real: Tensor, fake: Tensor) -> Tensor:
+        """``E f(fake) - E f(real) + 10 E (|grad f(between)| - 1)²``."""
+        between = torch.lerp(real, fake, torch.rand_like(real[:, :1]))
+        slopes = ((self.first(between) > 0) * self.last.weight) @ self.first.weight
+        penalty = (slopes.norm(dim=1) - 1).square().mean()
+        return self(fake).mean() - self(real).mean() + _PENALTY * penalty
