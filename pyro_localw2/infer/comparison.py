@@ -82,11 +82,12 @@ class Comparison:
         value, chance, clouds, gradients = 0.0, 0.0, [], []
         potential = torch.zeros(simulation.failed.shape, dtype=torch.float64, device=paths.device)
         for view in self.views:
+            weight = getattr(view, "weight", 1.0)
             points = _checked(view, view(paths), paths)
             for pair in range(0, len(residual), 2):
                 chosen = points if len(residual) == 2 else points[[0, pair + 1, pair + 2]]
                 blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS), random)
-                share = 2 / len(residual) / sum(block.size for block in blocks)
+                share = 2 * weight / len(residual) / sum(block.size for block in blocks)
                 parts = [self.divergence(chosen, block) for block in blocks]
                 total, gradient, mass, alike = (sum(x[1:], x[0]) for x in zip(*parts, strict=True))
                 value, chance = value + share * total, chance + share * alike
@@ -99,6 +100,12 @@ class Comparison:
         if torch.is_grad_enabled():
             self._remember(simulation)
         return Distance(loss, potential, chance)
+
+    def trusted(self) -> Tensor:
+        """``(N, T, D)``: false at the values that are taken for wild."""
+        trusted = torch.ones_like(self.study.mask, memory_format=torch.contiguous_format)
+        trusted.view(-1)[list(self.suspects)] = False
+        return trusted
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers that let a fit resume exactly."""
@@ -122,7 +129,9 @@ class Comparison:
     def _blocks(self, size: int, random: np.random.Generator) -> list[np.ndarray]:
         if self.radius is None or self.context is None:
             return [self.rows[nearest_blocks(self.context, len(self.rows), size, random)]]
-        return [self.rows[block] for block in radius_blocks(self.context, self.radius, size, random)]
+        return [
+            self.rows[block] for block in radius_blocks(self.context, self.radius, size, random)
+        ]
 
     def _bounded(self, residual: Tensor, failed: Tensor) -> tuple[Tensor, Tensor | None]:
         """Clip the draws, and charge for those out of range: a huge one could lower the loss."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..transport.debiased import debiased_w2, kernel_kl
 from ..transport.neighbourhoods import check_radius
 from ..transport.published import local_w2
-from ..transport.views import Paths, SortedIncrements, TimeSlices, View
+from ..transport.views import Paths, Projections, SortedIncrements, TimeSlices, View
 from .comparison import Comparison
 from .objective import Distance, SimulationLoss
 from .simulation import Simulation
@@ -94,7 +94,10 @@ class LocalW2Loss(SimulationLoss):
         return self._comparison.distance(simulation)
 
     def _default_views(self, simulation: Simulation) -> list[View]:
-        return [TimeSlices(), Paths(), *([SortedIncrements()] if simulation.stochastic else [])]
+        views: list[View] = [TimeSlices(), Paths(), Projections()]
+        if simulation.stochastic:
+            views += [SortedIncrements(), Projections(SortedIncrements())]
+        return views
 
     def _forget(self) -> None:
         super()._forget()

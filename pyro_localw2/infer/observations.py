@@ -1,5 +1,6 @@
 """Read an observed site, and simulate it, as ``(subjects, times, channels)`` tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyro.distributions as dist
@@ -33,6 +34,8 @@ class Observation:
     simulated: Tensor
     """``(K, N, T, D)``, before any censoring."""
     base: Distribution
+    tidy: Callable[[Tensor], Tensor]
+    """Lays a tensor of the shape of a draw out as ``simulated`` is."""
     data: Trajectories | None = None
     channels: tuple[str, ...] = ()
     lower: Tensor | None = None
@@ -79,13 +82,13 @@ def read_observation(site: Message, plate: str, outer: tuple[int, ...]) -> Obser
             value, mask = hold_after(value, stops.observed), stops.planned
         limits = record.lower, record.upper
         return Observation(
-            name, value, mask, draw, fn.base, fn.data, record.channels, *limits, stops
+            name, value, mask, draw, fn.base, tidy, fn.data, record.channels, *limits, stops
         )
     mask = torch.ones(lead + value.shape, dtype=torch.bool, device=value.device)
     for extra in masks:
         mask = mask & extra.to(mask.device)
     draw = tidy(_draw(name, fn))
-    return Observation(name, tidy(value)[0], tidy(mask)[0], draw, fn)
+    return Observation(name, tidy(value)[0], tidy(mask)[0], draw, fn, tidy)
 
 
 def _with_event_axes(mask: Tensor | bool, fn: Distribution) -> Tensor:

@@ -117,6 +117,17 @@ class Population(nn.Module):
         return self._onto_supports(self.common, free)
 
     @torch.no_grad()
+    def set_shared(self, values: dict[str, Tensor]) -> None:
+        """Give these shared sites these values. Other names are another population's."""
+        start = 0
+        for site in self.common:
+            part = slice(start, start := start + len(site.loc))
+            if site.name in values and self.shared is not None:
+                free = self.transform(site.name).inv(values[site.name]).flatten()
+                standard = (free - self.loc[self.width :][part]) / self.scale[self.width :][part]
+                self.shared[part] = standard.where(standard.isfinite(), self.shared[part])
+
+    @torch.no_grad()
     def sample(self, count: int, inputs: Tensor | None = None) -> dict[str, Tensor]:
         """``count`` draws of every site, in the model's order; a shared one repeats its value."""
         values = self.draw(count, self.encoding.typical(count) if inputs is None else inputs).values

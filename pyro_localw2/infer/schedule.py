@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .networks import K
 from .population import Population
 
 _EVERY = 10
@@ -18,7 +17,7 @@ _LONGEST = 1500
 class Schedule:
     """Hold the full rate while the population drifts, then anneal it along a cosine."""
 
-    anneal: int = field(default_factory=lambda: int(K("ANN", 300)))
+    anneal: int = 300
     hold: int | None = None
     """The number of steps at the full rate, once it is known."""
     settled: bool = True
@@ -27,6 +26,11 @@ class Schedule:
     @property
     def steps(self) -> int | None:
         return None if self.hold is None else self.hold + self.anneal
+
+    @property
+    def midway(self) -> int | None:
+        """When the population is near its end, with time left to adapt. None in a token run."""
+        return None if self.hold is None or self.anneal < 50 else self.hold + self.anneal // 2
 
     def rate(self, step: int) -> float:
         if self.hold is None or step < self.hold:

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from ..data import Trajectories
 from .files import atomically
-from .networks import K
+from .loss import LocalW2Loss
+from .noise import noise_corrections
 from .objective import SimulationLoss
 from .schedule import Schedule
 from .simulation import Model, population_guides
 
 _BATCH_FROM, _BATCH = 10_000, 4096
+_NOISE_SUBJECTS = 128
 
 
 class Subjects:
@@ -54,6 +56,12 @@ class Subjects:
         rows = torch.from_numpy(generator.choice(self.count, self.batch, replace=False))
         return self._select(self.own, self.count, rows)
 
+    def first(self, count: int) -> tuple[Any, ...]:
+        """At most so many subjects, where the model is known to take any number."""
+        if (self.plain or self.count <= _BATCH_FROM) and self.batch is None:
+            return self.own
+        return self._select(self.own, self.count, torch.arange(min(count, self.count)))
+
     def _select(self, args: tuple[Any, ...], count: int, rows: Tensor) -> tuple[Any, ...]:
         def by_subject(x: Any) -> bool:
             return (isinstance(x, Trajectories) or getattr(x, "ndim", 0)) and len(x) == count
@@ -78,6 +86,7 @@ class Training:
         self.subjects, self.kwargs, self.schedule = subjects, kwargs, schedule
         self.losses: list[float] = []
         self.chances: list[float] = []
+        self.pinned: dict[str, Tensor] = {}
         whole, args = subjects.count, subjects.draw()
         with poutine.trace(param_only=True) as seen:
             if isinstance(loss, SimulationLoss):
@@ -96,9 +105,7 @@ class Training:
         if not isinstance(optim, PyroOptim):
             self.peak = optim
             weights = self.weights or [torch.zeros(1)]
-            self.optim = torch.optim.Adam(
-                weights, optim, betas=(K("B1", 0.9), K("B2", 0.99)), fused=True
-            )
+            self.optim = torch.optim.Adam(weights, optim, betas=(0.9, 0.99), fused=True)
         if subjects.ranks > 1:
             for weight in self.weights:
                 torch.distributed.broadcast(weight.data, 0)
@@ -127,6 +134,10 @@ class Training:
             self.optim.param_groups[0]["lr"] = rate * self.peak
             self.optim.step()
         self.losses.append(value)
+        if len(self.losses) == self.schedule.midway and type(self.loss) is LocalW2Loss:
+            self._pin_noise()
+        for population in self.populations if self.pinned else ():
+            population.set_shared(self.pinned)
         self.chances.append(getattr(self.loss, "_chance", torch.inf))
         self.schedule.watch(self.losses, self.populations)
 
@@ -140,7 +151,7 @@ class Training:
             "populations": [population.state_dict() for population in self.populations],
             "optim": self.optim.get_state() if own else self.optim.state_dict(),
             "comparison": None if comparison is None else comparison.state_dict(),
-            "loop": (self.losses, self.chances, vars(self.schedule)),
+            "loop": (self.losses, self.chances, self.pinned, vars(self.schedule)),
             "random": torch.get_rng_state(),
             "device_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
         }
@@ -171,11 +182,22 @@ class Training:
         (self.optim.set_state if own else self.optim.load_state_dict)(state["optim"])
         if state["comparison"] is not None:
             self.loss._comparison.load_state_dict(state["comparison"])
-        self.losses, self.chances, schedule = state["loop"]
+        self.losses, self.chances, self.pinned, schedule = state["loop"]
         self.schedule = Schedule(**schedule)
         torch.set_rng_state(state["random"])
         if state["device_random"] is not None:
             torch.cuda.set_rng_state(state["device_random"])
+
+    def _pin_noise(self) -> None:
+        """Hold a noise site where a likelihood would put it, if transport puts it far lower."""
+        loss, subjects = self.loss, self.subjects
+        trusted = None if loss._study.total > len(loss._study) else loss._comparison.trusted()
+        args = subjects.first(_NOISE_SUBJECTS)
+        found = [noise_corrections(loss._simulator, args, self.kwargs, trusted)]
+        if subjects.ranks > 1:
+            torch.distributed.broadcast_object_list(found)
+        shared = {k: x for each in self.populations for k, x in each.shared_values().items()}
+        self.pinned = {name: shared[name].detach() * factor for name, factor in found[0].items()}
 
     def _identity(self) -> str:
         tensors = (x.values if isinstance(x, Trajectories) else x for x in self.subjects.args)

@@ -3,10 +3,11 @@
 from .errors import count_modes, published_error, scaled_error
 from .published import local_w2
 from .sinkhorn import Sinkhorn
-from .views import Paths, SortedIncrements, TimeSlices
+from .views import Paths, Projections, SortedIncrements, TimeSlices
 
 __all__ = [
     "Paths",
+    "Projections",
     "Sinkhorn",
     "SortedIncrements",
     "TimeSlices",

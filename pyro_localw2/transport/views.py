@@ -11,7 +11,8 @@ View = Callable[[Tensor], Tensor]
 
 The first axis holds the data and the simulations, and a view must treat them alike. The loss
 averages over its clouds. If it has a method ``update(residuals)``, that is called with earlier
-simulations, never with data; an attribute ``neighbours`` overrides the size of its neighbourhoods.
+simulations, never with data; attributes ``neighbours`` and ``weight`` override the size of its
+neighbourhoods, 32, and its weight in the sum, 1.
 """
 
 
@@ -20,7 +21,8 @@ class TimeSlices:
     """The published view: one cloud per time, of which each step samples at most ``count``."""
 
     count: int = 8
-    neighbours: int = 32
+    neighbours: int = 16
+    weight: float = 0.5
 
     def __call__(self, residuals: Tensor) -> Tensor:
         times, channels = residuals.shape[-2:]
@@ -41,7 +43,8 @@ class Paths:
 
     axes: int = 16
     whitening: float = 0.5
-    neighbours: int = 64
+    neighbours: int = 128
+    weight: float = 1.0
     basis: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
@@ -66,13 +69,37 @@ class Paths:
 
 
 @dataclass
+class Projections:
+    """The clouds of another view, seen along ``count`` random directions in each step.
+
+    On a line, transport is a sort. So all subjects are compared at once, which resolves gaps
+    and tails that a neighbourhood is too small to show.
+    """
+
+    view: View = field(default_factory=Paths)
+    count: int = 16
+    neighbours: int = 4096
+    weight: float = 1.0
+
+    def update(self, residuals: Tensor) -> None:
+        if hasattr(self.view, "update"):
+            self.view.update(residuals)
+
+    def __call__(self, residuals: Tensor) -> Tensor:
+        points = self.view(residuals)
+        directions = torch.randn(self.count, points.shape[-1]).to(points)
+        return (directions @ points.mT).flatten(1, 2).unsqueeze(-1)
+
+
+@dataclass
 class SortedIncrements:
     """One cloud of each subject's increments in order of size, which forgets when they came.
 
     A subject's volatility sets the middle of that list and its jumps set the ends.
     """
 
-    neighbours: int = 64
+    neighbours: int = 128
+    weight: float = 1.0
     paths: Paths = field(default_factory=Paths, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
