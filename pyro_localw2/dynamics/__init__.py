@@ -2,5 +2,7 @@
 
 from .eager import UntracedWarning
 from .ode import solve_ode
+from .sde import solve_sde
+from .spectral import HermiteBasis, SineBasis
 
-__all__ = ["UntracedWarning", "solve_ode"]
+__all__ = ["HermiteBasis", "SineBasis", "UntracedWarning", "solve_ode", "solve_sde"]

@@ -12,6 +12,8 @@ from .._kernels import kernel
 # they compile in half the time.
 entry = kernel(_nrt=False, no_cfunc_wrapper=True)
 inner = kernel(_nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True)
+# For what runs on every step: a call would copy some hundred fields of its arguments.
+inlined = kernel(_nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True, forceinline=True)
 
 
 @intrinsic

@@ -125,7 +125,7 @@ def _make_job(
         onto_outputs=False,
         max_step=settings.max_step,
         max_fraction=model.max_fraction,
-        largest=torch.finfo(problem.dtype).max / 256,
+        largest=problem.largest,
         shared=np.array(shared, np.float64),
         initial=initial,
         inputs=inputs,
@@ -194,7 +194,7 @@ def _pull_back(model: Model, job: lanes.Job, settings: Settings, gradient: Tenso
     solved = solved[np.argsort(job.steps[solved], kind="stable")]  # lanes then finish together
 
     def work(first: int, stop: int) -> None:
-        memory, unwound = lanes.aligned_workspace(code.height), np.zeros(L.LANES, np.int64)
+        memory, unwound = L.aligned_workspace(code.height), np.zeros(L.LANES, np.int64)
         for block in range(first, stop):
             subjects = solved[block * L.LANES : (block + 1) * L.LANES]
             tape = np.empty((len(subjects), job.steps[subjects].max() + 1, at.state + at.size + 1))
@@ -232,7 +232,7 @@ def solve(
     problem: Problem,
     plan: events.Schedule,
     settings: Settings,
-) -> tuple[Tensor, Tensor, PullBack]:
+) -> tuple[Tensor, np.ndarray, PullBack]:
     """The values ``(B, T, S)``, each subject's status, and the way back for gradients."""
     key = (rates, stop, len(plan.inputs), wanted)
     if _use_adjoint(problem, plan, stop, wanted, settings):
@@ -241,8 +241,8 @@ def solve(
         _run(_bind(job, model.explicit), model.explicit, settings, np.arange(problem.count))
         if not (job.status == L.STIFF).any():  # the stiff method has tangents only
             pull_back = partial(_pull_back, model, job, settings)
-            return torch.from_numpy(job.out[0]), torch.from_numpy(job.status), pull_back
+            return torch.from_numpy(job.out[0]), job.status, pull_back
     model = find_model(*key, False)
     job = _make_job(model, problem, plan, shared, settings)
     _solve_forward(model, job, settings)
-    return torch.from_numpy(job.out[0]), torch.from_numpy(job.status), partial(_contract, job)
+    return torch.from_numpy(job.out[0]), job.status, partial(_contract, job)

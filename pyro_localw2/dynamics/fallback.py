@@ -175,21 +175,19 @@ def _flatten(problem: Problem, plan: Schedule) -> _Batch:
         return problem.flat(rows, *event)
 
     table = plan.table[0] if len(plan.table) == 1 else plan.table
-    count = len(problem.tensors)
-    inputs = [x.to(problem.device) for x in plan.inputs]
-    inputs[:count] = [x.to(problem.dtype) if x.is_floating_point() else x for x in inputs[:count]]
+    extras = [problem.flat(x.to(problem.device)) for x in plan.inputs[len(problem.tensors) :]]
     return _Batch(
         problem.flat(problem.initial.to(problem.dtype), problem.size),
         problem.flat(problem.times.double(), problem.times.shape[-1]),
         spread(plan.start),
         spread(table, *table.shape[-2:]),
-        [problem.flat(x) for x in inputs],
+        problem.flat_args() + extras,
     )
 
 
 def solve(
     rhs: Function, problem: Problem, plan: Schedule, settings: Settings
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, np.ndarray]:
     """The values ``(B, T, S)`` and each subject's status."""
     rates, batch = Batched(rhs, problem.args), _flatten(problem, plan)
     with torch.no_grad():
@@ -203,16 +201,17 @@ def solve(
     for x in batch.inputs:
         broken |= x.isnan()
     status = torch.where(broken, L.NOT_FINITE, L.SOLVED)
-    held = batch.initial.detach().nan_to_num(0, 0, 0)[:, None].repeat(1, batch.times.shape[1], 1)
+    values = problem.resting()
     # A failed subject's NaNs would reach every shared gradient, so it must leave the graph.
     while len(rows := (status == L.SOLVED).nonzero()[:, 0]):
         try:
             if plain:
-                values = _on_shared_grid(rates, batch[rows], settings)
+                found = _on_shared_grid(rates, batch[rows], settings)
             else:
-                values = _knot_by_knot(rates, batch[rows], plan.gates, settings)
-            return held.index_put((rows,), values), status
+                found = _knot_by_knot(rates, batch[rows], plan.gates, settings)
         except _Failure as failure:
             status[rows[failure.subjects]] = failure.status
-    anchors = [x.reshape(-1)[:0].sum() for x in (batch.initial, *batch.inputs) if x.requires_grad]
-    return held + sum(anchors), status  # a backward pass still works, and gives zeros
+        else:
+            values = values.index_put((rows,), found)
+            break
+    return values, status.cpu().numpy()

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from . import layout as L
-from .calling import entry, inner, run
-from .layout import LANES, Layout
+from .calling import entry, inlined, inner, run
+from .layout import LANES, Layout, aligned_workspace
 
 # What is kept about each lane, besides its column of the workspace.
 _SLOT, _SUBJECT, _ROW, _OUTPUT, _CURSOR, _EPOCH, _TRIES, _STEPS, _STRAINED, _NUDGES = range(10)
@@ -66,13 +66,6 @@ def make_desk(height: int, size: int, events: int) -> Desk:
         np.zeros((LANES, events), np.int64),
         np.zeros(events),
     )
-
-
-def aligned_workspace(height: int) -> np.ndarray:
-    """Zeros whose rows each fill one cache line."""
-    memory = np.zeros((height + 1) * LANES)
-    skip = -memory.__array_interface__["data"][0] % 64 // 8
-    return memory[skip : skip + height * LANES].reshape(height, LANES)
 
 
 @inner
@@ -272,7 +265,7 @@ def _arrive(job: Job, desk: Desk, lane: int) -> int:
     return _RUNNING
 
 
-@inner
+@inlined
 def _curve(work: np.ndarray, lane: int, row: int, width: int, x: float) -> float:
     r, w, k = np.uint64(row), np.uint64(width), np.uint64(lane)  # no checks for negative indices
     high = work[r + w + w + w, k] + x * work[r + w + w + w + w, k]
@@ -313,7 +306,7 @@ def _nudge(job: Job, desk: Desk, lane: int) -> None:
     desk.value[lane, _PROPOSAL] = work[L.STEP, lane]
 
 
-@inner
+@inlined
 def _interpolate(job: Job, desk: Desk, lane: int, end: float) -> None:
     """Write the outputs that the step passed."""
     at, work, times, out = job.at, desk.work, job.times, job.out
@@ -407,7 +400,7 @@ def integrate(job: Job, desk: Desk, subjects: np.ndarray, first: int, stop: int)
                 stale = True
 
 
-@inner
+@inlined
 def _review(job: Job, desk: Desk, lane: int) -> int:
     """Act on the step that a lane has just attempted."""
     work, count, value = desk.work, desk.count, desk.value

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 LANES = 8
 
 (
@@ -23,6 +25,7 @@ LANES = 8
 
 # How a subject's solve ended.
 SOLVED, STIFF, NOT_FINITE, DIVERGED, STEP_LIMIT, EARLY_DOSE, OVERLAP, UNSTEADY = range(8)
+NEGATIVE_RATE = 8
 
 # The columns of an event table. An event happens at
 # AT + inputs[SHIFT] + DURATION * inputs[SCALE] - PERIOD, where an index of -1 means none.
@@ -51,3 +54,10 @@ def plan(size: int, inputs: int, tangents: int) -> Layout:
     width, state = size * (1 + tangents), INPUTS + inputs + size
     starts = (state + group * width for group in (0, 1, 2, 3, 4, 5, 12, 17))
     return Layout(size, width, INPUTS + inputs, *starts)
+
+
+def aligned_workspace(height: int) -> np.ndarray:
+    """Zeros whose rows each fill one cache line."""
+    memory = np.zeros((height + 1) * LANES)
+    skip = -memory.__array_interface__["data"][0] % 64 // 8
+    return memory[skip : skip + height * LANES].reshape(height, LANES)

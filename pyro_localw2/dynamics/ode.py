@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,7 +89,7 @@ def solve_ode(
 
     with device_memory("solving an ODE"):
         values, status = _solve(rhs, stop, problem, plan, settings, compiled)
-    publish(describe(status.reshape(problem.batch).to(problem.device)))
+    publish(describe(status, problem))
     return values
 
 
@@ -99,10 +100,10 @@ def _solve(
     plan: Schedule,
     settings: Settings,
     compiled: bool | None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, np.ndarray]:
     shape = (*problem.batch, problem.times.shape[-1], problem.size)
     if not problem.count:
-        return torch.zeros(shape, dtype=problem.dtype, device=problem.device), torch.zeros(0)
+        return torch.zeros(shape, dtype=problem.dtype, device=problem.device), np.zeros(0)
     tracer = Tracer(problem.dtype, problem.device)
     try:
         if compiled is False:

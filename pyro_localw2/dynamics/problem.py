@@ -36,6 +36,26 @@ class Problem:
     def tensors(self) -> list[Tensor]:
         return [arg for arg in self.args if isinstance(arg, Tensor)]
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def largest(self) -> float:
+        """A state beyond this has blown up. The margin leaves room for interpolation."""
+        return torch.finfo(self.dtype).max / 256
+
+    def flat_args(self) -> list[Tensor]:
+        """The tensor args as the function meets them in torch, each ``(count,)``."""
+        dtypes = [self.dtype if x.is_floating_point() else x.dtype for x in self.tensors]
+        return [self.flat(x.to(self.device, d)) for x, d in zip(self.tensors, dtypes, strict=True)]
+
+    def resting(self) -> Tensor:
+        """``(count, T, S)``: finite stand-ins for failed subjects, whose gradient is zero."""
+        held = self.flat(self.initial.detach().to(self.dtype), self.size).nan_to_num(0, 0, 0)
+        nothing = sum(x.reshape(-1)[:0].sum() for x in (self.initial, *self.tensors))
+        return (held + nothing).to(self.dtype)[:, None].repeat(1, self.times.shape[-1], 1)
+
     def flat(self, tensor: Tensor, *event: int) -> Tensor:
         """One row for each of the ``count`` subjects."""
         return tensor.expand((*self.batch, *event)).reshape(self.count, *event)

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
+import torch
 
 from . import layout as L
+from .problem import Problem
 from .report import SolveReport
 
 _REASONS = {
@@ -13,6 +15,7 @@ _REASONS = {
     L.STEP_LIMIT: "it needed more than max_steps steps",
     L.EARLY_DOSE: "a lag or bioavailability is negative",
     L.OVERLAP: "a steady-state dose, with its lag, ends after the next one is due",
+    L.NEGATIVE_RATE: "the jump rate is negative",
     L.UNSTEADY: "no steady state was reached in max_steps steps",
 }
 
@@ -26,7 +29,9 @@ class Settings(NamedTuple):
     adjoint: bool | None
 
 
-def describe(status: Tensor, stochastic: bool = False) -> SolveReport:
-    failed = status != L.SOLVED
-    codes = status[failed].unique().tolist() if failed.any() else []
-    return SolveReport(failed, stochastic, "; or ".join(_REASONS[code] for code in codes))
+def describe(status: np.ndarray, problem: Problem, stochastic: bool = False) -> SolveReport:
+    failed = np.asarray(status.reshape(problem.batch) != L.SOLVED)
+    reasons = (_REASONS[code] for code in np.unique(status) if code) if failed.any() else ()
+    flags = torch.from_numpy(failed)
+    flags = flags if problem.is_cpu else flags.to(problem.device)
+    return SolveReport(flags, stochastic, "; or ".join(reasons))

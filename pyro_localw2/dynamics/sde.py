@@ -1,0 +1,167 @@
+"""``solve_sde``: Itô diffusions with compensated Poisson jumps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._devices import device_memory
+from ..data import Stepwise
+from . import layout as L
+from . import sde_eager
+from .eager import Function, notice
+from .gradients import attach, find_wanted
+from .increments import Grid, Terms, count_noises, draw, make_grid
+from .operations import Untraceable
+from .problem import Problem, pose, require_positive, start_times, time_like, to_numpy
+from .report import publish
+from .settings import describe
+from .tracing import Node, Tracer
+from .verify import trace_checked
+
+_METHODS = ("euler", "exponential", "milstein", "srk")
+
+
+def solve_sde(
+    drift: Function,
+    diffusion: Function | None,
+    initial: Tensor | Sequence[Any],
+    times: Tensor | Sequence[float],
+    *,
+    args: Sequence[Any] = (),
+    t0: Tensor | float | None = None,
+    jump: Function | None = None,
+    jump_sd: Function | None = None,
+    rate: Tensor | float = 1.0,
+    dt: float | None = None,
+    method: str = "euler",
+    max_steps: int = 100_000,
+    compiled: bool | None = None,
+) -> Tensor:
+    """Draw one path of ``dX = drift dt + diffusion dB + jump (dN - rate dt)`` for every subject.
+
+    Each function is called as ``f(t, state, *args)`` for one subject. ``initial``, ``times``,
+    ``args``, ``t0`` and the result are as in `solve_ode`. The noise follows torch's seed.
+
+    Args:
+        diffusion: Returns ``(S,)`` or a scalar for one independent noise in each state,
+            ``(S, 1)`` for one noise shared by all, or ``(S, K)`` for K noises. None for none.
+        jump: Returns ``(S,)``: what an event of the Poisson process N adds to the state.
+        jump_sd: Makes each jump Normal, with mean ``jump`` and this SD.
+        rate: Events per unit of time; broadcasts against ``(..., N)``. A count has no derivative,
+            so the gradient of ``rate`` scales the compensated jumps by its square root, which is
+            right for the mean and variance of an increment.
+        dt: The longest step; by default a hundredth of the span. Steps land on every output.
+        method: ``"euler"``; ``"exponential"``, which integrates each state's own decay exactly,
+            as the high modes of an SPDE need; or torchsde's ``"milstein"`` and ``"srk"``.
+        max_steps: More steps than this is an error.
+        compiled: True makes an untraceable function an error; False goes straight to torch.
+
+    >>> paths = solve_sde(lambda t, x: -x, lambda t, x: 0.5, torch.ones(200, 1), [0.0, 1.0])
+    >>> paths.shape
+    torch.Size([200, 2, 1])
+    """
+    require_positive(dt=dt, max_steps=max_steps)
+    terms = Terms(drift, diffusion, jump, jump_sd)
+    start, rates = time_like(t0, "t0"), time_like(rate, "rate")
+    assert rates is not None
+    problem = pose(initial, times, args, {"t0": start, "rate": rates})
+    _check(terms, problem, start, rates, method)
+    shape = (*problem.batch, problem.times.shape[-1], problem.size)
+    if not problem.count:
+        return torch.zeros(shape, dtype=problem.dtype, device=problem.device)
+    grid = make_grid(problem, start_times(problem, start, None), dt, max_steps)
+    status = _screen(problem, rates)
+    with device_memory("solving an SDE", "Use a smaller batch_size or a larger dt"):
+        values = _solve(terms, problem, grid, rates, status, method, compiled)
+    publish(describe(status, problem, stochastic=True))
+    return values.reshape(shape)
+
+
+def _check(terms: Terms, problem: Problem, t0: Tensor | None, rate: Tensor, method: str) -> None:
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {_METHODS}, but got {method!r}.")
+    if terms.jump is None and terms.jump_sd is not None:
+        raise ValueError("jump_sd needs jump, the mean size of a jump, which may return 0.")
+    if method in _METHODS[2:] and (terms.jump is not None or terms.diffusion is None):
+        raise ValueError(f'method="{method}" needs a diffusion and no jumps. Use method="euler".')
+    if any(isinstance(arg, Stepwise) for arg in problem.args):
+        raise ValueError("solve_sde does not take a Stepwise. Use torch.where on t instead.")
+    if problem.times.requires_grad or (t0 is not None and t0.requires_grad):
+        raise ValueError("solve_sde has no gradient for times or t0. Detach them.")
+    if not rate.dim() and not rate.requires_grad and not rate >= 0:
+        raise ValueError(f"rate must be at least 0, but got {float(rate):g}.")
+
+
+def _screen(problem: Problem, rate: Tensor) -> np.ndarray:
+    """Each subject's status before the first step."""
+    status = np.zeros(problem.batch, np.int64)
+    broken = ~np.isfinite(to_numpy(problem.initial)).all(-1) | ~np.isfinite(to_numpy(rate))
+    for tensor in problem.tensors:
+        broken = broken | np.isnan(to_numpy(tensor))
+    status[...] = np.where(broken, L.NOT_FINITE, L.NEGATIVE_RATE * (to_numpy(rate) < 0))
+    return status.reshape(-1)
+
+
+def _solve(
+    terms: Terms,
+    problem: Problem,
+    grid: Grid,
+    rate: Tensor,
+    status: np.ndarray,
+    method: str,
+    compiled: bool | None,
+) -> Tensor:
+    # On a GPU the torch loop is already batched, and copying the noise would cost more.
+    only_compiled = compiled or method == "exponential"
+    if method in _METHODS[2:] or not (only_compiled or (compiled is None and problem.is_cpu)):
+        return _solve_in_torch(terms, problem, grid, rate, status, method)
+    tracer, nodes = Tracer(problem.dtype, problem.device), list[Node | None]()
+    try:
+        for function in terms:
+            nodes.append(None if function is None else trace_checked(tracer, function, problem))
+    except Exception as reason:  # a mistake in the function is raised again by the eager call
+        if only_compiled and isinstance(reason, Untraceable):
+            asked = "compiled=True" if compiled else 'method="exponential"'
+            name = Terms._fields[len(nodes)]
+            raise ValueError(f"{asked}, but {name} cannot be compiled: {reason}.") from None
+        if only_compiled:
+            raise
+        why = reason
+    else:
+        from . import euler  # imports numba
+
+        shapes = [None if node is None else node.array.shape for node in nodes]
+        noise = draw(problem, grid, count_noises(shapes, problem.size), terms, rate)
+        inputs = [*problem.tensors, rate]
+        wanted, tensors = find_wanted(problem, inputs, tracer)
+        values, pull_back = euler.solve(
+            tuple(nodes), tracer.shared, wanted, problem, inputs, grid, noise, status,
+            exponential=method == "exponential",
+        )  # fmt: skip
+        return attach(values, problem, wanted, tensors, pull_back)
+
+    values = _solve_in_torch(terms, problem, grid, rate, status, method)
+    notice(terms[len(nodes)] or terms.drift, why, "in a torch loop")
+    return values
+
+
+def _solve_in_torch(
+    terms: Terms, problem: Problem, grid: Grid, rate: Tensor, status: np.ndarray, method: str
+) -> Tensor:
+    shapes = sde_eager.result_shapes(terms, problem, grid)
+    noises = count_noises(shapes, problem.size)
+    if method == "euler":
+        noise = draw(problem, grid, noises, terms, rate)
+        paths = sde_eager.euler(terms, problem, grid, noise, noises, rate)
+    else:
+        matrix = len(shapes[1] or ()) == 2
+        if matrix and noises > 1:
+            raise ValueError(
+                f'method="{method}" takes diagonal or scalar noise, but diffusion returned a '
+                f'matrix for {noises} noises. Use method="euler".'
+            )
+        paths = sde_eager.higher_order(terms, problem, grid, method, scalar=matrix)
+    return sde_eager.survivors(paths, problem, status)
