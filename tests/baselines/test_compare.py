@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_localw2 import observe
+from pyro_localw2 import Trajectories, observe
 from pyro_localw2.baselines import NotApplicableError, compare
 from pyro_localw2.baselines.methods import METHODS, Method
 from pyro_localw2.baselines.resources import metered
@@ -191,3 +191,29 @@ def test_memory_counts_what_the_work_allocates():
     if math.isnan(cost.memory_mb):
         pytest.skip("this system does not report resident memory")
     assert 90 < cost.memory_mb < 150
+
+
+def test_vector_and_simplex_sites_gaps_and_unequal_times_in_float64():
+    one = torch.ones((), dtype=torch.float64)
+
+    def model(data):
+        with pyro.plate("channels", 3):
+            noise = pyro.sample("noise", dist.HalfNormal(one))
+        with pyro.plate("subjects", len(data)):
+            shares = pyro.sample("shares", dist.Dirichlet(one.expand(3)))
+            rates = pyro.sample("rates", dist.Uniform(0 * one, 2).expand([3]).to_event(1))
+            decays = torch.exp(-rates[..., None, :] * data.times[..., None])
+            observe("y", dist.Normal(shares[..., None, :] * decays, noise), data)
+
+    values = torch.rand(10, 4, 3, dtype=torch.float64)
+    values[0] = values[3, 1:] = math.nan
+    data = Trajectories(torch.rand(10, 4, dtype=torch.float64).cumsum(1), values)
+    methods = ["hierarchical_elbo", "pooled_elbo", "mmd"]
+    options = {name: {"steps": 3} for name in methods}
+    result = compare(model, data[:7], methods, held_out=data, tuning=1, options=options)
+    assert list(result.table().status) == ["ok", "ok", "not applicable"], result
+    for name in methods[:2]:
+        outcome = result[name]
+        assert outcome.scores.shape == (9,) and outcome.scores.isfinite().all()
+        assert {x.shape for x in outcome.draws.values()} == {(20_000, 3)}
+        torch.testing.assert_close(outcome.draws["shares"].sum(1), one.expand(20_000))
