@@ -1,6 +1,90 @@
 """Learn how the parameters of a dynamical system vary between subjects."""
 
-from .data import *
-from .dynamics import *
-from .transport import *
-from .infer import *
+from . import analysis, baselines, problems
+from .analysis import (
+    bootstrap,
+    cross_validate,
+    goodness_of_fit,
+    identifiability,
+    individuals,
+    plot_individuals,
+    plot_losses,
+    plot_marginals,
+    plot_pairs,
+    plot_predictive_check,
+    predictive_check,
+    probability,
+    simulate,
+)
+from .baselines import compare
+from .data import Doses, Stepwise, Trajectories, read_table
+from .dynamics import HermiteBasis, SineBasis, UntracedWarning, solve_ode, solve_sde
+from .infer import (
+    AutoGaussianPopulation,
+    AutoParticles,
+    AutoSNN,
+    Fit,
+    LocalKLLoss,
+    LocalW2Loss,
+    fit,
+    load,
+    observe,
+)
+from .transport import (
+    Paths,
+    Projections,
+    Sinkhorn,
+    SortedIncrements,
+    TimeSlices,
+    count_modes,
+    local_w2,
+    published_error,
+    scaled_error,
+)
+
+__all__ = [
+    "AutoGaussianPopulation",
+    "AutoParticles",
+    "AutoSNN",
+    "Doses",
+    "Fit",
+    "HermiteBasis",
+    "LocalKLLoss",
+    "LocalW2Loss",
+    "Paths",
+    "Projections",
+    "SineBasis",
+    "Sinkhorn",
+    "SortedIncrements",
+    "Stepwise",
+    "TimeSlices",
+    "Trajectories",
+    "UntracedWarning",
+    "analysis",
+    "baselines",
+    "bootstrap",
+    "compare",
+    "count_modes",
+    "cross_validate",
+    "fit",
+    "goodness_of_fit",
+    "identifiability",
+    "individuals",
+    "load",
+    "local_w2",
+    "observe",
+    "plot_individuals",
+    "plot_losses",
+    "plot_marginals",
+    "plot_pairs",
+    "plot_predictive_check",
+    "predictive_check",
+    "probability",
+    "problems",
+    "published_error",
+    "read_table",
+    "scaled_error",
+    "simulate",
+    "solve_ode",
+    "solve_sde",
+]
