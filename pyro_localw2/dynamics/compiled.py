@@ -1,105 +1,23 @@
-"""Solve a traced ODE: build its programs, run them, and choose how to differentiate."""
+"""Solve a traced ODE: choose the method and the kind of gradient, and run the kernels."""
 
-import math
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._kernels import run_in_chunks
-from . import adjoint, control, events, explicit, lanes, stiff
+from . import adjoint, cuda, events, lanes
 from . import layout as L
-from .expression import ONE, Expr, as_expr
 from .gradients import PullBack, Wanted, gather
-from .native import Library
+from .model import Code, Model, find_model
 from .problem import Problem, to_numpy
-from .program import Call, Program, function, height
 from .settings import Settings
-from .system import System, depends_on_time, switch_times
 from .tracing import Node
 
 # An adjoint costs about as much as this many tangents.
 _MOST_TANGENTS = 12
 _NO_TAPE = np.empty((0, 0, 0))
-
-
-class Code(NamedTuple):
-    library: Library
-    height: int
-
-
-def _build(at: L.Layout, programs: dict[str, Program]) -> Code:
-    return Code(Library(programs), max(at.scratch, height(programs.values())))
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
-    """A right-hand side with one choice of gradients. Each method is compiled on first use."""
-
-    rates: list[Expr]
-    stop: Expr | None
-    given: int  # inputs that the caller supplies; the switch times follow them
-    wanted: Wanted
-    probing: bool  # carry one tangent that mixes all, only so that the steps suit an adjoint
-
-    @cached_property
-    def switches(self) -> list[Expr]:
-        return switch_times(self.rates)
-
-    @cached_property
-    def max_fraction(self) -> float:
-        # Error control cannot see a forcing that lies wholly between the stages of a long step.
-        return 1 / 32 if depends_on_time(self.rates) else 1.0
-
-    @cached_property
-    def system(self) -> System:
-        leaves = self.wanted.leaves
-        directions: list[dict[Expr, Expr]] = [{}] * (len(self.rates) * self.wanted.initial)
-        directions += [{leaf: ONE} for leaf in leaves]
-        if self.probing:
-            directions = [{leaf: as_expr(math.cos(i)) for i, leaf in enumerate(leaves)}]
-        return System(self.rates, self.stop, self.given + len(self.switches), directions)
-
-    @cached_property
-    def columns(self) -> np.ndarray:
-        columns = np.zeros(self.system.inputs, np.int64)
-        first = 1 + len(self.rates) * self.wanted.initial
-        if not self.probing:
-            columns[list(self.wanted.inputs)] = first + np.arange(len(self.wanted.inputs))
-        return columns
-
-    def programs(self, attempt: Program) -> dict[str, Program]:
-        system, at = self.system, self.system.layout
-        switches = Call(function(self.switches), b=L.INPUTS + self.given)
-        return {
-            "attempt": attempt,
-            "refresh": control.refresh(system),
-            "stopped": [Call(function(system.stopped()), at.stage, at.scratch)],
-            "switches": [control.refresh(system)[0], switches],
-        }
-
-    @cached_property
-    def explicit(self) -> Code:
-        return _build(self.system.layout, self.programs(explicit.attempt(self.system)))
-
-    @cached_property
-    def stiff(self) -> Code | None:
-        attempt = stiff.attempt(self.system)
-        return None if attempt is None else _build(self.system.layout, self.programs(attempt))
-
-    @cached_property
-    def reverse(self) -> tuple[Code, L.Layout]:
-        plain = System(self.rates, None, self.system.inputs, [])
-        program = explicit.reverse(plain, self.wanted.leaves)
-        return _build(plain.layout, {"reverse": program}), plain.layout
-
-
-@lru_cache(maxsize=256)
-def find_model(rates: Node, stop: Node | None, given: int, wanted: Wanted, probing: bool) -> Model:
-    return Model(rates.elements, stop and stop.elements[0], given, wanted, probing)
 
 
 def _make_job(
@@ -118,6 +36,7 @@ def _make_job(
         refresh=0,
         stopped=int(model.stop is not None),
         switches=spare,
+        given=model.given,
         gates=plan.gates,
         seeded=-model.wanted.initial if model.probing else int(model.wanted.initial),
         max_steps=settings.max_steps,
@@ -243,6 +162,8 @@ def solve(
             pull_back = partial(_pull_back, model, job, settings)
             return torch.from_numpy(job.out[0]), job.status, pull_back
     model = find_model(*key, False)
+    if problem.device.type == "cuda" and cuda.covers(model, plan):
+        return cuda.solve(model, shared, problem, plan, settings)
     job = _make_job(model, problem, plan, shared, settings)
     _solve_forward(model, job, settings)
     return torch.from_numpy(job.out[0]), job.status, partial(_contract, job)

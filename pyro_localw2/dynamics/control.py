@@ -54,7 +54,7 @@ def conclude(
     commits = {old: new, peak: where(abs(new) > peak, abs(new), peak), **carried}
     stores = {target: where(_error <= 1, value, target) for target, value in commits.items()}
     stores |= {each(at.curve + i * at.width): c for i, c in enumerate([old, *curve])}
-    factor = where(equal(_error, _error), minimum(maximum(0.9 * growth(_error), 0.1), 8), 0.2)
+    factor = where(equal(_error, _error), minimum(maximum(0.8 * growth(_error), 0.1), 8), 0.2)
     return [
         assign({_error: ZERO, _largest: ZERO, clock: time + step}),
         *level(system, at.new),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .operations import Untraceable
-from .tracing import BUILDERS, RANDOM, RandomFunction, holds_tensor
+from .tracing import BUILDERS, RANDOM, RandomFunction, drops_gradient, holds_tensor
 
 Function = Callable[..., Any]
 
@@ -67,8 +67,7 @@ class _KeepGradients(TorchFunctionMode):
             return assemble(args[0], self.like)
         if name.startswith(RANDOM):
             raise RandomFunction(name)
-        leaks = name in ("__float__", "item", "tolist", "numpy", "__array__")
-        if leaks and args[0].requires_grad and torch.is_grad_enabled():
+        if drops_gradient(name, args):
             raise ValueError(
                 "The function turns a tensor into a plain number, which would silently drop its "
                 "gradient. Use torch functions in place of math, NumPy, float() and .item()."

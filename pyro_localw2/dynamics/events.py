@@ -138,7 +138,8 @@ def _place(modifiers: Modifiers, name: str, size: int, inputs: list[Tensor]) -> 
 
 def _unroll_covariates(problem: Problem) -> tuple[Problem, list[np.ndarray]]:
     """Replace each Stepwise by its first value, and give the events that change it."""
-    args, tables = [], []
+    args: list[Any] = []
+    tables = []
     for arg in problem.args:
         if isinstance(arg, Stepwise):
             if arg.values.requires_grad or arg.times.requires_grad:

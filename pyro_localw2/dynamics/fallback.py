@@ -34,8 +34,8 @@ class _Batch:
     inputs: list[Tensor]
 
     def __getitem__(self, rows: Tensor) -> "_Batch":
-        tensors = (x[rows] for x in (self.initial, self.times, self.start, self.table))
-        return _Batch(*tensors, inputs=[x[rows] for x in self.inputs])  # type: ignore[misc]
+        initial, times, start = self.initial[rows], self.times[rows], self.start[rows]
+        return _Batch(initial, times, start, self.table[rows], [x[rows] for x in self.inputs])
 
     def lookup(self, column: int, default: float) -> Tensor:
         """For each event, the input that a column of the table points at."""
@@ -63,7 +63,8 @@ def _integrate(
     size = torch.where(size > 0, size, reach.amax(-1, keepdim=True))
     rtol = max(settings.rtol, 4 * torch.finfo(state.dtype).eps)
     atol = settings.atol + 1e-3 * rtol * torch.where(size > 0, size, 1e-6).nan_to_num(1.0)
-    options = {"norm": norm, "max_num_steps": min(settings.max_steps, 2000)}
+    # A step here costs a thousand compiled ones, and torchdiffeq counts afresh after each output.
+    options = {"norm": norm, "max_num_steps": max(settings.max_steps // 25, 100)}
     options |= {"first_step": float(grid[-1].detach() - grid[0].detach()) / 8}
     if np.isfinite(settings.max_step):
         options["max_step"] = settings.max_step

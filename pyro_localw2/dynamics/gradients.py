@@ -91,7 +91,8 @@ def attach(
     values: Tensor, problem: Problem, wanted: Wanted, tensors: list[Tensor], pull_back: PullBack
 ) -> Tensor:
     """``values``, ``(B, T, S)``, in the problem's shape and dtype, and with its gradient."""
-    values = values.reshape(*problem.batch, *values.shape[1:])
+    if len(problem.batch) != 1:
+        values = values.reshape(*problem.batch, *values.shape[1:])
     # A copy, so that the caller may write into it, and so that it keeps no tangents alive.
     values = values.to(problem.device, problem.dtype, copy=bool(tensors))
     return _Solution.apply([values], (problem, wanted, pull_back), *tensors) if tensors else values

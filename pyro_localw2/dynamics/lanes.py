@@ -15,6 +15,7 @@ from .layout import LANES, Layout, aligned_workspace
 
 # What is kept about each lane, besides its column of the workspace.
 _SLOT, _SUBJECT, _ROW, _OUTPUT, _CURSOR, _EPOCH, _TRIES, _STEPS, _STRAINED, _NUDGES = range(10)
+_VERDICT = 10
 _PROPOSAL, _LIMIT, _CAP, _SIDE, _CHANGE, _CYCLING, _MEMORY = range(7)
 _RUNNING, _IDLE = -1, -1
 
@@ -27,6 +28,7 @@ class Job(NamedTuple):
     refresh: int
     stopped: int  # 0 without a stop function
     switches: int  # 0 without switch times
+    given: int  # how many inputs come before the switch times
     gates: int
     seeded: int  # how many tangents start as a unit vector; -1 for one probe in all directions
     max_steps: int
@@ -52,8 +54,8 @@ class Desk(NamedTuple):
     """One thread's memory."""
 
     work: np.ndarray
-    count: np.ndarray
-    value: np.ndarray
+    counts: np.ndarray
+    values: np.ndarray
     queue: np.ndarray
     keys: np.ndarray
 
@@ -61,7 +63,7 @@ class Desk(NamedTuple):
 def make_desk(height: int, size: int, events: int) -> Desk:
     return Desk(
         aligned_workspace(height),
-        np.full((LANES, _NUDGES + 1), _IDLE),
+        np.full((LANES, _VERDICT + 1), _IDLE),
         np.zeros((LANES, _MEMORY + size)),
         np.zeros((LANES, events), np.int64),
         np.zeros(events),
@@ -98,7 +100,7 @@ def _restart(job: Job, work: np.ndarray, lane: int, subject: int) -> None:
 @inner
 def _write_until(job: Job, desk: Desk, lane: int, until: float, source: int) -> None:
     """Give the outputs up to and including ``until`` the state in the rows from ``source``."""
-    count, size = desk.count[lane], job.at.size
+    count, size = desk.counts[lane], job.at.size
     j = count[_OUTPUT]
     while j < job.times.shape[1] and job.times[count[_ROW], j] <= until:
         for c in range(len(job.out)):
@@ -124,7 +126,7 @@ def _sort_events(events: np.ndarray, desk: Desk, lane: int) -> None:
 
 @inner
 def _begin(job: Job, desk: Desk, lane: int, slot: int, subject: int) -> int:
-    at, work, count, value = job.at, desk.work, desk.count[lane], desk.value[lane]
+    at, work, count, value = job.at, desk.work, desk.counts[lane], desk.values[lane]
     for i in range(len(count)):
         count[i] = 0
     count[_SLOT], count[_SUBJECT], count[_ROW] = slot, subject, subject % len(job.times)
@@ -146,6 +148,8 @@ def _begin(job: Job, desk: Desk, lane: int, slot: int, subject: int) -> int:
         return L.NOT_FINITE
     if job.switches:
         run(job.switches, work, job.shared)
+        for p in range(job.given, job.inputs.shape[1]):
+            work[L.INPUTS + p, lane] = work[at.scratch + p - job.given, lane]
     _sort_events(job.events[subject % len(job.events)], desk, lane)
     return _RUNNING
 
@@ -166,7 +170,7 @@ def _add_delay(job: Job, work: np.ndarray, lane: int, event: np.ndarray, sign: f
 @inner
 def _cycle(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
     """Go back one dosing interval, unless the last one ended where it began."""
-    at, work, count, value = job.at, desk.work, desk.count[lane], desk.value[lane]
+    at, work, count, value = job.at, desk.work, desk.counts[lane], desk.values[lane]
     change = 0.0
     for i in range(at.size):
         y = work[at.state + i, lane]
@@ -187,7 +191,7 @@ def _cycle(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
 
 @inner
 def _apply(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
-    at, work, count = job.at, desk.work, desk.count[lane]
+    at, work, count = job.at, desk.work, desk.counts[lane]
     kind, target, amount = event[L.KIND], int(event[L.TARGET]), event[L.AMOUNT]
     if kind == L.BOLUS:
         work[at.state + target, lane] += amount * _input(work, lane, event[L.SCALE], 1.0)
@@ -201,7 +205,7 @@ def _apply(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
         work[L.INPUTS + target, lane] = amount
     elif kind == L.START:
         work[L.GATE, lane] += 1
-    elif kind == L.RESET or kind == L.REWIND:  # noqa: SIM109 (numba compiles this faster)
+    elif kind == L.RESET or kind == L.REWIND:
         count[_EPOCH] = int(event[L.DOSE])
         _restart(job, work, lane, count[_SUBJECT])
     if kind >= L.REWIND:
@@ -211,7 +215,7 @@ def _apply(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
 @inner
 def _crossed(job: Job, desk: Desk, lane: int) -> bool:
     """Has the stop function changed sign? If it starts at 0, its first sign counts."""
-    level, value = desk.work[L.LEVEL, lane], desk.value[lane]
+    level, value = desk.work[L.LEVEL, lane], desk.values[lane]
     if not job.stopped or value[_CYCLING]:
         return False
     if value[_SIDE] != 0 and level * value[_SIDE] <= 0:
@@ -230,7 +234,7 @@ def _stops_here(job: Job, desk: Desk, lane: int) -> bool:
 @inner
 def _arrive(job: Job, desk: Desk, lane: int) -> int:
     """Handle all that is due now, and set how far the lane may run from here."""
-    work, count, value = desk.work, desk.count[lane], desk.value[lane]
+    work, count, value = desk.work, desk.counts[lane], desk.values[lane]
     events, last = job.events[count[_SUBJECT] % len(job.events)], job.times.shape[1] - 1
     due, stop = math.inf, _stops_here(job, desk, lane)
     while count[_CURSOR] < len(events) and not stop:
@@ -276,7 +280,7 @@ def _curve(work: np.ndarray, lane: int, row: int, width: int, x: float) -> float
 def _find_stop(job: Job, desk: Desk, lane: int) -> float:
     """The time of the crossing, by the Illinois method. The frozen state is left in scratch."""
     at, work = job.at, desk.work
-    a, b, at_a, at_b = 0.0, 1.0, desk.value[lane, _SIDE], work[L.LEVEL, lane]
+    a, b, at_a, at_b = 0.0, 1.0, desk.values[lane, _SIDE], work[L.LEVEL, lane]
     for _ in range(60):
         x = b - at_b * (b - a) / (at_b - at_a)
         x = x if math.isfinite(x) else (a + b) / 2
@@ -301,31 +305,31 @@ def _nudge(job: Job, desk: Desk, lane: int) -> None:
             return
     for m in range(at.width):
         work[at.state + m, lane] += work[L.STEP, lane] * work[at.slopes + m, lane]
-    work[L.TIME, lane] = min(work[L.TIME, lane] + work[L.STEP, lane], desk.value[lane, _LIMIT])
-    desk.count[lane, _NUDGES] += 1
-    desk.value[lane, _PROPOSAL] = work[L.STEP, lane]
+    work[L.TIME, lane] = min(work[L.TIME, lane] + work[L.STEP, lane], desk.values[lane, _LIMIT])
+    desk.counts[lane, _NUDGES] += 1
+    desk.values[lane, _PROPOSAL] = work[L.STEP, lane]
 
 
 @inlined
 def _interpolate(job: Job, desk: Desk, lane: int, end: float) -> None:
     """Write the outputs that the step passed."""
     at, work, times, out = job.at, desk.work, job.times, job.out
-    j, row = np.uint64(desk.count[lane, _OUTPUT]), np.uint64(desk.count[lane, _ROW])
-    subject, scale = np.uint64(desk.count[lane, _SUBJECT]), 1 / work[L.STEP, lane]
+    j, row = np.uint64(desk.counts[lane, _OUTPUT]), np.uint64(desk.counts[lane, _ROW])
+    subject, scale = np.uint64(desk.counts[lane, _SUBJECT]), 1 / work[L.STEP, lane]
     while times[row, j] < end:  # no step goes past the last output
         x = (times[row, j] - work[L.TIME, lane]) * scale
-        for c in range(len(out)):
-            for i in range(at.size):
-                m = at.curve + c * at.size + i
-                out[c, subject, j, i] = _curve(work, lane, m, at.width, x)
+        c = i = 0
+        for m in range(at.curve, at.curve + len(out) * at.size):  # faster than two short loops
+            out[np.uint64(c), subject, j, np.uint64(i)] = _curve(work, lane, m, at.width, x)
+            c, i = (c + 1, 0) if i + 1 == at.size else (c, i + 1)
         j += np.uint64(1)
-    desk.count[lane, _OUTPUT] = j
+    desk.counts[lane, _OUTPUT] = j
 
 
 @inner
 def _finish(job: Job, desk: Desk, lane: int, status: int) -> None:
     """Record the outcome. A failed subject repeats its last output, and has no gradient."""
-    count, out = desk.count[lane], job.out
+    count, out = desk.counts[lane], job.out
     subject, written = count[_SUBJECT], count[_OUTPUT]
     job.status[subject], job.steps[subject], count[_SLOT] = status, count[_STEPS], _IDLE
     desk.work[L.STEP, lane] = 0.0
@@ -363,7 +367,7 @@ def _attend(job: Job, desk: Desk, lane: int, status: int) -> None:
 @entry
 def integrate(job: Job, desk: Desk, subjects: np.ndarray, first: int, stop: int) -> None:
     """Solve ``subjects[first:stop]``."""
-    work, count, value = desk.work, desk.count, desk.value
+    work, count, value = desk.work, desk.counts, desk.values
     stale = True
     while True:
         busy = False
@@ -380,7 +384,9 @@ def integrate(job: Job, desk: Desk, subjects: np.ndarray, first: int, stop: int)
             ahead = job.times[count[lane, _ROW], count[lane, _OUTPUT]] - now
             work[L.TINY, lane] = max(1e-8 * ahead, 1e-14 * abs(now))
             if len(job.tape):
-                record = job.tape[count[lane, _SLOT], count[lane, _STEPS]]
+                record = job.tape[
+                    count[lane, _SLOT], min(count[lane, _STEPS], job.tape.shape[1] - 1)
+                ]
                 for row in range(len(record) - 1):
                     record[row] = work[row, lane]
                 record[len(record) - 1] = count[lane, _OUTPUT]
@@ -391,19 +397,20 @@ def integrate(job: Job, desk: Desk, subjects: np.ndarray, first: int, stop: int)
         run(job.attempt, work, job.shared)
         stale = False
         for lane in range(LANES):
-            if count[lane, _SLOT] == _IDLE:
-                continue
-            status = _review(job, desk, lane)
-            stale |= math.isnan(work[L.ERROR, lane])
-            if status != _RUNNING or work[L.TIME, lane] >= value[lane, _LIMIT]:
-                _attend(job, desk, lane, status)
+            if count[lane, _SLOT] != _IDLE:
+                count[lane, _VERDICT] = _review(job, desk, lane)
+                stale |= math.isnan(work[L.ERROR, lane])  # it may have been nudged
+        for lane in range(LANES):  # only now, for an event reruns code over every lane
+            verdict, arrived = count[lane, _VERDICT], work[L.TIME, lane] >= value[lane, _LIMIT]
+            if count[lane, _SLOT] != _IDLE and (verdict != _RUNNING or arrived):
+                _attend(job, desk, lane, verdict)
                 stale = True
 
 
 @inlined
 def _review(job: Job, desk: Desk, lane: int) -> int:
     """Act on the step that a lane has just attempted."""
-    work, count, value = desk.work, desk.count, desk.value
+    work, count, value = desk.work, desk.counts, desk.values
     now, step, limit = work[L.TIME, lane], work[L.STEP, lane], value[lane, _LIMIT]
     planned, accepted = min(value[lane, _PROPOSAL], value[lane, _CAP]), work[L.ERROR, lane] <= 1
     value[lane, _PROPOSAL] = step * work[L.FACTOR, lane]

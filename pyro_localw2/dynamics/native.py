@@ -9,6 +9,7 @@ import hashlib
 import os
 import struct
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,17 +30,17 @@ def _splat(value: float) -> str:
     return "<" + ", ".join([f"double 0x{bits}"] * LANES) + ">"
 
 
-def _address(name: str, base: str, row: int) -> list[str]:
+def _address(name: str, pointer: str, row: int) -> list[str]:
     return [
-        f"{name}.row = getelementptr double, double* %{base}, i64 {row * LANES}",
+        f"{name}.row = getelementptr double, double* {pointer}, i64 {row * LANES}",
         f"{name}.at = bitcast double* {name}.row to {_VECTOR}*",
     ]
 
 
-def _load(name: str, base: str, row: int) -> list[str]:
-    if base != "shared":
+def _load(name: str, pointer: str, row: int) -> list[str]:
+    if pointer != "%shared":
         read = f"{name} = load {_VECTOR}, {_VECTOR}* {name}.at, align 8"
-        return [*_address(name, base, row), read]
+        return [*_address(name, pointer, row), read]
     return [
         f"{name}.at = getelementptr double, double* %shared, i64 {row}",
         f"{name}.one = load double, double* {name}.at",
@@ -65,8 +66,6 @@ def _library_function(op: str) -> str:
 
 def _instructions(name: str, node: Expr, operands: Sequence[str]) -> list[str]:
     typed = ", ".join(f"{_VECTOR} {operand}" for operand in operands)
-    if node.op == "load":
-        return _load(name, *node.value)
     if node.op in _ARITHMETIC:
         return [f"{name} = {_ARITHMETIC[node.op]} contract {_VECTOR} {', '.join(operands)}"]
     if node.op in COMPARISONS:
@@ -86,56 +85,77 @@ def _instructions(name: str, node: Expr, operands: Sequence[str]) -> list[str]:
     return [f"{name} = call {_VECTOR} @{callee or 'lanes.' + node.op}({typed})"]
 
 
-def _block_function(number: int, block: Block) -> str:
+def _body(block: Block, tag: str) -> list[str]:
+    """``tag`` keeps the names, and the pointers ``a`` and ``b``, of two copies apart."""
+    pointers = {"work": "%work", "shared": "%shared", "a": f"%a{tag}", "b": f"%b{tag}"}
     names: dict[Expr, str] = {}
-    pointers = ", ".join(f"double* %{base}" for base in ("work", "shared", "a", "b"))
-    lines = [f"define internal void @block{number}({pointers}) #0 {{"]
+    lines = []
     for index, (node, target) in enumerate(block.schedule()):
-        name = f"%v{index}"
+        name = f"%v{tag}.{index}"
         if target is not None:
-            lines += _address(name, *target.value)
+            lines += _address(name, pointers[target.value[0]], target.value[1])
             lines.append(f"store {_VECTOR} {names[node]}, {_VECTOR}* {name}.at, align 8")
         elif node.op == "constant":
             names[node] = _splat(node.value)
         elif node.op == "detach":
             names[node] = names[node.operands[0]]
+        elif node.op == "load":
+            names[node] = name
+            lines += _load(name, pointers[node.value[0]], node.value[1])
         else:
             names[node] = name
             lines += _instructions(name, node, [names[operand] for operand in node.operands])
-        if index % 128 == 127:  # LLVM's scheduler is quadratic in the length of a basic block
-            lines += [f"br label %part{index}", f"part{index}:"]
-    return "\n".join([*lines, "ret void", "}"])
+    return lines
 
 
-def _loop(i: int, call: Call, number: int) -> list[str]:
-    lines = [
-        f"br label %loop{i}",
-        f"loop{i}:",
-        f"%shift{i} = phi i64 [0, %after{i - 1}], [%next{i}, %loop{i}]",
-    ]
+def _call(i: int, call: Call, body: list[str]) -> list[str]:
+    """A loop around the body, or straight code if it runs once."""
+    lines, shift = [], "0"
+    if call.repeats > 1:
+        shift = f"%shift{i}"
+        lines += [f"br label %before{i}", f"before{i}:", f"br label %loop{i}", f"loop{i}:"]
+        lines += [f"{shift} = phi i64 [0, %before{i}], [%next{i}, %loop{i}]"]
     for base, row in (("a", call.a), ("b", call.b)):
-        lines.append(f"%{base}{i}.row = add i64 %shift{i}, {row * LANES}")
+        lines.append(f"%{base}{i}.row = add i64 {shift}, {row * LANES}")
         lines.append(f"%{base}{i} = getelementptr double, double* %work, i64 %{base}{i}.row")
-    return [
-        *lines,
-        f"call void @block{number}(double* %work, double* %shared, double* %a{i}, double* %b{i})",
-        f"%next{i} = add i64 %shift{i}, {call.stride * LANES}",
-        f"%more{i} = icmp slt i64 %next{i}, {call.repeats * call.stride * LANES}",
-        f"br i1 %more{i}, label %loop{i}, label %after{i}",
-        f"after{i}:",
-    ]
+    lines += body
+    if call.repeats > 1:
+        lines += [
+            f"%next{i} = add i64 {shift}, {call.stride * LANES}",
+            f"%more{i} = icmp slt i64 %next{i}, {call.repeats * call.stride * LANES}",
+            f"br i1 %more{i}, label %loop{i}, label %after{i}",
+            f"after{i}:",
+        ]
+    return lines
+
+
+def _define(name: str, pointers: Sequence[str], lines: list[str], linkage: str = "") -> str:
+    parameters = ", ".join(f"double* %{pointer}" for pointer in pointers)
+    return "\n".join(
+        [f"define {linkage} void @{name}({parameters}) #0 {{", *lines, "ret void", "}"]
+    )
 
 
 def _module(programs: Mapping[str, Program]) -> str:
-    blocks = dict.fromkeys(call.block for program in programs.values() for call in program)
-    numbers = {block: number for number, block in enumerate(blocks)}
-    parts = [_block_function(number, block) for block, number in numbers.items()]
-    for name, program in programs.items():
-        parts += [f"define void @{name}(double* %work, double* %shared) #0 {{", "after0:"]
-        for i, call in enumerate((call for call in program if call.repeats), 1):
-            parts += _loop(i, call, numbers[call.block])
-        parts += ["ret void", "}"]
-    used = {node.op for block in blocks for node in in_order(block.stores.values())}
+    calls = {name: [c for c in program if c.repeats] for name, program in programs.items()}
+    blocks = Counter(call.block for program in calls.values() for call in program)
+    nodes = {block: in_order(block.stores.values()) for block in blocks}
+    # Two inlined copies could round differently, and a subject would then feel its neighbours.
+    separate = {b: f"block{i}" for i, b in enumerate(blocks) if blocks[b] > 1 or len(nodes[b]) > 80}
+    parts = [
+        _define(name, ("work", "shared", "a", "b"), _body(block, ""), "internal")
+        for block, name in separate.items()
+    ]
+    for name, program in calls.items():
+        lines = []
+        for i, call in enumerate(program):
+            pointers = f"double* %work, double* %shared, double* %a{i}, double* %b{i}"
+            if call.block in separate:
+                lines += _call(i, call, [f"call void @{separate[call.block]}({pointers})"])
+            else:
+                lines += _call(i, call, _body(call.block, str(i)))
+        parts.append(_define(name, ("work", "shared"), lines))
+    used = {node.op for block in blocks for node in nodes[block]}
     parts += [_library_function(op) for op in LIBRARY if op in used]
     parts += [f"declare {_VECTOR} @llvm.{f}.v{LANES}f64({_VECTOR})" for f in _INTRINSICS.values()]
     return "\n".join([*parts, _ATTRIBUTES])

@@ -35,7 +35,7 @@ def solve_ode(
     bioavailability: ByCompartment = None,
     onset: Tensor | float | None = None,
     stop: Function | None = None,
-    rtol: float = 1e-6,
+    rtol: float = 2e-6,
     atol: float = 0.0,
     max_step: float = math.inf,
     max_steps: int = 50_000,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from .._devices import common_device
 from ..data import Doses, Stepwise
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -118,12 +121,17 @@ def _check_times(times: Tensor) -> None:
         )
 
 
+@cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 def _float_like(tensors: Sequence[Any], everything: Sequence[Any]) -> Tensor:
     """An empty tensor with the dtype of the result, on the device of the inputs."""
     dtypes = {x.dtype for x in tensors if isinstance(x, Tensor) and x.is_floating_point()}
     dtype = max(dtypes, key=lambda d: d.itemsize) if dtypes else torch.get_default_dtype()
-    device = next((x.device for x in everything if isinstance(x, Tensor)), None)
-    return torch.empty(0, dtype=dtype, device=device)
+    elsewhere = (x.device for x in everything if isinstance(x, Tensor) and not x.is_cpu)
+    return _empty(dtype, next(elsewhere, _CPU))
 
 
 def pose(
@@ -152,8 +160,9 @@ def pose(
             tensors[name], shapes[name] = x, x.shape
         elif isinstance(x, Doses | Stepwise):
             shapes[name] = x.times.shape[:-1]
-    # As in torch itself, a scalar on the CPU goes with any device.
-    device = common_device(**{k: x for k, x in tensors.items() if x.dim() or not x.is_cpu})
+    device = _CPU
+    if not all(x.is_cpu for x in tensors.values()):  # as in torch, a CPU scalar goes with anything
+        device = common_device(**{k: x for k, x in tensors.items() if x.dim() or not x.is_cpu})
     return Problem(initial, times, args, _batch_shape(shapes), like.dtype, device)  # type: ignore[arg-type]
 
 
@@ -161,7 +170,7 @@ def time_like(value: Any, name: str) -> Tensor | None:
     """A time or delay, in float64 if it was given as plain numbers."""
     if value is None or isinstance(value, Tensor):
         return value
-    return as_tensor(value, name, torch.empty(0, dtype=torch.float64))
+    return as_tensor(value, name, _empty(torch.float64, _CPU))
 
 
 def round_like(times: np.ndarray, like: Tensor) -> np.ndarray:

@@ -77,6 +77,12 @@ def depends_on_time(rates: Sequence[Expr]) -> bool:
     return _CLOCK in in_order(rates)
 
 
+def may_pulse(rates: Sequence[Expr]) -> bool:
+    """Could a forcing be flat but for a moment? One that is rational in time could not."""
+    rational = ("add", "sub", "mul", "div", "neg", "load", "constant")
+    return depends_on_time([node for node in in_order(rates) if node.op not in rational])
+
+
 def switch_times(rates: Sequence[Expr]) -> list[Expr]:
     """The times at which comparisons such as ``t > lag`` flip, so that no step jumps a pulse."""
     found = []

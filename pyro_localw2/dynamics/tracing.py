@@ -20,6 +20,8 @@ from .operations import ELEMENTWISE, REARRANGING, SYNONYMS, Untraceable, as_arra
 
 BUILDERS = (torch.tensor, torch.as_tensor, torch.asarray)
 RANDOM = ("rand", "normal", "bernoulli", "poisson", "uniform", "multinomial")
+_LEAKS = ("__float__", "item", "tolist", "numpy", "__array__")
+_VIEWS = ("T", "mT", "data", "real")
 _MOST_CAPTURED = 100_000
 
 
@@ -140,7 +142,7 @@ class Tracer(TorchFunctionMode):
             return _leaf("shared", self.trainable[id(tensor)][1], shape)
         if tensor.is_complex() or tensor.numel() > _MOST_CAPTURED:
             raise Untraceable(f"it captures a {tensor.dtype} tensor of shape {shape}")
-        values = tensor.reshape(-1).tolist() if shape else [tensor.item()]
+        values = tensor.detach().reshape(-1).tolist()
         self.shared += values
         if tensor.requires_grad and torch.is_grad_enabled():
             self.trainable[id(tensor)] = (tensor, first)
@@ -207,16 +209,15 @@ class Tracer(TorchFunctionMode):
             return self.method(name, args, kwargs)
         if name.startswith(RANDOM):
             raise RandomFunction(name)
-        if name in ("__float__", "__get__") and args:
-            self._refuse_leak(func, args[0])
+        if drops_gradient(name, args):
+            raise Untraceable("it turns a captured tensor into a plain number")
+        if name == "__get__" and id(args[0]) in self.written and func.__self__.__name__ in _VIEWS:
+            raise Untraceable("it takes a view of a tensor that it wrote into")
         return func(*args, **kwargs)
 
-    def _refuse_leak(self, func: Any, tensor: Tensor) -> None:
-        if func.__name__ == "__float__":
-            if tensor.requires_grad and torch.is_grad_enabled():
-                raise Untraceable("it turns a captured tensor into a Python number")
-        elif id(tensor) in self.written and func.__self__.__name__ in ("T", "mT", "data", "real"):
-            raise Untraceable("it takes a view of a tensor that it wrote into")
+
+def drops_gradient(name: str, args: Sequence[Any]) -> bool:
+    return name in _LEAKS and args[0].requires_grad and torch.is_grad_enabled()
 
 
 class RandomFunction(ValueError):

@@ -41,41 +41,46 @@ def _interpret(outputs: Sequence[Expr], memory: dict[str, Any]) -> np.ndarray:
     return np.array([values[output] for output in outputs])
 
 
-def _sample_point(problem: Problem) -> tuple[Tensor, Tensor, list[Any]]:
-    """Near the first subject's start, but with no state at 0, where most terms would vanish."""
+def _sample_point(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[Any]]:
+    """Near the first subject's start, but off zeros and round times, where terms vanish or flip."""
     start = np.nan_to_num(to_numpy(problem.initial).reshape(-1, problem.size)[0].astype(float))
     ramp = 1 + np.sqrt(np.arange(2, problem.size + 2)) % 1 / 8
     state = np.where(start == 0, 0.3 * (np.abs(start).max() or 1), start) * ramp
-    like = torch.empty(0, dtype=problem.dtype, device=problem.device)
-    time = to_numpy(problem.times).reshape(-1, problem.times.shape[-1])[0].mean()
-    args = [x.reshape(-1)[0].detach() if isinstance(x, Tensor) else x for x in problem.args]
-    return like.new_tensor(float(time)), like.new_tensor(state), args
+    first, last = to_numpy(problem.times).reshape(-1, problem.times.shape[-1])[0, [0, -1]].tolist()
+    like = torch.empty(0, dtype=dtype, device=problem.device)
+
+    def one(arg: Tensor) -> Tensor:
+        value = arg.detach().reshape(-1)[0]
+        return value.to(like) if value.is_floating_point() else value
+
+    args = [one(arg) if isinstance(arg, Tensor) else arg for arg in problem.args]
+    return like.new_tensor(first + 0.618034 * (last - first)), like.new_tensor(state), args
 
 
-def _verify(function: Function, node: Node, tracer: Tracer, problem: Problem) -> None:
-    outputs = node.elements
-    if len(in_order(outputs)) > _MOST_OPERATIONS:
-        raise Untraceable(f"it takes more than {_MOST_OPERATIONS:,} scalar operations")
-    time, state, args = _sample_point(problem)
+@torch.no_grad()
+def _agrees(
+    function: Function, outputs: list[Expr], tracer: Tracer, problem: Problem, dtype: torch.dtype
+) -> bool:
+    time, state, args = _sample_point(problem, dtype)
+    expected = to_numpy(call_one(function, time, state.clone(), args)).reshape(-1)
     inputs = dict(enumerate((x.item() for x in args if isinstance(x, Tensor)), INPUTS))
     memory = {"work": inputs | {CLOCK: time.item()}, "a": state.tolist(), "shared": tracer.shared}
     traced, scale = np.split(_interpret([*outputs, *magnitudes(outputs)], memory), 2)
-    with torch.no_grad():
-        try:
-            eager = call_one(function, time, state.clone(), args)
-        except RuntimeError:  # its matrices may be in the other dtype, which compiled code accepts
-            other = torch.float32 if state.dtype == torch.float64 else torch.float64
-            args = [
-                x.to(other) if torch.is_tensor(x) and x.is_floating_point() else x for x in args
-            ]
-            eager = call_one(function, time.to(other), state.to(other), args)
-    expected = to_numpy(eager).reshape(-1)
+    if len(expected) != len(traced):
+        return False
     with np.errstate(invalid="ignore"):  # float32 can overflow where the trace does not
-        if (
-            len(expected) != len(traced)
-            or (abs(traced - expected) > 1e-3 * scale + 1e-30)[np.isfinite(expected)].any()
-        ):
-            raise Untraceable("its trace gives other values than the function itself")
+        return not (abs(traced - expected) > 1e-4 * scale + 1e-30)[np.isfinite(expected)].any()
+
+
+def _verify(function: Function, node: Node, tracer: Tracer, problem: Problem) -> None:
+    if len(in_order(node.elements)) > _MOST_OPERATIONS:
+        raise Untraceable(f"it takes more than {_MOST_OPERATIONS:,} scalar operations")
+    try:
+        same = _agrees(function, node.elements, tracer, problem, torch.float64)
+    except RuntimeError:  # torch will not mix dtypes in a matrix product
+        same = _agrees(function, node.elements, tracer, problem, torch.float32)
+    if not same:
+        raise Untraceable("its trace gives other values than the function itself")
 
 
 def trace_checked(tracer: Tracer, function: Function, problem: Problem) -> Node:
