@@ -1,6 +1,6 @@
 """The default distance: debiased transport between residuals, summed over views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -110,10 +110,7 @@ class Comparison:
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers that let a fit resume exactly."""
         names = ("steps", "due", "history", "suspects", "spike", "data", "reach")
-        views = [
-            {k: v for k, v in getattr(x, "__dict__", {}).items() if isinstance(v, Tensor)}
-            for x in self.views
-        ]
+        views = [getattr(*place) for view in self.views for place in _tensors_of(view)]
         return {name: getattr(self, name) for name in names} | {
             "residuals": vars(self.residuals),
             "views": views,
@@ -121,9 +118,9 @@ class Comparison:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self.residuals).update(state.pop("residuals"))
-        for view, tensors in zip(self.views, state.pop("views"), strict=True):
-            for name, tensor in tensors.items():
-                setattr(view, name, tensor)
+        places = [place for view in self.views for place in _tensors_of(view)]
+        for place, tensor in zip(places, state.pop("views"), strict=True):
+            setattr(*place, tensor)
         vars(self).update(state)
 
     def _blocks(self, size: int, random: np.random.Generator) -> list[np.ndarray]:
@@ -202,6 +199,15 @@ class Comparison:
                 most=1,
             )
         return torch.where(wild, usual, residual)
+
+
+def _tensors_of(view: View) -> Iterator[tuple[View, str]]:
+    """Where a view, and the views inside it, keep what they have learned."""
+    for name, value in getattr(view, "__dict__", {}).items():
+        if isinstance(value, Tensor):
+            yield view, name
+        elif hasattr(value, "update") and callable(value):
+            yield from _tensors_of(value)
 
 
 def _without_failures(values: Tensor, failed: Tensor) -> Tensor:

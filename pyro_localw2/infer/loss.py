@@ -94,10 +94,11 @@ class LocalW2Loss(SimulationLoss):
         return self._comparison.distance(simulation)
 
     def _default_views(self, simulation: Simulation) -> list[View]:
-        views: list[View] = [TimeSlices(), Paths(), Projections()]
-        if simulation.stochastic:
-            views += [SortedIncrements(), Projections(SortedIncrements())]
-        return views
+        if not simulation.stochastic:
+            return [TimeSlices(), Paths(), Projections()]
+        # A noise-driven path is mostly chance, and its increments say more of the parameters.
+        increments: list[View] = [SortedIncrements(), Projections(SortedIncrements())]
+        return [TimeSlices(weight=0.25), Projections(weight=0.25), *increments]
 
     def _forget(self) -> None:
         super()._forget()

@@ -16,17 +16,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 Chart = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a generator's output to the parameters, ``(count, P)``, and the map's log Jacobian."""
-import os
-
-K = lambda n, d: float(os.environ.get(n, d))
 
 
 class Generator(nn.Module):
     """Maps ``(count, inputs)`` to ``(count, width)`` random parameters and their log weights."""
-
-    def penalty(self, subjects: int) -> Tensor | float:
-        """What the generator adds to a loss on so many subjects."""
-        return 0.0
 
     def advance(self, chart: "Chart", rate: float) -> None:
         """Called before each training step, with the share of the full learning rate in force."""
@@ -60,7 +53,7 @@ class Network(_Packed):
     The first layer has standard Normal weights on the input 1, which gives ``z``. It reaches the
     output directly, so the network starts at the prior and has Gaussian tails, and through the
     hidden layers. Scales are learned as logarithms, so that a population far narrower than its
-    prior is as easy to reach as any other.
+    prior is as easy to reach as any other, and so is the sharp step between two modes.
     """
 
     def __init__(
@@ -82,9 +75,10 @@ class Network(_Packed):
         for layer, (fan_in, fan_out) in enumerate(pairwise([width + inputs, *hidden])):
             initial[f"mean{layer}"] = nn.functional.normalize(torch.randn(fan_in, fan_out), dim=0)
             initial[f"sd{layer}"] = torch.full((fan_in, fan_out), 0.02 / math.sqrt(fan_in))
-            initial[f"bias{layer}"] = torch.linspace(-K("BR", 1.6), K("BR", 1.6), fan_out)
+            initial[f"bias{layer}"] = torch.linspace(-1.6, 1.6, fan_out)
             initial[f"gain{layer}"] = torch.zeros(fan_out)
         if hidden:
+            initial |= {"skew": torch.zeros(width), "tails": torch.zeros(width)}
             initial["mean"] = torch.zeros(hidden[-1], width)
             initial["sd"] = torch.full((hidden[-1], width), 0.02)
         self.pack(**initial)
@@ -94,6 +88,9 @@ class Network(_Packed):
         z = torch.randn(len(inputs), self.width, dtype=inputs.dtype, device=inputs.device)
         core = torch.addcmul(w["bias"], z, w["direct"].exp())
         if self.depth:
+            # Bounded units cannot reach the tails, so each tail has a slope of its own.
+            slopes = torch.addcmul(w["skew"], w["tails"], z.sign())
+            core = torch.addcmul(core, (z.abs() - 1).relu(), slopes)
             core = core + self._bend(torch.cat([z, inputs], 1) if inputs.shape[1] else z, w)
         shift = w["shift"]
         if inputs.shape[1]:
@@ -106,22 +103,14 @@ class Network(_Packed):
     def _bend(self, units: Tensor, w: dict[str, Tensor]) -> Tensor:
         for layer in range(self.depth):
             mean, sd, bias = (w[f"{part}{layer}"] for part in ("mean", "sd", "bias"))
-            sharpness = (K("GR", 2) * w[f"gain{layer}"] + math.log(K("G0", 3))).exp()
+            sharpness = 3 * (2 * w[f"gain{layer}"]).exp()
             output = ACTIVATIONS[self.activation](
                 uncertain_linear(units, mean, sd, bias) * sharpness
             )
             output = output if self.activation == "tanh" else output / sharpness
             units = units + output if self.residual and output.shape == units.shape else output
         zero = torch.zeros_like(w["bias"])
-        return uncertain_linear(units, w["mean"], w["sd"], zero) * (
-            K("OS", 1) / math.sqrt(units.shape[1])
-        )
-
-    def penalty(self, subjects):
-        if not self.depth or not K("PEN", 0):
-            return 0.0
-        w = self.unpack()
-        return K("PEN", 0) / subjects * (w["mean"].square().mean(0) + 1e-4).pow(K("PP", 0.5)).sum()
+        return uncertain_linear(units, w["mean"], w["sd"], zero) / math.sqrt(units.shape[1])
 
 
 class PublishedNetwork(_Packed):

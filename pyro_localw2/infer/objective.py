@@ -168,7 +168,6 @@ class SimulationLoss(ELBO):
     def _other_terms(
         self, study: Study, simulation: Simulation, distance: Distance
     ) -> Tensor | float:
-        assert self._simulator is not None
         runs, total = simulation.runs, torch.zeros(())
         for run, failed in zip(runs, simulation.failed.chunk(len(runs)), strict=True):
             if self._hierarchical:
@@ -187,10 +186,6 @@ class SimulationLoss(ELBO):
                     "weights. Use the default LocalW2Loss(), or name the sites in keep_prior."
                 )
             total = total + gradient_only((distance.potential * torch.cat(weights)).sum())
-        for part in self._simulator.parts:
-            if part.population.generator is not None and self.simulations > 1:
-                penalty = part.population.generator.penalty(study.total)
-                total = total + (gradient_only(penalty) if isinstance(penalty, Tensor) else 0.0)
         return total
 
     def _guard(self, runs: list[Run], weights: list[Tensor]) -> None:

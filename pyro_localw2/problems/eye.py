@@ -37,7 +37,7 @@ def _model(data: Trajectories) -> Tensor:
         priors = zip(_NAMES, np.log(_PRIOR_MEDIANS).tolist(), strict=True)
         rates = [pyro.sample(name, dist.LogNormal(loc, 0.5)) for name, loc in priors]
         assert data.initial is not None
-        states = solve_ode(_rates, data.initial, data.times, args=rates)
+        states = solve_ode(_rates, data.initial, data.times, args=rates, atol=1e-8)
         return observe("concentrations", dist.Delta(states), data)
 
 

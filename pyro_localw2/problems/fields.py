@@ -36,7 +36,7 @@ def parabolic_pde(
             c1 = pyro.sample("c1", dist.LogNormal(math.log(0.7), 0.5))
             c2 = pyro.sample("c2", dist.LogNormal(math.log(1.2), 0.4))
             assert data.initial is not None
-            u = solve_ode(rates, data.initial, data.times, args=(c1, c2))
+            u = solve_ode(rates, data.initial, data.times, args=(c1, c2), atol=1e-8)
             return observe("u", dist.Delta(u), data)
 
     def population(n: int) -> Parameters:

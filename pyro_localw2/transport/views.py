@@ -95,20 +95,47 @@ class Projections:
 class SortedIncrements:
     """One cloud of each subject's increments in order of size, which forgets when they came.
 
-    A subject's volatility sets the middle of that list and its jumps set the ends.
+    A subject's volatility sets the middle of that list and its jumps set the ends. Each increment
+    is first standardised, given its time and the state that it starts from.
     """
 
     neighbours: int = 128
     weight: float = 1.0
-    paths: Paths = field(default_factory=Paths, init=False, repr=False, compare=False)
+    paths: Paths = field(default_factory=lambda: Paths(axes=8), init=False, repr=False)
+    law: Tensor | None = field(default=None, init=False, repr=False, compare=False)
+    """The intercept and slope, in the state, of an increment's centre and of its log size."""
 
     def update(self, residuals: Tensor) -> None:
+        if residuals.shape[-2] > 1:
+            self.law = _law_of_increments(residuals.flatten(0, 1)[-2048:])
         ordered = self._ordered(residuals)
         self.paths.update(ordered - ordered.mean((0, 1)))
 
     def __call__(self, residuals: Tensor) -> Tensor:
         return self.paths(self._ordered(residuals))
 
-    @staticmethod
-    def _ordered(residuals: Tensor) -> Tensor:
-        return residuals.diff(dim=-2).sort(-2).values if residuals.shape[-2] > 1 else residuals
+    def _ordered(self, residuals: Tensor) -> Tensor:
+        if self.law is None:
+            return residuals
+        centre, pull, size, growth = self.law
+        state = residuals[..., :-1, :]
+        surprise = residuals.diff(dim=-2) - centre - pull * state
+        ordered = (surprise * (-size - growth * state.clamp(-3, 3)).exp()).sort(-2).values
+        middle = ordered.narrow(-2, ordered.shape[-2] // 2, 1)
+        # On the log scale, a quiet subject's volatility counts for as much as a wild one's.
+        sizes = ((ordered - middle).abs().sort(-2).values + 0.2).log()
+        return torch.cat([ordered.clamp(-60, 60) / 3, sizes], -2)
+
+
+def _law_of_increments(paths: Tensor) -> Tensor:
+    def slope(x: Tensor, y: Tensor, over: tuple[int, ...]) -> Tensor:
+        x = x - x.mean(0)
+        return (x * y).mean(over) / (x.square().mean(over) + 1e-3)
+
+    state, change = paths[:, :-1], paths.diff(dim=1)
+    pull = slope(state, change, (0,))
+    centre = (change - pull * state).median(0).values
+    surprise = (change - centre - pull * state).abs()
+    size = (surprise + 0.05 * surprise.mean(0) + 1e-4).log()
+    growth = slope(state.clamp(-3, 3), size, (0, 1)).expand_as(pull)
+    return torch.stack([centre, pull, (size - growth * state.clamp(-3, 3)).mean(0), growth])
