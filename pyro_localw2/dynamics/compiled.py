@@ -15,8 +15,8 @@ from .problem import Problem, to_numpy
 from .settings import Settings
 from .tracing import Node
 
-# An adjoint costs about as much as this many tangents.
-_MOST_TANGENTS = 12
+# An adjoint costs about as much as this many tangents; from a GPU, it also costs the copying.
+_MOST_TANGENTS, _MOST_TANGENTS_ON_DEVICE = 6, 32
 _NO_TAPE = np.empty((0, 0, 0))
 
 
@@ -116,16 +116,16 @@ def _pull_back(model: Model, job: lanes.Job, settings: Settings, gradient: Tenso
         memory, unwound = L.aligned_workspace(code.height), np.zeros(L.LANES, np.int64)
         for block in range(first, stop):
             subjects = solved[block * L.LANES : (block + 1) * L.LANES]
-            tape = np.empty((len(subjects), job.steps[subjects].max() + 1, at.state + at.size + 1))
+            tape = np.empty((len(subjects), job.steps[subjects[-1]] + 1, at.state + at.size + 1))
             again = _bind(job, model.explicit, tape=tape, out=job.out[:0])
             _integrate(again, model.explicit, settings, subjects, 0, len(subjects))
             adjoint.pull_back(
-                at, code.library.addresses[0], memory, job.shared, tape, subjects, job.steps,
-                job.times, weights, columns, unwound,
+                at, code.library.addresses[0], memory, job.shared, tape, subjects,
+                job.steps, job.times, weights, columns, unwound,
             )  # fmt: skip
 
     run_in_chunks(work, -(-len(solved) // L.LANES), grain=4)
-    columns[:, ~np.isfinite(columns).all(0)] = 0
+    columns[:, ~(abs(columns) <= job.largest).all(0)] = 0
     return torch.from_numpy(columns[0 if model.wanted.initial else at.size :])
 
 
@@ -139,7 +139,8 @@ def _use_adjoint(
             "adjoint=True does not cover stiff=True, stop, resets, steady states, or a gradient "
             "for lag, bioavailability, onset or t0. Leave adjoint out to have it chosen."
         )
-    least = _MOST_TANGENTS if settings.adjoint is None else 0
+    least = _MOST_TANGENTS if problem.is_cpu else _MOST_TANGENTS_ON_DEVICE
+    least = 0 if settings.adjoint else least
     return possible and settings.adjoint is not False and wanted.columns(problem.size) > least
 
 

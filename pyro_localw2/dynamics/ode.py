@@ -63,7 +63,7 @@ def solve_ode(
         max_step: The longest step, for a forcing too brief for error control to notice.
         max_steps: A subject that needs more steps fails.
         stiff: Force or forbid the stiff method. By default each subject switches by itself.
-        adjoint: Force or forbid the adjoint gradient, by default used above 12 parameters.
+        adjoint: Force or forbid the adjoint gradient, by default used above 6 parameters.
         compiled: True makes an untraceable ``rhs`` an error; False goes straight to torchdiffeq.
 
     Returns:
