@@ -19,7 +19,15 @@ from ..infer.sites import Site
 from ..infer.study import Study
 from ..infer.supports import describe_support
 from ._columns import labels
-from ._reading import failures, is_positive, measured_mask, moment, observations, subject_first
+from ._reading import (
+    failures,
+    is_positive,
+    measured_mask,
+    moment,
+    nodes,
+    observations,
+    subject_first,
+)
 from ._running import Runner, Values, kept_sites
 
 _MOST_SUBJECTS = 128
@@ -63,8 +71,8 @@ def information(runner: Runner) -> Information:
     scores = [model.score(leaves) for _ in range(probes)]
     centres, common, spreads = (torch.stack(part) for part in zip(*scores, strict=True))
     # A hyperparameter is fitted to the learned population, and the data never see it.
-    nodes = [trace.nodes[site.name] for site in sites]
-    priors = [node["fn"].log_prob(node["value"].detach()) for node in nodes]
+    learned = [nodes(trace)[site.name] for site in sites]
+    priors = [node["fn"].log_prob(node["value"].detach()) for node in learned]
     in_prior = _flat(_gradients(priors, [torch.randn_like(x) for x in priors], leaves)) != 0
     seen = ~in_prior.cpu() | common.any(0)
     shared = [unknown for unknown, keep in zip(shared, seen, strict=True) if keep]

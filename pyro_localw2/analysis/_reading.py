@@ -31,6 +31,10 @@ def is_positive(support: Support | None) -> bool:
     return not torch.as_tensor(support["bounds"][0]).any()
 
 
+def nodes(trace: Trace) -> dict[str, Message]:
+    return trace.nodes
+
+
 def measured_sites(trace: Trace) -> list[Message]:
     return [
         site
@@ -79,7 +83,7 @@ def _moment_of(base: Distribution, name: str) -> Tensor:
 
 def failures(trace: Trace, plate: str) -> Tensor:
     """``(N,)``: the subjects for which a solver gave up."""
-    size = trace.nodes[plate]["fn"].size
+    size = nodes(trace)[plate]["fn"].size
     failed = torch.zeros(size, dtype=torch.bool, device=measured_sites(trace)[0]["value"].device)
     for report in reports(trace):
         aligned = report.failed.shape[-1:] == (size,) or report.failed.numel() == size

@@ -19,7 +19,7 @@ from ..infer.population import Draw
 from ..infer.result import Fit, seeded
 from ..infer.supports import describe_support
 from ._checks import check_fit
-from ._reading import is_parameter, measured_sites, subject_first
+from ._reading import is_parameter, measured_sites, nodes, subject_first
 from ._subjects import Data, Subjects
 
 Values = dict[str, Tensor]
@@ -52,7 +52,8 @@ class Runner:
 
     def constrain(self, standard: Tensor) -> Values:
         """The continuous learned sites, from all generators' ``(rows, width)`` output."""
-        populations, values = self.fit._populations, {}
+        populations = self.fit._populations
+        values: Values = {}
         parts = standard.split([each.width for each in populations], -1)
         for population, part in zip(populations, parts, strict=True):
             values |= population.constrain(part.to(population.loc)) if population.width else {}
@@ -163,10 +164,10 @@ class _Given(Messenger):
 
 
 def _check_model(fit: Fit, trace: Trace) -> None:
-    latent = {name: site for name, site in trace.nodes.items() if is_parameter(site)}
+    latent = {name: site for name, site in nodes(trace).items() if is_parameter(site)}
     fitted = {name: site for each in fit._populations for name, site in each.sites.items()}
     store = pyro.get_param_store()
-    params = [name for name, site in trace.nodes.items() if site["type"] == "param"]
+    params = [name for name, site in nodes(trace).items() if site["type"] == "param"]
     expected = [name for name, role in fit._roles.items() if role != "derived"]
     if missing := [name for name in {*expected, *fit.params} if name not in [*latent, *params]]:
         raise ValueError(_ANOTHER.format(f"this one has no site {sorted(missing)}"))
@@ -190,19 +191,19 @@ def kept_sites(runner: Runner, trace: Trace) -> dict[str, Message]:
     owned = {name for each in runner.fit._populations for name in each.sites}
     return {
         name: site
-        for name, site in trace.nodes.items()
+        for name, site in nodes(trace).items()
         if is_parameter(site) and frame_of(site, runner.plate) and name not in owned
     }
 
 
 def own_values(trace: Trace, plate: str) -> Values:
     """Each latent or deterministic site that has a value per subject, subjects first."""
-    values = {}
-    for name, site in trace.nodes.items():
+    values: Values = {}
+    for name, site in nodes(trace).items():
         frame = frame_of(site, plate) if site["type"] == "sample" else None
         if frame is not None and is_parameter(site):
             values[name] = subject_first(site, plate, site["value"])
         elif site.get("infer", {}).get("_deterministic"):
-            size = trace.nodes[plate]["fn"].size
+            size = nodes(trace)[plate]["fn"].size
             values |= {name: site["value"]} if site["value"].shape[:1] == (size,) else {}
     return values

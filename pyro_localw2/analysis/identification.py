@@ -103,8 +103,8 @@ def _words(members: list[Unknown], direction: Tensor) -> str:
             "known value, or measure where it matters."
         )
     steps = direction * torch.tensor([member.unit for member in members])
-    steps = (steps / steps[0]).tolist()
-    moves = [f"{'log ' * x.log}{x.label} by {s:+.2g}" for x, s in zip(members, steps, strict=True)]
+    ratios = (steps / steps[0]).tolist()
+    moves = [f"{'log ' * x.log}{x.label} by {s:+.2g}" for x, s in zip(members, ratios, strict=True)]
     return (
         f"The data do not pin down {names} separately: moving {_joined(moves)} hardly changes the "
         "predictions. Fix one of them, or sample the combination that the model uses."

@@ -179,7 +179,7 @@ def _histogram(ax: "Axes", values: np.ndarray) -> None:
         ax.bar(classes, [np.mean(values == each) for each in classes], alpha=0.7)
         ax.set_xticks(classes)
     else:
-        ax.hist(values, 50, limits, density=True, histtype="stepfilled", alpha=0.7)
+        ax.hist(values, 50, range=limits, density=True, histtype="stepfilled", alpha=0.7)
         ax.axvline(np.median(values), color="black", linewidth=0.8)
         ax.set_yticks([])
     ax.set_xlim(limits)

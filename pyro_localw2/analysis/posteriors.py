@@ -57,7 +57,7 @@ class Individuals:
         """One row for each subject: each site's median, 5% and 95%, and the log-likelihood."""
         import pandas as pd
 
-        table = {}
+        table: dict[str, np.ndarray] = {}
         shown = {name: x for name, x in self.draws.items() if name in self._fit._roles}
         for label, draws in columns(shown, 2).items():
             names = label, f"{label} 5%", f"{label} 95%"
