@@ -1,0 +1,78 @@
+# Fit one study with nlmixr2, on one thread, and write its estimates and timings.
+# Usage: Rscript nlmixr2.R STUDY METHOD DATA_FOLDER FITS OUTPUT_CSV
+# The models and starting values are those of study_models.py.
+
+arguments <- commandArgs(trailingOnly = TRUE)
+suppressPackageStartupMessages(library(nlmixr2est))
+rxode2::setRxThreads(1)
+data.table::setDTthreads(1)
+
+oral <- function() {
+  ini({
+    log_ka <- log(1.5); log_cl <- log(3); log_v <- log(100)
+    eta_ka ~ 0.49; eta_cl ~ 0.49; eta_v ~ 0.49
+    noise <- 0.1
+  })
+  model({
+    ka <- exp(log_ka + eta_ka); cl <- exp(log_cl + eta_cl); v <- exp(log_v + eta_v)
+    d/dt(depot) <- -ka * depot
+    d/dt(central) <- ka * depot - cl / v * central
+    level <- central / v
+    level ~ prop(noise)
+  })
+}
+
+warfarin <- function() {
+  ini({
+    log_ka <- log(2); log_lag <- log(0.5); log_cl <- log(0.2); log_v <- log(5)
+    log_ic50 <- log(2); log_kout <- log(0.1); log_baseline <- log(80)
+    eta_ka ~ 0.49; eta_lag ~ 0.49; eta_cl ~ 0.49; eta_v ~ 0.49
+    eta_ic50 ~ 0.49; eta_kout ~ 0.49; eta_baseline ~ 0.09
+    additive <- 0.5; proportional <- 0.2; effect_noise <- 2
+  })
+  model({
+    ka <- exp(log_ka + eta_ka); delay <- exp(log_lag + eta_lag)
+    cl <- exp(log_cl + eta_cl); v <- exp(log_v + eta_v)
+    ic50 <- exp(log_ic50 + eta_ic50); kout <- exp(log_kout + eta_kout)
+    baseline <- exp(log_baseline + eta_baseline)
+    clearance <- cl * (wt / 70)^0.75; volume <- v * wt / 70
+    activity(0) <- baseline
+    d/dt(depot) <- -ka * depot
+    alag(depot) <- delay
+    d/dt(central) <- ka * depot - clearance / volume * central
+    d/dt(activity) <- kout * (baseline * (1 - central / (central + ic50 * volume)) - activity)
+    cp <- central / volume
+    pca <- activity
+    cp ~ add(additive) + prop(proportional) + combined2()
+    pca ~ add(effect_noise)
+  })
+}
+
+if (arguments[1] == "oral") {
+  table <- read.csv(file.path(arguments[3], "oral_1cpt.csv"))
+  table <- table[table$SD == 1, c("ID", "TIME", "DV", "MDV", "AMT", "EVID", "CMT")]
+} else {
+  table <- read.csv(file.path(arguments[3], "warfarin.csv"), stringsAsFactors = TRUE)
+}
+
+# No standard errors and no residual tables, since a fit of ours computes neither.
+control <- switch(arguments[2],
+  focei = foceiControl(print = 0, covMethod = "", calcTables = FALSE),
+  saem = saemControl(print = 0, covMethod = 0L, calcTables = FALSE)
+)
+seconds <- c()
+for (run in seq_len(as.integer(arguments[4]))) {
+  start <- proc.time()[["elapsed"]]
+  fit <- suppressMessages(nlmixr2(get(arguments[1]), table, arguments[2], control))
+  seconds <- c(seconds, proc.time()[["elapsed"]] - start)
+}
+
+theta <- fit$theta
+logged <- startsWith(names(theta), "log_")
+theta[logged] <- exp(theta[logged])
+spread <- sqrt(diag(fit$omega))
+write.csv(row.names = FALSE, file = arguments[5], x = data.frame(
+  name = c(sub("^log_", "", names(theta)), sub("^eta_", "sd_log ", names(spread)),
+           rep("seconds", length(seconds)), "version"),
+  value = c(theta, spread, seconds, as.character(packageVersion("nlmixr2est")))
+))
