@@ -11,6 +11,7 @@ from ..transport.neighbourhoods import check_radius
 from ..transport.published import local_w2
 from ..transport.views import Paths, Projections, SortedIncrements, TimeSlices, View
 from .comparison import Comparison
+from .notices import check_noise
 from .objective import Distance, SimulationLoss
 from .simulation import Simulation
 from .study import Study
@@ -84,6 +85,8 @@ class LocalW2Loss(SimulationLoss):
             check_radius(study.context, self.radius)
         affordable = max(4, _PILOT_VALUES // study.mask.numel())
         simulation = pilots(min(8 if continued else 16, affordable))
+        if not continued:
+            check_noise(study, simulation.runs)
         views = self._default_views(simulation) if self.views is None else self.views
         self._comparison = Comparison(
             study, simulation, views, self._divergence, self.radius, pooled, self._notices

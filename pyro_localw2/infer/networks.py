@@ -78,7 +78,7 @@ class Network(_Packed):
             initial[f"bias{layer}"] = torch.linspace(-1.6, 1.6, fan_out)
             initial[f"gain{layer}"] = torch.zeros(fan_out)
         if hidden:
-            initial |= {"skew": torch.zeros(width), "tails": torch.zeros(width)}
+            initial |= {"left": torch.zeros(width), "right": torch.zeros(width)}
             initial["mean"] = torch.zeros(hidden[-1], width)
             initial["sd"] = torch.full((hidden[-1], width), 0.02)
         self.pack(**initial)
@@ -86,11 +86,14 @@ class Network(_Packed):
     def forward(self, inputs: Tensor) -> tuple[Tensor, None]:
         w = self.unpack()
         z = torch.randn(len(inputs), self.width, dtype=inputs.dtype, device=inputs.device)
-        core = torch.addcmul(w["bias"], z, w["direct"].exp())
+        direct = z
         if self.depth:
-            # Bounded units cannot reach the tails, so each tail has a slope of its own.
-            slopes = torch.addcmul(w["skew"], w["tails"], z.sign())
-            core = torch.addcmul(core, (z.abs() - 1).relu(), slopes)
+            # Bounded units cannot shorten a tail, so each has a brake of its own. It cannot also
+            # lengthen one, or a subgroup would be fitted by a tail that runs on past it.
+            brake = torch.where(z < 0, w["left"], w["right"]).mul(4).sub(3).sigmoid()
+            direct = z - brake * nn.functional.softshrink(z, 1.0)
+        core = torch.addcmul(w["bias"], direct, w["direct"].exp())
+        if self.depth:
             core = core + self._bend(torch.cat([z, inputs], 1) if inputs.shape[1] else z, w)
         shift = w["shift"]
         if inputs.shape[1]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import LogNormal, Normal
+from torch.distributions import LogNormal
 
-from .observations import Observation
+from .observations import gaussian_moments
 from .simulation import Run, Simulation, Simulator
 from .study import Study, join
 
@@ -47,15 +47,6 @@ def noise_corrections(
     }
 
 
-def _gaussian(site: Observation) -> tuple[Tensor, Tensor] | None:
-    if (
-        not isinstance(site.base, Normal | LogNormal)
-        or site.base.loc.numel() != site.simulated.numel()
-    ):
-        return None
-    return site.tidy(site.base.loc), site.tidy(site.base.scale)
-
-
 def _noise_sites(run: Run) -> dict[str, tuple[int, float]]:
     """Positive shared sites that move a scale and no mean: which site's, and by what power."""
     shared = {
@@ -63,7 +54,7 @@ def _noise_sites(run: Run) -> dict[str, tuple[int, float]]:
         for site in run.latent(per_subject=False)
         if site["infer"].get("learned") and site["value"].numel() == 1 and site["value"] > 0
     }
-    moments = [_gaussian(site) for site in run.sites]
+    moments = [gaussian_moments(site) for site in run.sites]
     if not shared or None in moments:
         return {}
 
@@ -121,7 +112,7 @@ def _best_variances(
     at_once = min(draws, max(1, _SOLVES_PER_RUN // len(study)))
     for _ in range(draws // at_once):
         for each in simulator.runs(at_once, args, kwargs, run):
-            moments = [pair for site in each.sites if (pair := _gaussian(site))]
+            moments = [pair for site in each.sites if (pair := gaussian_moments(site))]
             loc, scale = (join(part, 1.0)[:, rows] for part in zip(*moments, strict=True))
             scale = scale.abs().clamp(min=1e-30)
             residual = ((targets[:, None] - loc) / scale).nan_to_num(_LARGEST_RESIDUAL).abs_()

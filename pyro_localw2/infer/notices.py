@@ -7,8 +7,9 @@ import torch
 
 from .dropout import informative_dropout
 from .hierarchy import inspect_gradients
+from .observations import gaussian_moments
 from .simulation import Run
-from .study import Study
+from .study import Study, join
 
 _MOST_OF_A_KIND = 3
 _NAME_SUBJECTS = ("unmeasured", "failed", "wild")
@@ -53,6 +54,23 @@ def check_study(study: Study, notices: Notices) -> None:
             "A subject's last value predicts that it stops being observed. The loss then compares "
             "survivors with everyone, which can bias the population. State the stopping rule, as "
             "in observe(..., until=lambda y: y > limit).",
+        )
+
+
+def check_noise(study: Study, runs: list[Run]) -> None:
+    """Refuse a measurement that the model says is exactly 0, with no noise, in every draw."""
+    silent = []
+    for index, site in enumerate(study.sites):
+        exact = site.mask
+        for run in runs:
+            moments = gaussian_moments(run.sites[index])
+            exact = exact & (((moments[0] == 0) & (moments[1] == 0)).all(0) if moments else False)
+        silent.append(exact)
+    if (found := join(silent, False)).any():
+        raise ValueError(
+            f"{study.locate(*found.nonzero()[0].tolist())} is predicted to be exactly 0 with an SD "
+            "of 0, as proportional noise gives before a dose takes effect. Add a noise floor, as "
+            "in Normal(mean, floor + noise * mean), or leave those values out."
         )
 
 

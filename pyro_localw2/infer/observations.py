@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution, Independent, LogNormal, Normal
 
 from ..data import Trajectories
 from ..transport.residuals import hold_after
@@ -89,6 +89,14 @@ def read_observation(site: Message, plate: str, outer: tuple[int, ...]) -> Obser
         mask = mask & extra.to(mask.device)
     draw = tidy(_draw(name, fn))
     return Observation(name, tidy(value)[0], tidy(mask)[0], draw, fn, tidy)
+
+
+def gaussian_moments(site: Observation) -> tuple[Tensor, Tensor] | None:
+    """The ``(K, N, T, D)`` location and scale of a Normal or LogNormal site."""
+    base = site.base
+    if not isinstance(base, Normal | LogNormal) or base.loc.numel() != site.simulated.numel():
+        return None
+    return site.tidy(base.loc), site.tidy(base.scale)
 
 
 def _with_event_axes(mask: Tensor | bool, fn: Distribution) -> Tensor:

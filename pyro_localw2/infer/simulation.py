@@ -11,6 +11,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuideList
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -180,7 +181,7 @@ class Simulator:
             recorder = stack.enter_context(poutine.trace())
             stack.enter_context(_Batch(outer, before))
             if guided is not None:
-                stack.enter_context(poutine.replay(trace=guided))
+                stack.enter_context(_Replay(guided))
             for part in self.parts if self.direct else ():
                 stack.enter_context(Substitute(part, outer, args, kwargs))
             (model or self.model)(*args, **kwargs)
@@ -190,8 +191,6 @@ class Simulator:
                 trace, self.plate or next((p.plate for p in self.parts), None)
             )
         assert self.plate is not None
-        if guided is not None:
-            _check_plate_size(trace, guided, self.plate)
         observed = [site for site in trace.nodes.values() if is_measurement(site)]
         if not observed:
             subject_plate(trace, self.plate)
@@ -210,6 +209,12 @@ class Simulator:
         plain = self._run((), args, kwargs)
         for site in plain.sites:
             common_device(**{"the data": site.observed, f"site {site.name!r}": site.simulated})
+        owned = [name for part in self.parts for name in part.population.sites]
+        if missing := [name for name in owned if name not in plain.trace.nodes]:
+            raise ValueError(
+                f"The model has no site {missing}, which the guide has learned. It belongs to "
+                "another model: pass that one, or make a new guide."
+            )
         samples = [site for site in plain.trace.nodes.values() if site["type"] == "sample"]
         self.depth = max(-(f.dim or 0) for site in samples for f in site["cond_indep_stack"])
         if self.direct:
@@ -252,10 +257,16 @@ class _Fix(Messenger):
         msg["value"] = self.values.get(msg["name"], msg["value"])
 
 
-def _check_plate_size(trace: Trace, guided: Trace, plate: str) -> None:
-    if plate in guided.nodes and guided.nodes[plate]["fn"].size != trace.nodes[plate]["fn"].size:
-        raise ValueError(
-            f"The guide's plate {plate!r} has {guided.nodes[plate]['fn'].size} subjects, but the "
-            f"model's has {trace.nodes[plate]['fn'].size}. Pyro's own autoguides keep the size "
-            "that they first saw: make a new guide, or give it create_plates=."
-        )
+class _Replay(ReplayMessenger):
+    """Replay a guide, but not a plate that has kept the size of other data."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        assert self.trace is not None
+        guided = self.trace.nodes.get(msg["name"])
+        if guided and site_is_subsample(msg) and guided["fn"].size != msg["fn"].size:
+            raise ValueError(
+                f"The guide's plate {msg['name']!r} has {guided['fn'].size} subjects, but the "
+                f"model's has {msg['fn'].size}. Pyro's own autoguides keep the size that they "
+                "first saw: make a new guide, or give it create_plates=."
+            )
+        super()._pyro_sample(msg)

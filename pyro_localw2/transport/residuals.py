@@ -57,7 +57,11 @@ class Residuals:
         self.updates += 1
         residual = self(simulated)
         shift = residual.mean((0, 1) if self.pooled else 0).reshape(self.centre.shape)
-        spread = (residual - shift).abs_().mean((0, 1) if self.pooled else 0)
+        # Deviations from a mean of the same few draws are a little too small.
+        draws = len(simulated) * (simulated.shape[1] if self.pooled else 1)
+        spread = (draws / max(draws - 1, 1)) ** 0.5 * (residual - shift).abs_().mean(
+            (0, 1) if self.pooled else 0
+        )
         stretch = (spread.reshape(shift.shape) / _MEAN_ABS_NORMAL).clamp(min=0.05).log()
         # What all subjects share is free of noise and is followed at once.
         gain = max(0.2, 1 / (1 + 0.15 * self.updates)) * min(1.0, len(simulated) / 8)
