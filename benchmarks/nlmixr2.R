@@ -22,6 +22,8 @@ oral <- function() {
   })
 }
 
+# There is one dose, at time 0, so the lagged concentration has a closed form. With alag() on
+# the depot, SAEM gave both outputs noise SDs above 25, as if it had mixed them up.
 warfarin <- function() {
   ini({
     log_ka <- log(2); log_lag <- log(0.5); log_cl <- log(0.2); log_v <- log(5)
@@ -35,16 +37,14 @@ warfarin <- function() {
     cl <- exp(log_cl + eta_cl); v <- exp(log_v + eta_v)
     ic50 <- exp(log_ic50 + eta_ic50); kout <- exp(log_kout + eta_kout)
     baseline <- exp(log_baseline + eta_baseline)
-    clearance <- cl * (wt / 70)^0.75; volume <- v * wt / 70
+    volume <- v * wt / 70
+    k <- cl * (wt / 70)^0.75 / volume
+    elapsed <- (time - delay) * (time > delay)
+    cp <- given / volume * ka / (ka - k) * (exp(-k * elapsed) - exp(-ka * elapsed))
     activity(0) <- baseline
-    d/dt(depot) <- -ka * depot
-    alag(depot) <- delay
-    d/dt(central) <- ka * depot - clearance / volume * central
-    d/dt(activity) <- kout * (baseline * (1 - central / (central + ic50 * volume)) - activity)
-    cp <- central / volume
-    pca <- activity
-    cp ~ add(additive) + prop(proportional) + combined2()
-    pca ~ add(effect_noise)
+    d/dt(activity) <- kout * (baseline * (1 - cp / (cp + ic50)) - activity)
+    cp ~ add(additive) + prop(proportional)
+    activity ~ add(effect_noise) | pca
   })
 }
 
@@ -53,6 +53,8 @@ if (arguments[1] == "oral") {
   table <- table[table$SD == 1, c("ID", "TIME", "DV", "MDV", "AMT", "EVID", "CMT")]
 } else {
   table <- read.csv(file.path(arguments[3], "warfarin.csv"), stringsAsFactors = TRUE)
+  table$given <- ave(table$amt, table$id, FUN = sum)
+  table <- table[table$evid == 0, c("id", "time", "dv", "dvid", "wt", "given")]
 }
 
 # No standard errors and no residual tables, since a fit of ours computes neither.

@@ -170,7 +170,7 @@ def egfp_section(seeds):
     return (
         "**eGFP: fitted to every other cell, scored on the rest**\n\n"
         + table(header, zip(names, given, *ours, strict=True))
-        + f"\n\nAutoSNN's log-likelihood per cell is higher by {gain}, with standard error {error}."
+        + f"\n\nAutoSNN minus the Gaussian, in log-likelihood per cell: {gain} ± {error}."
     )
 
 
