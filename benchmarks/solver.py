@@ -1,6 +1,6 @@
 """`solve_ode` with its backward pass on Lotka-Volterra, beside torchdiffeq and diffrax.
 
-Run as ``python benchmarks/solver.py``. Every solver gets one thread and a process of its own, so
+Run as ``python -m benchmarks.solver``. Every solver gets one thread and a process of its own, so
 that its first call pays for its imports and compilation.
 """
 
@@ -14,7 +14,7 @@ import tempfile
 from functools import cache
 
 import numpy as np
-from record import table, timed, write_section
+from .record import table, timed, write_section
 from scipy.integrate import solve_ivp
 
 SUBJECTS, TIMES, TARGET = 200, np.linspace(0, 8, 81), 1e-4
@@ -134,7 +134,7 @@ def measure(label, tolerance):
 def in_process(folder, *request):
     settings = {"OMP_NUM_THREADS": "1", "NUMBA_CACHE_DIR": folder, "PYRO_LOCALW2_CACHE": folder}
     settings["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
-    command = [sys.executable, __file__, json.dumps(request)]
+    command = [sys.executable, "-m", __spec__.name, json.dumps(request)]
     return json.loads(subprocess.check_output(command, env=os.environ | settings))
 
 
@@ -158,7 +158,7 @@ def main():
     ]
     text = (
         f"Values and gradients for {SUBJECTS} Lotka-Volterra subjects at {len(TIMES)} times, in "
-        "float64 on one core (`python benchmarks/solver.py`). The error is the largest of any "
+        "float64 on one core (`python -m benchmarks.solver`). The error is the largest of any "
         "state, and the gradient error is relative to the largest gradient. At equal error, a peer "
         f"has its loosest tolerance that meets {TARGET:g}. diffrax runs Tsit5 under jit and vmap."
     )

@@ -2,7 +2,7 @@
 
 The work is Lotka-Volterra's 16,000 problems: 200 neighbourhoods of radius 0.4 at 80 times.
 
-    python benchmarks/transport.py [--repeats 3] [--times 80]
+    python -m benchmarks.transport [--repeats 3] [--times 80]
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 
 import numpy as np
 import torch
-from record import table, timed, write_section
+from .record import table, timed, write_section
 from scipy.spatial.distance import cdist
 from torchdiffeq import odeint
 
@@ -132,7 +132,7 @@ def main():
     header = ["Method", "Threads", "First call (s)", "Warm median (s)", "Warm range (s)"]
     header += ["Time / ours on one thread", "Largest difference in value or gradient"]
     note = (
-        f"`python benchmarks/transport.py`: {200 * options.times:,} problems in float64, value and "
+        f"`python -m benchmarks.transport`: {200 * options.times:,} problems in float64, value and "
         f"gradient, on {platform.machine()} with {os.cpu_count()} cores. Our first call compiles "
         "the kernels, which are then cached on disk."
     )

@@ -46,7 +46,7 @@ class AutoSNN(PopulationGuide):
             raise ValueError(f"activation={activation!r} is not one of {list(ACTIVATIONS)}.")
         if any(width < 1 for width in hidden) or (residual and len(set(hidden)) > 1):
             raise ValueError(
-                f"hidden={tuple(hidden)} must be positive widths, and equal ones with residual=True."
+                f"hidden={tuple(hidden)} must be positive widths, all equal if residual=True."
             )
         options = {"hidden": list(hidden), "activation": activation, "residual": residual}
         options["kind"] = "network"
@@ -121,7 +121,7 @@ class AutoParticles(PopulationGuide):
         model: Callable[..., Any],
         *,
         particles: int = 512,
-        step: float = 0.05,
+        step: float = 0.1,
         momentum: float = 0.7,
         entropy: float = 0.0,
         moment: float = 0.0,

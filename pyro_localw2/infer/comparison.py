@@ -182,7 +182,7 @@ class Comparison:
         """Give a wild value its subject's usual residual, and name it once it has stayed wild."""
         height, usual = spikes(residual, self.study.mask)
         wild = height > self.spike
-        if wild.sum() > max(1, 0.02 * self.study.mask.sum()):
+        if int(wild.sum()) > max(1, 0.02 * int(self.study.mask.sum())):
             return residual  # so many are the model's misfit, which the fit has to see
         found = wild.flatten().nonzero()[:, 0].tolist()
         self.suspects = {index: self.suspects.get(index, 0) + 1 for index in found}
@@ -223,6 +223,7 @@ def _checked(view: View, points: Tensor, paths: Tensor) -> Tensor:
     if points.dim() != 4 or (points.shape[0], points.shape[2]) != paths.shape[:2]:
         raise ValueError(
             f"The view {view!r} returned shape {tuple(points.shape)} for residuals of shape "
-            f"{tuple(paths.shape)}. It must return ({len(paths)}, clouds, {paths.shape[1]}, features)."
+            f"{tuple(paths.shape)}. It must return "
+            f"({len(paths)}, clouds, {paths.shape[1]}, features)."
         )
     return points

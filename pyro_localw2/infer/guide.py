@@ -230,7 +230,7 @@ class _GuideRun(Substitute):
             return
         event_dim = self.population.sites[msg["name"]].event_dim
         msg["fn"] = _PopulationDraw(msg["value"], event_dim=event_dim)
-        msg["value"] = None
+        msg.update(value=None)
         if len(self.values) == len(self.population.sites):
             msg["continuation"] = _finish
 

@@ -3,18 +3,15 @@
 import torch
 from torch import Tensor
 
-from .plates import Message, frame_of
+from .plates import Message, frame_of, is_latent, weights_in
 from .sites import Survey, by_subject
 from .supports import describe_support
 
 
 def check_priors(found: Survey, conditional: bool) -> None:
     """Refuse a prior that says something which one population for all subjects cannot keep."""
-    leaves = [
-        site["value"].unconstrained() if site["type"] == "param" else site["value"]
-        for site in found.trace.nodes.values()
-        if site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
-    ]
+    leaves = [site["value"] for site in found.trace.nodes.values() if is_latent(site)]
+    leaves += weights_in(found.trace)
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     for described in found.sites:
         site, name = found.trace.nodes[described.name], described.name
@@ -32,7 +29,7 @@ def check_priors(found: Survey, conditional: bool) -> None:
             )
         if described.per_subject and not conditional and _differs(site, found.plate, leaves):
             raise ValueError(
-                f"The prior of site {name!r} differs between subjects, as it does with a covariate, "
+                f"The prior of site {name!r} differs between subjects, as with a covariate, "
                 "but the guide would replace it with one population for all. Move the covariate "
                 f"out of the prior, as in {name} = pyro.sample('{name}_base', prior) * torch.exp("
                 f"effect * covariate); or pass keep_prior=[{name!r}] to fit the model's own "

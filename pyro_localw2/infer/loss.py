@@ -41,6 +41,7 @@ class LocalW2Loss(SimulationLoss):
 
     simulations = 2
     _divergence = staticmethod(debiased_w2)
+    _comparison: Comparison | None
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class LocalW2Loss(SimulationLoss):
 
     def _forget(self) -> None:
         super()._forget()
-        self._comparison: Comparison | None = None
+        self._comparison = None
 
 
 class LocalKLLoss(LocalW2Loss):

@@ -21,6 +21,9 @@ Chart = Callable[[Tensor], tuple[Tensor, Tensor]]
 class Generator(nn.Module):
     """Maps ``(count, inputs)`` to ``(count, width)`` random parameters and their log weights."""
 
+    patience = 0
+    """The fewest steps at the full rate that it needs, whatever it seems to be doing."""
+
     def advance(self, chart: "Chart", rate: float) -> None:
         """Called before each training step, with the share of the full learning rate in force."""
 

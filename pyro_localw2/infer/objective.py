@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._devices import device_memory
 from .notices import Notices, check_sites, check_study
+from .plates import weights_in
 from .simulation import Model, Run, Simulation, Simulator
 from .study import Study
 from .terms import gradient_only, hyperparameter_term, log_weights, prior_term, retreat_term
@@ -33,6 +34,11 @@ class SimulationLoss(ELBO):
 
     simulations = 1
     """How many simulations one particle needs."""
+    _simulator: Simulator | None
+    _study: Study | None
+    _hierarchical: bool | None
+    _notices: Notices
+    _whole: int | None
 
     def __init__(
         self,
@@ -109,7 +115,7 @@ class SimulationLoss(ELBO):
         if self._hierarchical is None:
             check_sites(runs[0], self._notices)
             self._hierarchical = isinstance(hyperparameter_term(runs[0]), Tensor)
-        self._guard(runs, [site["value"].unconstrained() for site in seen.trace.nodes.values()])
+        self._guard(runs, weights_in(seen.trace))
         return distance.value + self._other_terms(study, simulation, distance)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -124,12 +130,12 @@ class SimulationLoss(ELBO):
 
     def _forget(self) -> None:
         """Drop all that was learned about a model, a guide and their data."""
-        self._simulator: Simulator | None = None
-        self._study: Study | None = None
+        self._simulator = None
+        self._study = None
         self._chance = torch.inf
-        self._hierarchical: bool | None = None
+        self._hierarchical = None
         self._notices = Notices()
-        self._whole: int | None = None
+        self._whole = None
         self._failures: list[int] = [0, 0]
 
     def _study_of(self, run: Run) -> tuple[Study, str | None]:
@@ -137,9 +143,8 @@ class SimulationLoss(ELBO):
         size = len(run.sites[0].observed)
         total = self._whole or (size if node is None else node["fn"].size)
         indices = None if node is None else torch.as_tensor(node["value"])
-        if self._whole and (
-            self.context is not None or self.times is not None and self.times.dim() > 1
-        ):
+        per_subject_times = self.times is not None and self.times.dim() > 1
+        if self._whole and (self.context is not None or per_subject_times):
             raise ValueError(
                 "The loss's per-subject context and times cannot follow fit's minibatches. Use "
                 "observe(), or subsample in the model with pyro.plate(..., subsample_size=B)."
@@ -179,13 +184,15 @@ class SimulationLoss(ELBO):
                     runs
                 )
         weights = [x for run in runs if (x := log_weights(run)) is not None and x.requires_grad]
-        if weights:
-            if distance.potential is None:
-                raise ValueError(
-                    f"{type(self).__name__} in this form cannot train discrete sites or particles' "
-                    "weights. Use the default LocalW2Loss(), or name the sites in keep_prior."
-                )
+        if weights and distance.potential is not None:
             total = total + gradient_only((distance.potential * torch.cat(weights)).sum())
+        elif weights:  # particles still move, and only keep their weights
+            sites = runs[0].latent(per_subject=True)
+            if classes := [site["name"] for site in sites if site["fn"].support.is_discrete]:
+                raise ValueError(
+                    f"This loss cannot train the discrete sites {classes}. Use the default "
+                    "LocalW2Loss(), or fix their probabilities and name them in keep_prior."
+                )
         return total
 
     def _guard(self, runs: list[Run], weights: list[Tensor]) -> None:

@@ -3,11 +3,13 @@
 from typing import Any
 
 from pyro.distributions import Unit
-from pyro.poutine import Trace
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.util import site_is_subsample
+from torch import Tensor
 
+# Pyro types every field of a message as optional, which says nothing once a site has run.
 Message = Any
+Trace = Any
 
 
 def is_measurement(site: Message) -> bool:
@@ -28,6 +30,13 @@ def is_latent(site: Message) -> bool:
         and not site_is_subsample(site)
         and not site["name"].endswith("_unobserved")
     )
+
+
+def weights_in(trace: Trace) -> list[Tensor]:
+    """The tensors that an optimiser updates, behind the params of a run."""
+    return [
+        site["value"].unconstrained() for site in trace.nodes.values() if site["type"] == "param"
+    ]
 
 
 def frame_of(site: Message, plate: str) -> CondIndepStackFrame | None:
@@ -60,7 +69,7 @@ def subject_plate(trace: Trace, plate: str | None) -> str:
                 raise ValueError(
                     f"Site {observed[0]['name']!r} has {found!r} as its outermost plate, but site "
                     f"{site['name']!r} varies over {inner.name!r} alone, so it is not clear which "
-                    f"holds the subjects. Pass plate={inner.name!r} or plate={found!r} to the guide."
+                    f"holds the subjects. Give the guide plate={inner.name!r} or plate={found!r}."
                 )
     return found
 

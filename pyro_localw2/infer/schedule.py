@@ -44,7 +44,8 @@ class Schedule:
             return
         self.snapshots = [*self.snapshots[-_WINDOW:], _snapshot(populations)]
         if len(self.snapshots) > _WINDOW and step % (2 * _EVERY) == 0:
-            self.settled = not (_drifts(torch.stack(self.snapshots)) or _falls(losses))
+            waiting = any(p.generator and step < p.generator.patience for p in populations)
+            self.settled = not (waiting or _drifts(torch.stack(self.snapshots)) or _falls(losses))
             if self.settled or step >= _LONGEST:
                 self.hold = step
 

@@ -9,7 +9,6 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoGuideList
-from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.util import site_is_subsample
@@ -20,7 +19,7 @@ from ..dynamics.report import reports
 from ..transport.residuals import hold_after
 from .guide import PopulationGuide, Substitute
 from .observations import Observation, read_observation
-from .plates import Message, frame_of, is_latent, is_measurement, subject_plate
+from .plates import Message, Trace, frame_of, is_latent, is_measurement, subject_plate
 from .study import Study, join, last_indices
 
 Model = Callable[..., Any]
@@ -260,8 +259,9 @@ class _Fix(Messenger):
 class _Replay(ReplayMessenger):
     """Replay a guide, but not a plate that has kept the size of other data."""
 
+    trace: Trace
+
     def _pyro_sample(self, msg: Message) -> None:
-        assert self.trace is not None
         guided = self.trace.nodes.get(msg["name"])
         if guided and site_is_subsample(msg) and guided["fn"].size != msg["fn"].size:
             raise ValueError(

@@ -8,12 +8,11 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent
 
-from .plates import Message, frame_of, is_latent, subject_plate
+from .plates import Message, Trace, frame_of, is_latent, subject_plate
 from .supports import Support, describe_support, transform_onto
 
 _PRIOR_DRAWS = 4096

@@ -14,6 +14,7 @@ from .files import atomically
 from .loss import LocalW2Loss
 from .noise import noise_corrections
 from .objective import SimulationLoss
+from .plates import weights_in
 from .schedule import Schedule
 from .simulation import Model, population_guides
 
@@ -25,7 +26,7 @@ class Subjects:
     """Deals the subjects in a model's arguments out to ranks, and into minibatches."""
 
     def __init__(self, args: tuple[Any, ...], batch_size: int | None, ranks: int) -> None:
-        tables = [x for x in args if isinstance(x, Trajectories)]
+        tables: list[Any] = [x for x in args if isinstance(x, Trajectories)]
         tables = tables or [x for x in args if isinstance(x, Tensor) and x.dim()]
         self.args, self.ranks = args, ranks
         self.count = len(max(tables, key=lambda x: getattr(x, "ndim", 0))) if tables else 0
@@ -64,7 +65,9 @@ class Subjects:
 
     def _select(self, args: tuple[Any, ...], count: int, rows: Tensor) -> tuple[Any, ...]:
         def by_subject(x: Any) -> bool:
-            return (isinstance(x, Trajectories) or getattr(x, "ndim", 0)) and len(x) == count
+            return (isinstance(x, Trajectories) or (isinstance(x, Tensor) and x.dim() > 0)) and len(
+                x
+            ) == count
 
         return tuple(x[rows] if by_subject(x) else x for x in args)
 
@@ -98,7 +101,7 @@ class Training:
                 args = subjects.draw()
             loss.differentiable_loss(model, guide, *args, **kwargs)
         self.populations = [part.population for part in population_guides(guide)]
-        found = [site["value"].unconstrained() for site in seen.trace.nodes.values()]
+        found = weights_in(seen.trace)
         found += [weight for population in self.populations for weight in population.parameters()]
         self.weights = [weight for weight in dict.fromkeys(found) if weight.requires_grad]
         self.optim: Any = optim

@@ -45,6 +45,7 @@ def lotka_volterra(
         sd = pyro.sample("noise", dist.LogNormal(-2.0, 1.0)) if noise else None
         with pyro.plate("subjects", len(data)):
             c = pyro.sample("c", dist.LogNormal(math.log(prior_median), 0.3))
+            assert data.initial is not None
             states = solve_ode(rates, data.initial, data.times, args=(c,))
             seen = dist.Delta(states) if sd is None else dist.Normal(states, sd[..., None, None])
             return observe("animals", seen, data)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoGuideList
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ..data import Trajectories
@@ -41,7 +41,9 @@ class Published:
         return {
             "guide": guide,
             "loss": LocalW2Loss.published(self.radius, **loss_options),
-            "optim": pyro.optim.Adam({"lr": self.learning_rate, "weight_decay": self.weight_decay}),
+            "optim": PyroOptim(
+                torch.optim.Adam, {"lr": self.learning_rate, "weight_decay": self.weight_decay}
+            ),
             "steps": self.steps,
         }
 

@@ -12,7 +12,8 @@ from conftest import line_data, line_model
 from pyro_localw2.infer.training import Training
 
 folder, rank, die_at = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-torch.distributed.init_process_group("gloo", f"file://{folder}/group{die_at}", rank=rank, world_size=2)
+group = f"file://{folder}/group{die_at}"
+torch.distributed.init_process_group("gloo", group, rank=rank, world_size=2)
 step = Training.step
 
 def mortal(self):

@@ -132,7 +132,15 @@ def test_a_fit_that_is_still_drifting_says_so(model, data, monkeypatch):
         result = lw.fit(model, far, seed=0, progress=False, learning_rate=0.005)
     assert not result.converged
     assert any("has not settled" in notice for notice in result.notices)
-    assert any("does not reproduce the data" in notice for notice in result.notices)
+
+
+def test_a_model_that_cannot_reach_the_data_says_so(data, quick):
+    def flat(data):
+        with pyro.plate("subjects", len(data)):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0))
+            lw.observe("y", dist.Delta(a[..., None] + 0 * data.times), data)
+
+    assert any("does not reproduce the data" in x for x in quick(flat, data, steps=100).notices)
 
 
 def test_names_stay_text_in_a_notebook(quick):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not r
 def evaluate(loss, model, guide, *args):
     """The loss and the guide's gradient, from fixed random numbers."""
     torch.manual_seed(1)
-    guide(*args)
+    guide.prepare(*args)
     torch.manual_seed(2)
     value = loss.differentiable_loss(model, guide, *args)
     return value.item(), torch.cat(torch.autograd.grad(value, list(guide.parameters())))
@@ -106,7 +106,7 @@ def test_a_subsampling_plate_trains_and_does_not_scale_the_loss(data, quick, rec
     y = data.values[..., 0]
     result = quick(plain, y, kwargs={"subsample_size": 40}, steps=250)
     recovered(result.sample(5000), tolerance=0.25)
-    assert np.mean(result.losses[-50:]) < 0.5
+    assert np.mean(result.losses[-50:]) < 1  # scaled by the plate's factor of 3, it is near 2
 
 
 def test_a_penalty_trains_in_a_plain_torch_loop(model, data):
@@ -244,6 +244,8 @@ def test_a_wild_value_is_named_and_harmless(model, data, quick, recovered, tmp_p
 def test_the_prior_pulls_only_on_request(model, data, quick, fitted):
     pulled = quick(model, data, loss=lw.LocalW2Loss(prior_weight=2000.0)).summary()
     assert fitted.summary().loc["a", "mean"] > 0.9 > 0.6 > pulled.loc["a", "mean"] > 0
+    loss = lw.LocalW2Loss.published(math.inf, prior_weight=2000.0)
+    pulled = quick(model, data, loss=loss, steps=100).summary()
     assert pulled.loc["noise", "median"] == pytest.approx(math.exp(-1.5), rel=0.15)
 
 

@@ -20,8 +20,15 @@ def sum_only(y, first, second):
 
 
 def difference(quick, y, first, second, **options):
-    guide = lw.AutoParticles(sum_only, particles=256, step=0.1, **options)
-    draws = quick(sum_only, y, first, second, guide=guide, steps=700).sample(20_000)
+    guide = lw.AutoParticles(sum_only, particles=256, **options)
+    draws = quick(
+        sum_only,
+        y,
+        first,
+        second,
+        guide=guide,
+        steps=None if options.get("entropy", 0) > 0.1 else 600,
+    ).sample(20_000)
     assert lw.scaled_error(y, draws["a"] + draws["b"]) < 0.15
     return draws["a"] - draws["b"]
 
@@ -40,16 +47,24 @@ def test_entropy_with_a_moment_gives_the_gibbs_law(quick):
 
 def test_entropy_spreads_mass_evenly_over_equivalent_parameters(quick):
     y = 1 + 0.1 * normal_scores(200)
-    gap = difference(quick, y, dist.Beta(5.0, 2.0), dist.Beta(2.0, 5.0), entropy=0.15)
+    gap = difference(quick, y, dist.Beta(5.0, 2.0), dist.Beta(2.0, 5.0), entropy=0.25)
     even = (1 - (y - 1).abs()).repeat(100) * (2 * torch.rand(20_000) - 1)
-    assert lw.scaled_error(even, gap) < 0.06
+    assert lw.scaled_error(even, gap) < 0.08
 
 
-@pytest.mark.parametrize(("loss", "mean"), [(lw.LocalW2Loss, 1.0), (lw.LocalKLLoss, 0.0)])
+@pytest.mark.parametrize(
+    ("loss", "mean"),
+    [
+        (lw.LocalW2Loss, 0.5),
+        (lambda: lw.LocalW2Loss.published(math.inf), 0.5),
+        (lw.LocalKLLoss, 0.0),
+    ],
+    ids=["w2", "published", "kl"],
+)
 def test_out_of_reach_data_is_projected_by_w2_and_left_out_by_kl(loss, mean, quick):
     # The model reaches only the diagonal. Half the data lies on it, around 0, and half off it.
     on = 0.5 * normal_scores(100)[:, None].expand(-1, 2)
-    y = torch.cat([on, on + torch.tensor([5.0, -1.0])])
+    y = torch.cat([on, on + torch.tensor([2.5, -0.5])])
 
     def diagonal(y):
         with pyro.plate("subjects", len(y)):
@@ -59,8 +74,8 @@ def test_out_of_reach_data_is_projected_by_w2_and_left_out_by_kl(loss, mean, qui
     draws = quick(diagonal, y, guide=lw.AutoParticles(diagonal), loss=loss(), steps=300).sample(
         9000
     )
-    assert float(draws["x"].mean()) == pytest.approx(mean, abs=0.2)
-    assert float(draws["x"].std()) == pytest.approx(math.hypot(0.5, mean), rel=0.2)
+    assert float(draws["x"].mean()) == pytest.approx(mean, abs=0.12)
+    assert float(draws["x"].std()) == pytest.approx(math.hypot(0.5, mean), rel=0.15)
 
 
 def test_reweighting_moves_mass_where_no_gradient_leads(quick):

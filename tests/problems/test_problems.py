@@ -71,7 +71,7 @@ def test_stochastic_problems_have_their_exact_means():
     prices = problems.jump_diffusion().generate(0, 40_000)[0].values
     assert float(prices[:, -1].mean()) == pytest.approx(2.1, abs=0.03)
     heat, own = problems.stochastic_heat().generate(0, 5000)
-    decay = torch.exp(-(math.pi**2) * own["diffusivity"]).mean()
+    decay = torch.exp(-(math.pi**2) * own["diffusivity"]).mean().item()
     assert float(heat.values[:, -1, 0].mean() / heat.values[0, 0, 0]) == pytest.approx(
         decay, rel=0.02
     )

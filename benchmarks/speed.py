@@ -1,0 +1,225 @@
+"""Time whole fits beside their peers, on an idle machine: ``python -m benchmarks.speed``.
+
+It runs the transport and solver benchmarks too. Each measurement has a process and one thread to
+itself, and is kept in ``benchmarks/results/speed``; delete that folder to measure again.
+"""
+
+import argparse
+import json
+import math
+import os
+import resource
+import subprocess
+import sys
+import time
+import warnings
+
+import pyro
+import pyro.distributions as dist
+import torch
+
+import pyro_localw2 as lw
+from pyro_localw2 import problems
+from pyro_localw2.problems.predator_prey import rates
+
+from . import nlmixr2, study_models
+from .record import DATA, remembered, table, timed, write_section
+
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def lotka_volterra_fit():
+    problem = problems.lotka_volterra()
+    data, _ = problem.generate(0)
+    return timed(lambda: lw.fit(problem.model, data, seed=0, progress=False), 3)
+
+
+def published_step():
+    """One step as published: torchdiffeq at its defaults and a loop over ``ot.emd2``."""
+    import ot
+    from torchdiffeq import odeint
+
+    problem = problems.lotka_volterra()
+    data, _ = problem.generate(0)
+    guide = problem.published.arguments(problem.model)["guide"]
+    guide(data)
+    near = [row.nonzero()[:, 0] for row in torch.cdist(data.initial, data.initial) <= 0.4]
+    optimiser = torch.optim.Adam(guide.parameters(), 1e-3, weight_decay=0.01)
+
+    def step():
+        c = guide(data)["c"]
+        states = odeint(lambda t, x: torch.stack(rates(t, x, c)), data.initial.T, data.times)
+        total = 0.0
+        for observed, simulated in zip(data.values.unbind(1)[1:], states.mT[1:], strict=True):
+            for rows in near:
+                mass = torch.full((len(rows),), 1 / len(rows))
+                total = total + ot.emd2(mass, mass, ot.dist(observed[rows], simulated[rows]))
+        (total / 16_000).backward()
+        optimiser.step()
+
+    return timed(step, 1)
+
+
+def oral_fit(repeats):
+    data = study_models.oral_data()
+    return timed(lambda: lw.fit(study_models.oral, data, seed=0, progress=False), repeats)
+
+
+def oral_elbo():
+    data = study_models.oral_data()
+    return timed(lambda: lw.baselines.fit_bayesian(study_models.oral, data, seed=0), 1)
+
+
+def noisy_study(subjects, times):
+    """Lotka-Volterra with noise, simulated in parts so that the data alone fills the memory."""
+    problem = problems.lotka_volterra(noise=0.05)
+    grid, initial = torch.linspace(0.4, 8, times), 1 + torch.rand(subjects, 2)
+    own, values = problem.population(subjects)["c"], torch.empty(subjects, times, 2)
+    for start in range(0, subjects, 50_000):
+        part = slice(start, start + 50_000)
+        states = lw.solve_ode(rates, initial[part], grid, args=(own[part],))
+        values[part] = dist.Normal(states, 0.05).sample()
+    return problem, lw.Trajectories(grid, values, initial=initial)
+
+
+def one_step(subjects, times):
+    """Seconds and megabytes of a step on all subjects, beyond those of a fit to a few."""
+
+    def steps(subjects, times):
+        problem, data = noisy_study(subjects, times)
+        optimiser = pyro.optim.Adam({"lr": 0.02})
+        svi = pyro.infer.SVI(problem.model, lw.AutoSNN(problem.model), optimiser, lw.LocalW2Loss())
+        return timed(lambda: svi.step(data), 11)
+
+    steps(20, 5)
+    before = peak_megabytes()
+    return steps(subjects, times) | {"extra": peak_megabytes() - before}
+
+
+def million():
+    problem, data = noisy_study(1_000_000, 20)
+    start = time.perf_counter()
+    result = lw.fit(problem.model, data, seed=0, progress=False)
+    seconds = time.perf_counter() - start
+    exact = 2 + 2 * (torch.arange(200_000) + 0.5) / 200_000
+    floors = [lw.scaled_error(exact, problem.truth(10_000, seed)["c"]) for seed in range(21)]
+    error = lw.scaled_error(exact, result.sample(1_000_000, seed=0)["c"])
+    return {"seconds": seconds, "error": error, "floor": sorted(floors)[10]}
+
+
+def alone(measure, *args):
+    """The measurement from a fresh process, with that process's seconds and peak memory."""
+
+    def run():
+        request = json.dumps([measure.__name__, *args])
+        command, start = [sys.executable, "-m", __spec__.name, "--measure", request], time.time()
+        result = json.loads(subprocess.check_output(command, env=ONE_THREAD))
+        return result | {"process": time.time() - start}
+
+    return remembered("speed", f"{measure.__name__}{args}", run)
+
+
+def spread(result):
+    return f"{result['min']:.3g} to {result['max']:.3g}"
+
+
+def fits():
+    ours, step = alone(lotka_volterra_fit), alone(published_step)
+    rows = [
+        ["`fit`", ours["first"], ours["median"], spread(ours), 1.0, ours["memory"]],
+        ["The published recipe: 500 times its step", "", 500 * step["median"], "one step timed"],
+    ]
+    rows[1] += [500 * step["median"] / ours["median"], step["memory"]]
+    header = ["Lotka-Volterra", "First (s)", "Warm (s)", "Range", "Time / ours", "Peak MB"]
+    write_section("fit", table(header, rows))
+
+
+def oral():
+    if not DATA.is_dir():
+        print("oral_1cpt is skipped: the real data sets are absent.")
+        return
+    ours, elbo, notes = alone(oral_fit, 3), alone(oral_elbo), []
+    results = {
+        "`fit`": (ours["first"], ours["median"], alone(oral_fit, 0)["process"]),
+        "Pyro's hierarchical ELBO, 1,000 steps": (elbo["first"], elbo["median"], ""),
+    }
+    for method in ("focei", "saem") if nlmixr2.rscript() else ():
+        peer = remembered("speed", method, lambda method=method: nlmixr2.run("oral", method, 1))
+        results[f"nlmixr2 {peer['version']}, {method.upper()}"] = (
+            peer["first"],
+            peer["warm"],
+            peer["process"],
+        )
+    notes += [] if nlmixr2.rscript() else [nlmixr2.MISSING]
+    rows = [(name, *x, x[1] / ours["median"]) for name, x in results.items()]
+    header = ["`oral_1cpt`, as ODEs", "First (s)", "Warm (s)", "Whole process (s)", "Warm / ours"]
+    write_section("oral-speed", "\n\n".join([table(header, rows), *notes]))
+
+
+def scale():
+    def importing():
+        seconds = {"pyro": math.inf, "pyro_localw2": math.inf}
+        for name in [*seconds] * 5:
+            command = [sys.executable, "-c", f"import {name}"]
+            taken = timed(lambda command=command: subprocess.run(command, check=True), 0)
+            seconds[name] = min(seconds[name], taken["first"])
+        return seconds["pyro_localw2"] / seconds["pyro"]
+
+    base, large = alone(one_step, 2000, 20), alone(million)
+    rows = [
+        (
+            "`import pyro_localw2` over `import pyro`, best of 5",
+            remembered("speed", "import", importing),
+            "≤ 1.15",
+        )
+    ]
+    for label, sizes in (("20,000 subjects", (20_000, 20)), ("200 times", (2000, 200))):
+        grown = alone(one_step, *sizes)
+        for what, key in (("time", "median"), ("added memory", "extra")):
+            rows.append(
+                (
+                    f"A step on {label}, over 2,000 at 20 times: {what}",
+                    grown[key] / base[key],
+                    "≤ 12",
+                )
+            )
+    rows += [
+        ("1,000,000 subjects at 20 times: seconds to fit", large["seconds"], "≤ 300"),
+        ("The same: peak MB", large["memory"], "≤ 4,096"),
+        ("The same: scaled error", large["error"], f"≤ {large['floor']:.2g}, the floor for 10,000"),
+    ]
+    write_section("scale", table(["", "Measured", "Goal"], rows))
+
+
+def kernels():
+    for name in ("transport", "solver"):
+        command = [sys.executable, "-m", f"{__package__}.{name}"]
+        remembered(
+            "speed", name, lambda command=command: subprocess.run(command, check=True).returncode
+        )
+
+
+PARTS = {part.__name__: part for part in (fits, kernels, oral, scale)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        name, *args = json.loads(options.measure)
+        print(json.dumps(globals()[name](*args) | {"memory": peak_megabytes()}))
+        return
+    for name in options.only:
+        PARTS[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import pyro_localw2
+
+PACKAGE = Path(pyro_localw2.__file__).parent
+LAYERS = ["transport", "data", "dynamics", "infer", "analysis", "baselines", "problems"]
+
+
+def imports(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + (node.module or ""), f"pyro_localw2.{layer}")
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_above_it(layer):
+    names = [name.split(".") for name in imports(layer)]
+    ours = {name[1] for name in names if name[0] == "pyro_localw2"}
+    assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], "_kernels", "_devices"}
+    assert any(name[0] == "pyro" for name in names) == (layer not in ("transport", "data"))
+
+
+def test_importing_loads_nothing_heavy():
+    code = (
+        "import sys, pyro; a = set(sys.modules); import pyro_localw2; print(*set(sys.modules) - a)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "pyro_localw2" in loaded
+    heavy = {"numba", "llvmlite", "scipy", "pandas", "matplotlib", "ot", "torchsde", "joblib"}
+    assert not heavy & set(loaded)
