@@ -17,6 +17,7 @@ _PROPOSALS = 8
 """Importance sampling draws this many times as many as it returns."""
 _ENOUGH = 0.25
 """The weights have collapsed when their effective size is below this share of the draws."""
+_FEWEST = 16
 _SUBJECTS_AT_ONCE = 64
 _LIKELIHOOD, _PRIOR = " likelihood", " prior"
 
@@ -47,7 +48,8 @@ class _Sampler:
 
     def subjects(self, rows: Tensor) -> Posterior:
         found = self._importance(rows)
-        collapsed = (found.effective < _ENOUGH * self.draws) & found.log_likelihood.isfinite()
+        enough = max(_ENOUGH * self.draws, _FEWEST)
+        collapsed = (found.effective < enough) & found.log_likelihood.isfinite()
         if collapsed.any() and (self.width or self.movable):
             values, evidence, distinct = self._tempered(rows[collapsed.cpu()])
             for name, value in values.items():

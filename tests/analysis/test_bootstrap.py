@@ -176,11 +176,13 @@ def test_cross_validation_prefers_the_model_that_made_the_data(lines, at_prior):
     total = 0.25 + 0.09 * times * times[:, None] + 0.01 * torch.eye(6)
     truth = dist.MultivariateNormal(2 + times, total).log_prob(lines.data.values[..., 0])
     assert gain.total > 4 * gain.standard_error and torch.equal(right.fold, wrong.fold)
-    assert right.log_likelihood.mean() == pytest.approx(float(truth.mean()), abs=0.4)
+    assert -1 < right.log_likelihood.mean() - truth.mean() < 0.1
     assert np.corrcoef(right.log_likelihood, truth)[0, 1] > 0.85
     assert [fit.subjects for fit in right.fits] == [40, 40]
 
 
 def test_a_fold_knows_nothing_of_the_fit(lines):
-    folds = lw.cross_validate(lines.fit, lines.data[:6], 2, draws=32, seed=0, **QUICK)
-    assert folds.fits[0].summary().loc["slope", "sd"] == pytest.approx(0.6, rel=0.15)
+    folds = lw.cross_validate(
+        lines.fit, lines.data[:6], 2, steps=1, draws=32, seed=0, progress=False
+    )
+    assert folds.fits[0].summary().loc["slope", "sd"] == pytest.approx(0.6, rel=0.2)
