@@ -14,8 +14,9 @@ import tempfile
 from functools import cache
 
 import numpy as np
-from .record import table, timed, write_section
 from scipy.integrate import solve_ivp
+
+from .record import table, timed, write_section
 
 SUBJECTS, TIMES, TARGET = 200, np.linspace(0, 8, 81), 1e-4
 RANDOM = np.random.default_rng(0)

@@ -13,12 +13,13 @@ import tempfile
 
 import numpy as np
 import torch
-from .record import table, timed, write_section
 from scipy.spatial.distance import cdist
 from torchdiffeq import odeint
 
 from pyro_localw2.transport.neighbourhoods import find_neighbourhoods
 from pyro_localw2.transport.published import local_w2
+
+from .record import table, timed, write_section
 
 RADIUS = 0.4
 

@@ -80,13 +80,18 @@ class Projections:
     count: int = 16
     neighbours: int = 4096
     weight: float = 1.0
+    reach: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
         if hasattr(self.view, "update"):
             self.view.update(residuals)
+        self.reach = 8 * self.view(residuals[:4]).square().mean((0, 1, 2)).sqrt()
 
     def __call__(self, residuals: Tensor) -> Tensor:
         points = self.view(residuals)
+        if self.reach is not None:
+            # Misfit along an axis on which the model cannot vary would pass for spread on all.
+            points = points.clamp(-self.reach, self.reach)
         directions = torch.randn(self.count, points.shape[-1]).to(points)
         return (directions @ points.mT).flatten(1, 2).unsqueeze(-1)
 

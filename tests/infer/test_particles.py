@@ -64,12 +64,12 @@ def test_entropy_spreads_mass_evenly_over_equivalent_parameters(quick):
 def test_out_of_reach_data_is_projected_by_w2_and_left_out_by_kl(loss, mean, quick):
     # The model reaches only the diagonal. Half the data lies on it, around 0, and half off it.
     on = 0.5 * normal_scores(100)[:, None].expand(-1, 2)
-    y = torch.cat([on, on + torch.tensor([2.5, -0.5])])
+    y = torch.cat([on, on + torch.tensor([2.5, -0.5])])[:, None]
 
     def diagonal(y):
         with pyro.plate("subjects", len(y)):
             x = pyro.sample("x", dist.Normal(0.5, 1.0))
-            pyro.sample("y", dist.Delta(torch.stack([x, x], -1), event_dim=1), obs=y)
+            pyro.sample("y", dist.Delta(torch.stack([x, x], -1)[..., None, :], event_dim=2), obs=y)
 
     draws = quick(diagonal, y, guide=lw.AutoParticles(diagonal), loss=loss(), steps=300).sample(
         9000
