@@ -56,7 +56,7 @@ class Comparison:
         self.steps, self.due = 0, 4
         self.history: list[tuple[Tensor, Tensor | None]] = []
         self.suspects: dict[int, int] = {}
-        self.spike = torch.inf
+        self.spike, self.named = torch.inf, False
         values = _without_failures(pilots.values, pilots.failed)
         self.residuals = Residuals(values, study.observed, study.mask, pooled)
         self.adopt(study)
@@ -182,21 +182,21 @@ class Comparison:
         """Give a wild value its subject's usual residual, and name it once it has stayed wild."""
         height, usual = spikes(residual, self.study.mask)
         wild = height > self.spike
-        if int(wild.sum()) > max(1, 0.02 * int(self.study.mask.sum())):
+        clipped = wild | (residual.abs() > BOUND)
+        if int(clipped.sum()) > max(1, 0.02 * int(self.study.mask.sum())):
             return residual  # so many are the model's misfit, which the fit has to see
-        found = wild.flatten().nonzero()[:, 0].tolist()
+        found = clipped.flatten().nonzero()[:, 0].tolist()
         self.suspects = {index: self.suspects.get(index, 0) + 1 for index in found}
         lasting = [index for index, count in self.suspects.items() if count >= 5]
-        if lasting and self.steps >= 64:
-            worst = max(lasting, key=lambda index: float(height.flatten()[index]))
-            at = [int(x) for x in torch.unravel_index(torch.tensor(worst), wild.shape)]
+        if lasting and self.steps >= 64 and not self.named:
+            worst = max(lasting, key=lambda index: float(residual.flatten()[index].abs()))
+            at = [int(x) for x in np.unravel_index(worst, wild.shape)]
             others = f", as are {len(lasting) - 1} other value(s)" if len(lasting) > 1 else ""
+            self.named = True
             self.notices.say(
                 "wild",
                 f"{self.study.locate(*at)}, {self.study.observed[tuple(at)]:g}, is far from the "
-                f"model and from that subject's other values, and is clipped{others}. Check it "
-                "for a typing or unit error.",
-                most=1,
+                f"model and is clipped{others}. Check it for a typing or unit error.",
             )
         return torch.where(wild, usual, residual)
 

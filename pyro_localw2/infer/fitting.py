@@ -21,7 +21,8 @@ from .objective import SimulationLoss
 from .result import Fit, seeded
 from .schedule import Schedule
 from .simulation import Model, Simulator
-from .training import Subjects, Training
+from .subjects import Subjects
+from .training import Training
 
 _CHECKPOINT_EVERY = 50
 _POOR_FIT = 5.0

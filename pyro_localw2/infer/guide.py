@@ -181,10 +181,10 @@ class Substitute(Messenger):
             return
         msg["infer"] = {**msg["infer"], "learned": True}
         if site.per_subject:
-            msg["value"] = self._of_subjects(site, msg)
+            value = self._of_subjects(site, msg)
         else:
-            msg["value"] = self.shared[site.name].reshape(site.layout)
-        self.values[site.name] = msg["value"]
+            value = self.shared[site.name].reshape(site.layout)
+        msg["value"] = self.values[site.name] = value
 
     def _of_subjects(self, site: Site, msg: Message) -> Tensor:
         frame = frame_of(msg, self.guide.plate or "")

@@ -85,10 +85,8 @@ class SimulationLoss(ELBO):
         return value.item()
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if self._simulator is None or (self._simulator.model, self._simulator.guide) != (
-            model,
-            guide,
-        ):
+        bound = self._simulator
+        if bound is None or bound.model != model or bound.guide != guide:
             self.bind(model, guide)
         assert self._simulator is not None
         simulator, training = self._simulator, torch.is_grad_enabled()
@@ -180,9 +178,8 @@ class SimulationLoss(ELBO):
             if self.prior_weight:
                 total = total + self.prior_weight / study.total * prior_term(run) / len(runs)
             if failed.any():
-                total = total + distance.value.detach().abs() * retreat_term(run, failed) / len(
-                    runs
-                )
+                strength = distance.value.detach().abs() / len(runs)
+                total = total + strength * retreat_term(run, failed)
         weights = [x for run in runs if (x := log_weights(run)) is not None and x.requires_grad]
         if weights and distance.potential is not None:
             total = total + gradient_only((distance.potential * torch.cat(weights)).sum())

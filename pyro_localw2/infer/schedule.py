@@ -65,9 +65,9 @@ def _snapshot(populations: list[Population]) -> Tensor:
                 # A spread that has shrunk to nothing keeps shrinking, to no effect.
                 widths = widths.clamp(min=math.log(0.005))
                 rows.append(torch.stack([widths, torch.full_like(widths, 0.15)], 1))
-            for values in population.shared, *population.classes.parameters():
-                if values is not None:
-                    values = values.flatten().cpu().clamp(-6, 6)
+            for weight in population.shared, *population.classes.parameters():
+                if weight is not None:
+                    values = weight.flatten().cpu().clamp(-6, 6)
                     rows.append(torch.stack([values, torch.full_like(values, 0.15)], 1))
     return torch.cat(rows)
 
