@@ -14,11 +14,12 @@ LAYERS = ["transport", "data", "dynamics", "infer", "analysis", "baselines", "pr
 
 def imports(layer):
     for path in (PACKAGE / layer).rglob("*.py"):
+        package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                base = resolve_name("." * node.level + (node.module or ""), f"pyro_localw2.{layer}")
+                base = resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 

@@ -147,7 +147,7 @@ def _result(training: Training) -> Fit:
         population.rate = 1.0
     return Fit(
         losses=training.losses,
-        converged=not {"interrupted", "drifting"} & set(verdicts),
+        converged=training.finished and training.schedule.settled,
         notices=[*(loss._notices.said if ours else []), *verdicts.values()],
         subjects=loss._study.total if ours else len(run.sites[0].observed),
         params=params,
@@ -167,7 +167,7 @@ def _verdicts(training: Training) -> dict[str, str]:
     steps, verdicts = len(training.losses), {}
     if not training.finished:
         return {"interrupted": f"The fit was interrupted after {steps} steps, and is not final."}
-    if not training.schedule.settled:
+    if training.schedule.settled is False:
         verdicts["drifting"] = (
             f"The fit has not settled: the population was still drifting after {steps} steps. "
             "Centre the priors nearer the data, or pass this guide to fit again to continue."

@@ -36,7 +36,8 @@ class Fit:
 
     Attributes:
         losses: The loss at each step.
-        converged: Whether the population had stopped drifting, and the fit ran to its end.
+        converged: Whether the population had stopped drifting, and the fit ran to its end. None
+            after a fixed number of ``steps``, where drift is not checked.
         notices: What the fit warned of.
         subjects: The number of subjects in the study.
         params: The trained value of each ``pyro.param`` and module weight of the model.
@@ -45,7 +46,7 @@ class Fit:
     """
 
     losses: list[float]
-    converged: bool
+    converged: bool | None
     notices: list[str]
     subjects: int
     params: dict[str, Tensor]
@@ -131,7 +132,8 @@ class Fit:
         return f"<p>{self._headline()}</p>{table}<ul>{notes}</ul>"
 
     def _headline(self) -> str:
-        state = "converged" if self.converged else "not converged"
+        states = {True: "converged", False: "not converged", None: "convergence not checked"}
+        state = states[self.converged]
         return f"Fit to {self.subjects} subjects in {len(self.losses)} steps, {state}"
 
     def _draw(self, n: int, inputs: list[Tensor | None], seed: int | None) -> dict[str, Tensor]:

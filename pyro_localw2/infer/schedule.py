@@ -20,7 +20,7 @@ class Schedule:
     anneal: int = 300
     hold: int | None = None
     """The number of steps at the full rate, once it is known."""
-    settled: bool = True
+    settled: bool | None = None
     snapshots: list[Tensor] = field(default_factory=list)
 
     @property
