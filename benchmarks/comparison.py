@@ -1,6 +1,6 @@
 """Local W2 beside the published baselines, and beside pooled and hierarchical posteriors.
 
-    python benchmarks/comparison.py [published] [bayesian] [few] [--seeds 5] [--nuts-seeds 1]
+    python -m benchmarks.comparison [published] [bayesian] [few] [--seeds 5] [--nuts-seeds 1]
         [--steps 300] [--all-nuts]
 
 Each finished fit is kept under benchmarks/results/, so a second run resumes.
@@ -15,11 +15,12 @@ from itertools import product
 import pyro
 import pyro.distributions as dist
 import torch
-from record import remembered, table, write_section
 
 import pyro_localw2 as lw
 from pyro_localw2.baselines import compare
 from pyro_localw2.problems import Problem, lotka_volterra
+
+from .record import remembered, table, write_section
 
 NOISE = 0.05
 HELD_OUT = 50
@@ -137,7 +138,7 @@ def published(options):
     schedule = f"a cosine schedule of {steps} steps" if steps else "the default schedule"
     text = f"""## Seven methods on Lotka-Volterra
 
-`python benchmarks/comparison.py published`. Means over {options.seeds} data sets, each of 200
+`python -m benchmarks.comparison published`. Means over {options.seeds} data sets, each of 200
 subjects at 81 times with {HELD_OUT} more held out, and `c ~ U(2, 4)`. The subjects' own values have
 a scaled error of {mean(floors, "floor"):.2g}; *own error* is the scaled error against those values.
 Memory is the rise in the process's resident size during a fit. {CPU}
@@ -192,7 +193,7 @@ def bayesian(options):
     cases = list(product(("lognormal", "two_modes"), DESIGNS))
     text = f"""## Beside pooled and hierarchical posteriors
 
-`python benchmarks/comparison.py bayesian`. 200 subjects grow as `sigmoid(c t - 3)`, with noise of
+`python -m benchmarks.comparison bayesian`. 200 subjects grow as `sigmoid(c t - 3)`, with noise of
 SD {NOISE} that every method learns. *Dense* is 20 times and *sparse* is 2. The population of `c` is
 log-normal, for which the hierarchical model is exactly right, uniform, or two modes. Errors are
 scaled errors. The *floor* is that of the subjects' own values, and *own error* is against those
@@ -213,7 +214,7 @@ Hierarchical and pooled posteriors by the ELBO, as means over {seeds} data sets:
 def few(options):
     text = f"""## Twelve subjects
 
-`python benchmarks/comparison.py few`. The same model, as means over {options.seeds} data sets.
+`python -m benchmarks.comparison few`. The same model, as means over {options.seeds} data sets.
 
 {against_elbo([("lognormal", "dense")], options.seeds, 12)}"""
     write_section("comparison-few", text)
