@@ -111,9 +111,10 @@ def draws(problem, data, own, fitted):
     return {f"draws of {name}": fitted[name][:4000] for name in own}
 
 
-def save(figure, name):
+def save(figure, name, caption):
     (ROOT / "docs" / "images").mkdir(exist_ok=True)
     figure.savefig(ROOT / "docs" / "images" / name, dpi=90)
+    return f"\n\n![{caption}](images/{name})"
 
 
 def examples(recipe):
@@ -128,7 +129,6 @@ def examples(recipe):
         panels += [(name, site, true, theirs, ours) for site, true in make().truth().items()]
     header = ["Published error: their settings", "defaults", "point mass"]
     header += ["Scaled error: their settings", "defaults", "floor", "CPU seconds, defaults"]
-    write_section("examples", table(["", *header], rows), PAGE)
     figure = Figure(figsize=(12, 7), layout="constrained")
     for axes, (name, site, true, *records) in zip(figure.subplots(3, 4).flat, panels, strict=True):
         low, high = np.quantile(true, [0.001, 0.999])
@@ -143,7 +143,8 @@ def examples(recipe):
         axes.set(title=f"{name}: {site}", yticks=[])
         axes.locator_params(axis="x", nbins=4)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    save(figure, "examples.png")
+    picture = save(figure, "examples.png", "The true and fitted marginals of the four examples")
+    write_section("examples", table(["", *header], rows) + picture, PAGE)
 
 
 def sweep_cell(name, settings, recipe):
@@ -174,9 +175,9 @@ def sweeps(recipe):
             axes.set_xticks(range(3), [f"{x:g}" for x in widths])
             axes.set_yticks(range(3), [f"{x:g}" for x in heights])
             axes.set(xlabel=across, ylabel=down, title=f"{name}\n{label}")
-    save(figure, "sweeps.png")
+    picture = save(figure, "sweeps.png", "The scaled error in each cell of the six sweeps")
     header = ["", "Swept", "Their settings: median", "worst", "Defaults: median", "worst"]
-    write_section("sweeps", table(header, rows), PAGE)
+    write_section("sweeps", table(header, rows) + picture, PAGE)
 
 
 def architectures(recipe):

@@ -57,11 +57,12 @@ def read_observation(site: Message, plate: str, outer: tuple[int, ...]) -> Obser
             "missing or extra axis, and declare the times and channels with .to_event()."
         )
     axis = frame.dim - len(fn.event_shape)
+    nested = value.dim() - len(fn.event_shape) > 1  # other plates leave axes of size 1
 
     def tidy(tensor: Tensor) -> Tensor:
         tensor = tensor.reshape(-1, *value.shape).movedim(axis, 1)
         sizes = list(tensor.shape[2:])
-        if len(sizes) > 2 or len(fn.batch_shape) - len(lead) > 1:
+        if len(sizes) > 2 or nested:
             sizes = [size for size in sizes if size > 1]
         return tensor.reshape(len(tensor), frame.size, sizes[0] if sizes else 1, -1)
 
