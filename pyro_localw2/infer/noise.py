@@ -15,7 +15,7 @@ from .observations import gaussian_moments
 from .simulation import Run, Simulation, Simulator
 from .study import Study, join
 
-_DRAWS, _FEWEST_DRAWS = 400, 40
+_DRAWS, _UNBATCHED_DRAWS, _FEWEST_DRAWS = 2000, 100, 40
 _SOLVES, _SOLVES_PER_RUN = 40_000, 5_000
 _REPLICATES = 6
 _MOST_VALUES = 5_000
@@ -39,7 +39,8 @@ def noise_corrections(
     with torch.no_grad():
         estimates = _best_variances(simulator, args, kwargs, run, study, trusted)
     excess = estimates[0] - estimates[1:].mean(0)
-    clear = excess > (4 * estimates[1:].std(0)).clamp(min=0.2)
+    logs = estimates.log()
+    clear = (logs[0] > logs[1:].mean(0) + 3 * logs[1:].std(0)) & (excess > 0.2)
     return {
         name: float(1 + excess[index]) ** (power / 2)
         for name, (index, power) in powers.items()
@@ -107,7 +108,8 @@ def _best_variances(
     to_sites = torch.nn.functional.one_hot(owner).to(targets)
     squares, volumes = [], []
     draws = max(
-        _FEWEST_DRAWS, min(_DRAWS // (1 if simulator.batchable else 4), _SOLVES // len(study))
+        _FEWEST_DRAWS,
+        min(_DRAWS if simulator.batchable else _UNBATCHED_DRAWS, _SOLVES // len(study)),
     )
     at_once = min(draws, max(1, _SOLVES_PER_RUN // len(study)))
     for _ in range(draws // at_once):
@@ -120,16 +122,17 @@ def _best_variances(
             squares.append(residual.sum(-2) @ to_sites)
             volumes.append((scale.log().nan_to_num(0, 0, 0) * mask[:, None]).sum((-1, -2)))
     return _maximise(
-        torch.cat(squares, 1), torch.cat(volumes, 1), mask.sum((1, 2)).to(targets) @ to_sites
+        torch.cat(squares, 1), torch.cat(volumes, 1), mask.sum(2).to(targets) @ to_sites
     )
 
 
 def _maximise(squares: Tensor, volumes: Tensor, counts: Tensor) -> Tensor:
     """Expectation-maximisation over ``(targets, draws, subjects, sites)`` sums of squares."""
-    variance = torch.ones_like(counts)
+    measured = counts.sum(1).clamp(min=1)
+    variance = torch.ones_like(measured)
     for _ in range(12):
         weights = (-volumes - (squares / variance[:, None, None]).sum(-1) / 2).softmax(1)
-        variance = ((weights[..., None] * squares).sum((1, 2)) / counts.clamp(min=1)).clamp(
-            min=1e-3
-        )
+        # One extreme subject, far from every draw, must not pass for noise.
+        each = (weights[..., None] * squares).sum(1).minimum(4 * counts * variance[:, None])
+        variance = (each.sum(1) / measured).clamp(min=1e-3)
     return variance
