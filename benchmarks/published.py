@@ -155,7 +155,7 @@ def sweep_cell(name, settings, recipe):
 
 
 def sweeps(recipe):
-    figure = Figure(figsize=(16, 5.6), layout="constrained")
+    figure = Figure(figsize=(16, 6.6), layout="constrained")
     rows, grid = [], figure.subplots(2, len(SWEEPS))
     for column, (name, fixed, swept) in zip(grid.T, SWEEPS, strict=True):
         levels = {k: [type(x)(x * factor) for factor in FACTORS] for k, x in swept.items()}
