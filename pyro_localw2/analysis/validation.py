@@ -123,5 +123,5 @@ def _held_out(
         ):
             warnings.simplefilter("always", UserWarning)
             terms = checked_posterior(runner, draws).log_likelihood.cpu()
-    unsettled = [] if fit.converged else ["The fit had not settled."]
+    unsettled = ["The fit had not settled."] if fit.converged is False else []
     return index, fit, terms, unsettled + [str(warning.message) for warning in caught]
