@@ -1,7 +1,9 @@
-"""Errors for mixed devices and exhausted device memory that name the remedy."""
+"""Run kernels on a device, with errors for mixed devices and memory that name the remedy."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -34,3 +36,19 @@ def device_memory(task: str, remedy: str = "Use a smaller batch_size") -> Iterat
             f"The device ran out of memory while {task}. "
             f'{remedy}, or move the tensors to the CPU with .to("cpu").'
         ) from error
+
+
+def launch(kernel: Any, blocks: int, threads: int, tensors: Sequence[torch.Tensor]) -> None:
+    """Run a ``numba.cuda`` kernel on tensors that are all on one device."""
+    from numba import cuda
+    from numba.core.errors import NumbaPerformanceWarning
+
+    device = tensors[0].device
+    if device.type != "cuda":  # numba's simulator works on host memory
+        kernel[blocks, threads](*(tensor.numpy() for tensor in tensors))
+        return
+    with cuda.gpus[device.index], warnings.catch_warnings():
+        warnings.simplefilter("ignore", NumbaPerformanceWarning)  # about few blocks
+        # On torch's stream, the kernel stays in order with the operations around it.
+        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
+        kernel[blocks, threads, stream](*(cuda.as_cuda_array(t, sync=False) for t in tensors))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._devices import launch
 from . import control, explicit, stiff
 from . import layout as L
 from .events import Schedule
@@ -48,20 +49,10 @@ def _kernel(model: Model, implicit: bool) -> tuple[Any, int]:
 
 
 def _launch(kernel: Any, tensors: list[Tensor]) -> None:
-    from numba import cuda
-    from numba.core.errors import NumbaPerformanceWarning
-
     memory = tensors[0]
     threads = min(_BLOCK, memory.shape[1])
     blocks = -(-memory.shape[1] // threads)
-    if not memory.is_cuda:  # numba's simulator works on host memory
-        kernel[blocks, threads](*(tensor.numpy() for tensor in tensors))
-        return
-    with cuda.gpus[memory.device.index], warnings.catch_warnings():
-        warnings.simplefilter("ignore", NumbaPerformanceWarning)  # about few blocks
-        # On torch's stream, the kernel stays in order with the operations around it.
-        stream = cuda.external_stream(torch.cuda.current_stream(memory.device).cuda_stream)
-        kernel[blocks, threads, stream](*(cuda.as_cuda_array(t, sync=False) for t in tensors))
+    launch(kernel, blocks, threads, tensors)
 
 
 def solve(

@@ -3,12 +3,10 @@
 The kernel has been run only under numba's simulator, and its speed is unmeasured.
 """
 
-import warnings
-
 import numpy as np
 import torch
 
-from pyro_localw2._devices import device_memory
+from pyro_localw2._devices import device_memory, launch
 from pyro_localw2.transport._slices import list_problems
 from pyro_localw2.transport.neighbourhoods import Neighbourhoods
 
@@ -85,7 +83,6 @@ def _match(x: Tensor, y: Tensor, sizes: np.ndarray) -> tuple[Tensor, Tensor]:
 
 def _launch(tensors: list[Tensor], widest: int) -> None:
     from numba import cuda
-    from numba.core.errors import NumbaPerformanceWarning
 
     if not cuda.is_available():
         raise RuntimeError(
@@ -98,11 +95,4 @@ def _launch(tensors: list[Tensor], widest: int) -> None:
     tensors = [*tensors, x.new_empty(REAL_ROWS, len(x)), starts.new_empty(INTEGER_ROWS, len(x))]
     # About four columns a thread, since the threads' shared minimum is the dearer part of a step.
     blocks, threads = len(starts) - 1, min(MOST_THREADS, 1 << (widest // 4).bit_length())
-    if not x.is_cuda:  # numba's simulator works on host memory
-        solve[blocks, threads](*(tensor.numpy() for tensor in tensors))
-        return
-    with cuda.gpus[x.device.index], warnings.catch_warnings():
-        warnings.simplefilter("ignore", NumbaPerformanceWarning)  # about few blocks
-        # On torch's stream, the kernel stays in order with the operations around it.
-        stream = cuda.external_stream(torch.cuda.current_stream(x.device).cuda_stream)
-        solve[blocks, threads, stream](*(cuda.as_cuda_array(t, sync=False) for t in tensors))
+    launch(solve, blocks, threads, tensors)
