@@ -69,7 +69,7 @@ def measure(problem, method, seed, *, model=None, subjects=200, held_out=0, tuni
         progress=False,
     )[method]
     if outcome.status != "ok":
-        raise RuntimeError(f"{method}: {outcome.notes}") from outcome.exception
+        raise RuntimeError(f"{method}: {outcome.notices}") from outcome.exception
     return {
         **outcome.errors,
         **vars(outcome.cost),
@@ -80,7 +80,7 @@ def measure(problem, method, seed, *, model=None, subjects=200, held_out=0, tuni
         "ess": getattr(outcome.fit, "ess", None),
         "settings": outcome.settings,
         "tried": outcome.tried,
-        "notes": outcome.notes,
+        "notes": outcome.notices,
     }
 
 

@@ -27,7 +27,7 @@ def imports(layer):
 def test_a_layer_imports_only_those_above_it(layer):
     names = [name.split(".") for name in imports(layer)]
     ours = {name[1] for name in names if name[0] == "pyro_localw2"}
-    assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], "_kernels", "_devices"}
+    assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], "_kernels", "_devices", "_files"}
     assert any(name[0] == "pyro" for name in names) == (layer not in ("transport", "data"))
 
 

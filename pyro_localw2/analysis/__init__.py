@@ -2,12 +2,13 @@
 
 from .goodness import GoodnessOfFit, goodness_of_fit
 from .identification import Identifiability, identifiability
+from .intervals import Interval
 from .plots import plot_individuals, plot_losses, plot_marginals, plot_pairs, plot_predictive_check
 from .posteriors import Individuals, individuals
 from .predictive import PredictiveCheck, predictive_check
-from .scenarios import Cohort, probability, simulate
+from .scenarios import Cohort, Probability, probability, simulate
 from .uncertainty import Bootstrap, bootstrap
-from .validation import CrossValidation, cross_validate
+from .validation import CrossValidation, Score, cross_validate
 
 __all__ = [
     "Bootstrap",
@@ -16,7 +17,10 @@ __all__ = [
     "GoodnessOfFit",
     "Identifiability",
     "Individuals",
+    "Interval",
     "PredictiveCheck",
+    "Probability",
+    "Score",
     "bootstrap",
     "cross_validate",
     "goodness_of_fit",

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..infer.objective import SimulationLoss
-from ..infer.result import Fit, seeded
+from ..infer.process import seeded
+from ..infer.result import Fit
 from ..infer.simulation import Simulation
 from ..infer.study import Study
+from ..infer.subjects import Data, Subjects
 from ..transport.residuals import hold_after
-from ._checks import check_count
-from ._reading import before_stop
-from ._refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
-from ._running import Runner, running
-from ._simulating import replicate, study_of
-from ._subjects import Data, Subjects
+from .arguments import check_count
+from .reading import before_stop
+from .refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
+from .running import Runner, running
+from .simulating import replicate, study_of
 
 _EVALUATIONS = 8
 _PILOTS = 128
@@ -102,13 +103,13 @@ class _Judge:
         self.runner, self.loss, self.seed = runner, loss, seed
         self.study, self.run = study_of(runner, loss.times, loss.context)
         self.pilots = self._simulate(max(4, min(_PILOTS, _PILOT_VALUES // self.study.mask.numel())))
-        self.references = [self._simulate(loss.simulations) for _ in range(_EVALUATIONS)]
+        self.references = [self._simulate(loss._simulations) for _ in range(_EVALUATIONS)]
 
     def __call__(self, study: Study) -> float:
         loss = deepcopy(self.loss)
         with seeded(self.seed):
-            loss.start(study, lambda _: self.pilots, False)
-            values = [float(loss.distance(study, each).value) for each in self.references]
+            loss._start(study, lambda _: self.pilots, False)
+            values = [float(loss._distance(study, each).value) for each in self.references]
         return sum(values) / len(values)
 
     def null_study(self) -> tuple[Tensor, Tensor | None]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..infer.result import Fit
-from ._information import Unknown, information
-from ._running import running
-from ._subjects import Data
+from ..infer.subjects import Data
+from .information import Unknown, information
+from .running import running
 
 if TYPE_CHECKING:
     from pandas import DataFrame

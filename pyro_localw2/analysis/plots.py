@@ -5,20 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..infer.result import Fit
-from ._axes import choose, label, panels
-from ._checks import check_fit
-from ._columns import columns
-from ._reading import channels_of, measured_mask
-from ._subjects import Data, Subjects
+from ..infer.columns import columns
+from ..infer.result import Covariates, Fit
+from ..infer.subjects import Data, Subjects
+from .arguments import check_fit
+from .axes import choose, label, panels
 from .posteriors import Individuals
 from .predictive import PredictiveCheck
-from .uncertainty import Covariates
+from .reading import channels_of, measured_mask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_DRAWS = 20_000
 _POINTS = 1500
 _SUBJECTS_SHOWN = 12
 _TAIL = 0.002
@@ -152,11 +150,8 @@ def plot_losses(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
 
 def _draws(fit: Fit, sites: Sequence[str] | None, covariates: Covariates) -> dict[str, np.ndarray]:
     check_fit(fit)
-    if covariates is None:
-        values = fit._draw(_DRAWS, [None] * len(fit._populations), 0)
-    else:
-        values = fit.sample(_DRAWS, covariates=covariates, seed=0)
-    names = [name for name in values if fit._roles[name] != "shared"]
+    values = fit._varying(fit._typical(covariates))
+    names = list(values)
     if not names:
         raise ValueError("No site varies between subjects, so there is no population to plot.")
     return columns({names[i]: values[names[i]] for i in choose(names, sites, "sites")})

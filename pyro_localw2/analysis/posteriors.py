@@ -10,14 +10,14 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from ..dynamics.report import reports
+from ..infer.columns import columns
 from ..infer.result import Fit
 from ..infer.study import Study
-from ._checks import check_count, listed
-from ._columns import columns
-from ._posterior import Posterior, posterior
-from ._reading import channels_of, failures, moment, observations
-from ._running import Runner, Values, own_values, running
-from ._subjects import Data
+from ..infer.subjects import Data
+from .arguments import check_count, listed
+from .reading import channels_of, failures, moment, observations
+from .running import Runner, Values, own_values, running
+from .sampling import Sampled, posterior
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -126,7 +126,7 @@ def individuals(fit: Fit, data: Data, *, draws: int = 256, seed: int | None = No
         )
 
 
-def checked_posterior(runner: Runner, draws: int) -> Posterior:
+def checked_posterior(runner: Runner, draws: int) -> Sampled:
     """The posteriors, with a warning that names the subjects for which they cannot be trusted."""
     found, ids = posterior(runner, draws), runner.subjects.ids
     impossible = found.log_likelihood.isinf().cpu().numpy()

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..infer.result import Fit
-from ._checks import check_count, check_level
-from ._reading import before_stop, channels_of, measured_mask
-from ._running import running
-from ._simulating import replicate, study_of
-from ._subjects import Data
+from ..infer.subjects import Data
+from .arguments import check_count, check_level
+from .reading import before_stop, channels_of, measured_mask
+from .running import running
+from .simulating import replicate, study_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame

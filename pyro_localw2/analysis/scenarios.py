@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..infer.result import Fit
 from ..infer.study import Study, join
-from ._checks import check_count, check_level
-from ._intervals import interval_of
-from ._reading import channels_of, observations
-from ._refitting import seeds
-from ._running import Values, own_values, running
-from ._simulating import read_outputs
-from ._subjects import Data
+from ..infer.subjects import Data
+from .arguments import check_count, check_level
+from .intervals import interval_of
+from .reading import channels_of, observations
+from .refitting import seeds
+from .running import Values, own_values, running
+from .simulating import read_outputs
 from .uncertainty import Bootstrap
 
 

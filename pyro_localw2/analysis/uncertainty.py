@@ -1,7 +1,7 @@
 """Confidence intervals, from refits to resampled subjects."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
@@ -12,20 +12,18 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
-from ..infer.result import Fit
-from ._checks import check_count, check_level
-from ._columns import columns
-from ._intervals import Interval, Scale, interval_of
-from ._refitting import WARM_STEPS, Refit, in_parallel, seeds
-from ._replicates import Replicates
-from ._running import running
-from ._subjects import Data
+from ..infer.columns import columns
+from ..infer.result import Covariates, Fit
+from ..infer.subjects import Data
+from .arguments import check_count, check_level
+from .intervals import Interval, Scale, interval_of
+from .refitting import WARM_STEPS, Refit, in_parallel, seeds
+from .replicates import Replicates
+from .running import running
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Covariates = Mapping[str, Any] | Trajectories | None
-_DRAWS = 20_000
 _SCALES: dict[str, Scale] = {
     "sd": "log",
     "sd_log": "log",
@@ -115,7 +113,7 @@ class Bootstrap:
         return f"90% intervals from {len(self.refits)} refits to {self.fit.subjects} subjects"
 
     def _sample(self, fit: Fit, covariates: Covariates) -> dict[str, Tensor]:
-        return fit.sample(_DRAWS, covariates=covariates or self._study, seed=0)
+        return fit._typical(covariates or self._study)
 
 
 def bootstrap(

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..infer.plates import belongs_to_module
 from ..infer.result import Fit
-from ._checks import check_count
-from ._refitting import Refit, in_parallel, seeds
-from ._running import running
-from ._subjects import Data
+from ..infer.subjects import Data
+from .arguments import check_count
 from .posteriors import checked_posterior
+from .refitting import Refit, in_parallel, seeds
+from .running import running
 
 
 class Score(NamedTuple):
@@ -92,7 +93,7 @@ def cross_validate(
             f"folds={folds} does not suit {subjects.count} subjects: each fold must hold one out "
             "and leave at least two to fit."
         )
-    if weights := [name for name in fit.params if {"$", "."} & set(name)]:
+    if weights := [name for name in fit.params if belongs_to_module(name)]:
         warnings.warn(
             f"Module weights such as {weights[0]!r} start each fold from their fitted values, "
             "which have seen the held-out subjects, so the score flatters this model.",

@@ -3,19 +3,22 @@
 from .applicability import NotApplicableError
 from .bnn import AutoBNN
 from .comparing import compare
-from .derived import hierarchical
 from .losses import MeanVarianceLoss, MMDLoss, MSELoss, TimeDecoupledW2Loss
+from .models import hierarchical
 from .posterior import Posterior, fit_bayesian
-from .results import Comparison
+from .resources import Cost
+from .results import Comparison, Outcome
 from .wgan import WGANLoss
 
 __all__ = [
     "AutoBNN",
     "Comparison",
+    "Cost",
     "MMDLoss",
     "MSELoss",
     "MeanVarianceLoss",
     "NotApplicableError",
+    "Outcome",
     "Posterior",
     "TimeDecoupledW2Loss",
     "WGANLoss",

@@ -33,35 +33,35 @@ class AutoBNN(AutoSNN):
         super().__init__(model, **options)
         self.prior_sd = prior_sd
 
-    def prepare(self, *args: Any, **kwargs: Any) -> None:
-        if not self.ready:
+    def _prepare(self, *args: Any, **kwargs: Any) -> None:
+        if not self._ready:
             found = require_likelihood(self.model, args, kwargs, self.plate)
             if discrete := [site.name for site in found.sites if site.discrete]:
                 raise NotApplicableError(
                     f"The network's weights give no gradient to the discrete sites {discrete}. "
                     "Use AutoSNN with LocalW2Loss()."
                 )
-        super().prepare(*args, **kwargs)
+        super()._prepare(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self.prepare(*args, **kwargs)
-        with _CancelPriors({site.name for site in self.population.varying}):
+        self._prepare(*args, **kwargs)
+        with _CancelPriors({site.name for site in self._learned.varying}):
             values = super().forward(*args, **kwargs)
         if am_i_wrapped():
-            pyro.factor(f"{self._pyro_name}.weights", self.divergence(), has_rsample=True)
+            pyro.factor(f"{self._pyro_name}.weights", self._divergence(), has_rsample=True)
         return values
 
-    def uncertain_weights(self) -> list[tuple[Tensor, Tensor]]:
+    def _uncertain_weights(self) -> list[tuple[Tensor, Tensor]]:
         """The means and signed SDs of each layer. Biases and scales are plain parameters."""
-        generator: Any = self.population.generator
+        generator: Any = self._learned.generator
         weights = {} if generator is None else generator.unpack()
         layers = [name.removeprefix("sd") for name in weights if name.startswith("sd")]
         return [(weights[f"mean{layer}"], weights[f"sd{layer}"]) for layer in layers]
 
-    def divergence(self) -> Tensor:
+    def _divergence(self) -> Tensor:
         """The Kullback-Leibler divergence of the weights from their prior."""
-        total = self.population.loc.new_zeros(())
-        for mean, sd in self.uncertain_weights():
+        total = self._learned.loc.new_zeros(())
+        for mean, sd in self._uncertain_weights():
             ratio = (sd.square() + 1e-20) / self.prior_sd**2
             total = total + torch.sum(ratio + (mean / self.prior_sd) ** 2 - 1 - ratio.log()) / 2
         return total

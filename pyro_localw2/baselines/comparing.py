@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..infer import fit
-from ..infer.result import seeded
+from ..infer.process import seeded
 from ..infer.simulation import Model
 from ..infer.sites import Survey, survey
 from .applicability import NotApplicableError
@@ -124,8 +124,8 @@ class _Trial:
             except Exception as error:  # one method's failure must not cost the others' results
                 note = f"{type(error).__name__}: {error}"
                 return Outcome("failed", [note], settings=settings, exception=error), math.inf
-        notes = list(dict.fromkeys(str(warning.message) for warning in caught))
-        outcome = Outcome("ok", notes, result, draws, scores, gaps, cost, settings)
+        notices = list(dict.fromkeys(str(warning.message) for warning in caught))
+        outcome = Outcome("ok", notices, result, draws, scores, gaps, cost, settings)
         return outcome, math.nan if own is None else float(own.mean())
 
     def _scores(self, draws: dict[str, Tensor], data: Any) -> Tensor | None:

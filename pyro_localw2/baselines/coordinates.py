@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,23 +39,7 @@ class Coordinates:
             total = total + onto.log_abs_det_jacobian(part, values[site.name]).sum()
         return total
 
-    def labels(self) -> list[str]:
-        return [label(x.name, index) for x in self.sites for index in np.ndindex(*x.free_shape)]
-
     def _split(self, free: Tensor) -> list[Tensor]:
         parts = free.split([len(site.loc) for site in self.sites], -1) if self.sites else ()
         pairs = zip(self.sites, parts, strict=True)
         return [part.reshape((*free.shape[:-1], *site.free_shape)) for site, part in pairs]
-
-
-def label(name: str, index: tuple[int, ...]) -> str:
-    return f"{name}[{','.join(map(str, index))}]" if index else name
-
-
-def columns(draws: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    """The ``(n,)`` draws of each scalar component, by its label."""
-    return {
-        label(name, index): values[(slice(None), *index)].detach().cpu().double().numpy()
-        for name, values in draws.items()
-        for index in np.ndindex(*values.shape[1:])
-    }

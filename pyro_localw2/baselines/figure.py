@@ -5,28 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .coordinates import columns
+from ..infer.columns import columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from .results import Comparison
 
 _MOST_PANELS = 4
 _BINS = 70
 _HEIGHT = 0.85
 
 
-def draw(comparison: "Comparison", sites: Sequence[str] | None) -> "Figure":
+def draw(
+    table: Any, draws: Sequence[Any], true: Any, sites: Sequence[str], chosen_by_user: bool
+) -> "Figure":
+    """``table`` has a row for each method's ``draws``; ``true`` holds those of the truth."""
     import matplotlib.pyplot as plt
 
-    def chosen(draws: Any) -> dict[str, np.ndarray]:
-        return columns({name: draws[name] for name in sites or comparison.sites if name in draws})
+    def chosen(values: Any) -> dict[str, np.ndarray]:
+        return columns({name: values[name] for name in sites if name in values})
 
-    populations = [chosen(outcome.draws) for outcome in comparison.outcomes.values()]
-    truth, table = chosen(comparison.truth or {}), comparison.table()
+    populations, truth = [chosen(each) for each in draws], chosen(true)
     names = list(dict.fromkeys(name for each in (*populations, truth) for name in each))
-    names = names if sites else names[:_MOST_PANELS]
+    names = names if chosen_by_user else names[:_MOST_PANELS]
     bars = [name for name in ("behind", "seconds") if name in table]
     widths = [3.0 if len(names) > 1 else 4.5] * len(names) + [1.9] * len(bars) or [3.0]
     # Labels are the user's text, and a $ in one must not start a formula.

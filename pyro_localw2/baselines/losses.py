@@ -23,7 +23,7 @@ _KERNELS = 5
 
 
 class _PerTimeLoss(SimulationLoss):
-    needs_one_grid = True
+    _needs_one_grid = True
 
     def __init__(self, *, slices: int | None = None, **options: Any) -> None:
         super().__init__(**options)
@@ -32,20 +32,20 @@ class _PerTimeLoss(SimulationLoss):
         self.slices = slices
 
     @abstractmethod
-    def between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
+    def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
         """The mean over times for ``(T, N, D)`` values, zero where ``measured`` is false."""
 
-    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
-        if self.needs_one_grid:
+    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+        if self._needs_one_grid:
             require_one_grid(study, type(self).__name__)
 
-    def distance(self, study: Study, simulation: Simulation) -> Distance:
+    def _distance(self, study: Study, simulation: Simulation) -> Distance:
         times = study.mask.any(2).any(0).nonzero()[:, 0]
         if self.slices is not None:
             times = times[torch.randperm(len(times))[: self.slices]]
         observed, mask = (x.transpose(0, 1)[times] for x in (study.observed, study.mask))
         draws = simulation.recorded(study).transpose(1, 2)[:, times]
-        return Distance(torch.stack([self.between(observed, x, mask) for x in draws]).mean())
+        return Distance(torch.stack([self._between(observed, x, mask) for x in draws]).mean())
 
 
 class TimeDecoupledW2Loss(_PerTimeLoss):
@@ -55,7 +55,7 @@ class TimeDecoupledW2Loss(_PerTimeLoss):
         slices: Use this many random times in a step, which is unbiased. By default all.
     """
 
-    def between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
+    def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
         x, y, mask = (each.transpose(0, 1) for each in (observed, simulated, measured))
         return local_w2(x, y, None, math.inf, mask=mask)
 
@@ -70,7 +70,7 @@ class MMDLoss(_PerTimeLoss):
         slices: Use this many random times in a step, which is unbiased. By default all.
     """
 
-    def between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
+    def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
         values = []
         for x, y, present in zip(observed, simulated, measured.any(2), strict=True):
             points = torch.cat([x[present], y[present]])
@@ -104,9 +104,9 @@ class MSELoss(_PerTimeLoss):
     It is least for a population with no spread, and is here to show that.
     """
 
-    needs_one_grid = False
+    _needs_one_grid = False
 
-    def between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
+    def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
         return ((observed - simulated).square().sum((1, 2)) / measured.any(2).sum(1)).mean()
 
 
@@ -116,12 +116,12 @@ class MeanVarianceLoss(MSELoss):
     As published, ``Var`` is the sum over subjects of squared deviations, not their mean.
     """
 
-    needs_one_grid = True
+    _needs_one_grid = True
 
-    def between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
+    def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
         def scatter(values: Tensor) -> Tensor:
             mean = values.sum(1, keepdim=True) / measured.sum(1, keepdim=True).clamp(min=1)
             return ((values - mean) * measured).square().sum((1, 2))
 
         gap = (scatter(observed) - scatter(simulated)).abs().mean()
-        return super().between(observed, simulated, measured) + gap
+        return super()._between(observed, simulated, measured) + gap

@@ -7,7 +7,7 @@ from pyro.infer import MCMC, NUTS
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from .derived import SUBJECTS, DerivedModel, gaussian, log_joint
+from .models import SUBJECTS, BayesianModel, gaussian, log_joint
 from .variational import GaussianPosterior
 
 _ADAPT_MASS_FROM = 300
@@ -22,10 +22,10 @@ class Whitening:
     sparse, so neither kind of funnel appears.
     """
 
-    def __init__(self, derived: DerivedModel, guide: GaussianPosterior) -> None:
-        self.derived, self.guide, self.factors = derived, guide, guide.factors
+    def __init__(self, bayesian: BayesianModel, guide: GaussianPosterior) -> None:
+        self.bayesian, self.guide, self.factors = bayesian, guide, guide.factors
         self.size = guide.centre.numel() + guide.means.numel()
-        if derived.hierarchical:
+        if bayesian.hierarchical:
             precision, pull = self._population(guide.shared_values(guide.centre)[0])
             values, axes = torch.linalg.eigh(self.factors.double().cholesky_inverse() - precision)
             self.precisions = (axes * values.clamp(min=0)[:, None]) @ axes.mT
@@ -37,7 +37,7 @@ class Whitening:
         shared = guide.centre + guide.log_sd.exp() * point[:count]
         values, volume = guide.shared_values(shared)
         noise = point[count:].view(*guide.means.shape, 1)
-        if not self.derived.hierarchical:
+        if not self.bayesian.hierarchical:
             return shared, guide.means + (self.factors @ noise)[..., 0], values, volume
         precision, pull = self._population(values)
         root = torch.linalg.cholesky_ex(self.precisions + precision).L
@@ -47,13 +47,13 @@ class Whitening:
 
     def potential(self, args: tuple[Any, ...], point: Tensor) -> Tensor:
         _, own, values, volume = self(point)
-        values = {**values, SUBJECTS: self.derived.own.free(own)}
-        return -log_joint(self.derived, args, values) - volume
+        values = {**values, SUBJECTS: self.bayesian.own.free(own)}
+        return -log_joint(self.bayesian, args, values) - volume
 
     def _population(self, values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The precision in standard coordinates, and its product with the mean."""
         mean, factor = gaussian(values)
-        own = self.derived.own
+        own = self.bayesian.own
         inverse = solve_triangular(factor.double(), own.scale.double().diag(), upper=False)
         precision = inverse.T @ inverse
         return precision, precision @ own.standard(mean).double()[:, None]

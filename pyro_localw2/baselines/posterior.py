@@ -9,11 +9,10 @@ import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from ..infer.fitting import _own_param_store
-from ..infer.result import seeded
+from ..infer.process import own_param_store, seeded
 from ..infer.simulation import Model
 from .coordinates import Coordinates
-from .derived import CORRELATION, MEAN, SD, derive, gaussian
+from .models import CORRELATION, MEAN, SD, derive, gaussian
 from .nuts import Whitening, run_chain
 from .variational import maximise_elbo
 
@@ -26,14 +25,14 @@ class Posterior:
 
     Attributes:
         shared: The sites outside the plate and any hyperparameters, ``(chains, draws, ...)``.
-        subjects: Each subject's own sites, ``(chains, draws, N, ...)``.
+        individuals: Each subject's own sites, ``(chains, draws, N, ...)``.
         diverged: ``(chains, draws)`` booleans from NUTS; None from the ELBO, as are the next two.
         r_hat: The largest split R-hat of any sampled number, each subject's included.
         ess: The least effective sample size of any.
     """
 
     shared: dict[str, Tensor]
-    subjects: dict[str, Tensor]
+    individuals: dict[str, Tensor]
     _own: Coordinates
     _hierarchical: bool
     diverged: Tensor | None = None
@@ -44,21 +43,21 @@ class Posterior:
         """``n`` draws of each of the model's sites for a new subject, as `Fit.sample` gives."""
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"n={n!r} must be a positive integer.")
-        chains, draws, subjects = next(iter(self.subjects.values())).shape[:3]
+        chains, draws, subjects = next(iter(self.individuals.values())).shape[:3]
         with seeded(seed):
             rows = torch.randint(chains * draws, (n,))
             shared = {name: x.flatten(0, 1)[rows] for name, x in self.shared.items()}
             if not self._hierarchical:
                 # Each subject in turn, so that none is over-represented by chance.
                 who = torch.randperm(subjects)[torch.randperm(n) % subjects]
-                return shared | {k: x.flatten(0, 1)[rows, who] for k, x in self.subjects.items()}
+                return shared | {k: x.flatten(0, 1)[rows, who] for k, x in self.individuals.items()}
             mean, factor = gaussian(shared)
             free = mean + (factor @ torch.randn_like(mean)[..., None])[..., 0]
         kept = {name: x for name, x in shared.items() if name not in (MEAN, SD, CORRELATION)}
         return kept | self._own.constrain(free)
 
     def __repr__(self) -> str:
-        chains, draws, subjects = next(iter(self.subjects.values())).shape[:3]
+        chains, draws, subjects = next(iter(self.individuals.values())).shape[:3]
         kind = "hierarchical" if self._hierarchical else "pooled"
         how = "the ELBO" if self.r_hat is None else f"NUTS, R-hat {self.r_hat:.3f}"
         return f"Posterior({kind}, {subjects} subjects, {chains * draws} draws by {how})"
@@ -100,22 +99,22 @@ def fit_bayesian(
             f"steps={steps}, learning_rate={learning_rate}, chains={chains} and warmup={warmup} "
             f"must be positive, and draws={draws} at least 4."
         )
-    with seeded(seed), _own_param_store(), pyro.validation_enabled(False), torch.enable_grad():
-        derived = derive(model, args, plate, population == "hierarchical")
-        guide = maximise_elbo(derived, args, steps, learning_rate)
+    with seeded(seed), own_param_store(), pyro.validation_enabled(False), torch.enable_grad():
+        bayesian = derive(model, args, plate, population == "hierarchical")
+        guide = maximise_elbo(bayesian, args, steps, learning_rate)
         if algorithm == "elbo":
             shared, own = (x[None] for x in guide.draw(chains * draws))
             diagnostics = {}
         else:
-            whitening = Whitening(derived, guide)
+            whitening = Whitening(bayesian, guide)
             runs = [run_chain(whitening, args, warmup, draws) for _ in range(chains)]
             shared, own, diverged = map(torch.stack, zip(*runs, strict=True))
             diagnostics = _diagnose(torch.cat([shared, own.flatten(2)], 2), diverged)
     return Posterior(
         guide.shared.constrain(guide.shared.free(shared)),
-        derived.own.constrain(derived.own.free(own)),
-        derived.own,
-        derived.hierarchical,
+        bayesian.own.constrain(bayesian.own.free(own)),
+        bayesian.own,
+        bayesian.hierarchical,
         **diagnostics,
     )
 

@@ -3,13 +3,11 @@
 import ctypes
 import gc
 import math
-import mmap
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 _SAMPLE_EVERY = 0.02
 
@@ -47,14 +45,9 @@ def metered() -> Iterator[Cost]:
 
 
 def _resident_mb() -> float:
-    """NaN on a system that has neither ``/proc`` nor psutil."""
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
-    with suppress(ImportError):
-        import psutil  # type: ignore[import-untyped]
+    import psutil  # type: ignore[import-untyped]
 
-        return psutil.Process().memory_info().rss / 1e6
-    return math.nan
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def _release_free_memory() -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .coordinates import columns
+from ..infer.columns import columns
+from .figure import draw
 from .posterior import Posterior
 from .resources import Cost
 
@@ -25,7 +26,7 @@ class Outcome:
 
     Attributes:
         status: ``"ok"``, ``"not applicable"`` or ``"failed"``.
-        notes: Why it gave no result, or what it warned of.
+        notices: Why it gave no result, or what it warned of.
         fit: A `Fit` or a `Posterior`.
         draws: 20,000 draws of each site for a new subject.
         scores: The energy score of each held-out subject.
@@ -37,7 +38,7 @@ class Outcome:
     """
 
     status: str
-    notes: list[str]
+    notices: list[str]
     fit: Any = None
     draws: dict[str, Tensor] = field(default_factory=dict, repr=False)
     scores: Tensor | None = field(default=None, repr=False)
@@ -64,7 +65,7 @@ class Comparison:
             raise KeyError(f"{label!r} was not compared. The methods are {list(self.outcomes)}.")
         return self.outcomes[label]
 
-    def table(self) -> "DataFrame":
+    def summary(self) -> "DataFrame":
         """One row for each method; a column that is empty for all is left out.
 
         ``score`` is the held-out energy score, lower being better. ``behind`` is its gap to the
@@ -97,12 +98,11 @@ class Comparison:
 
     def plot(self, sites: Sequence[str] | None = None) -> "Figure":
         """A row for each method: its population, held-out score and time. By default 4 sites."""
-        from .figure import draw
-
         names = [sites] if isinstance(sites, str) else sites
         if unknown := [name for name in names or () if name not in self.sites]:
             raise ValueError(f"sites names {unknown}, but the per-subject sites are {self.sites}.")
-        return draw(self, names)
+        draws = [outcome.draws for outcome in self.outcomes.values()]
+        return draw(self.summary(), draws, self.truth or {}, names or self.sites, bool(names))
 
     def to_arviz(self, label: str) -> Any:
         """One method's draws for ArviZ.
@@ -112,7 +112,7 @@ class Comparison:
         """
         outcome = self[label]
         if outcome.status != "ok":
-            raise ValueError(f"{label!r} has no draws ({outcome.status}): {outcome.notes[0]}")
+            raise ValueError(f"{label!r} has no draws ({outcome.status}): {outcome.notices[0]}")
         try:
             import arviz
         except ImportError as error:
@@ -120,7 +120,7 @@ class Comparison:
         new = {name: x[None, :_EXPORTED_DRAWS] for name, x in outcome.draws.items()}
         groups = {"posterior_predictive": new}
         if isinstance(fit := outcome.fit, Posterior):
-            groups["posterior"] = fit.shared | fit.subjects
+            groups["posterior"] = fit.shared | fit.individuals
             if fit.diverged is not None:
                 groups["sample_stats"] = {"diverging": fit.diverged}
         arrays: Any = {
@@ -130,25 +130,25 @@ class Comparison:
         return arviz.from_dict(**arrays) if keywords else arviz.from_dict(arrays)
 
     def __repr__(self) -> str:
-        table = self.table().to_string(na_rep="", float_format=_three_digits)
-        return "\n".join([self._headline(), table, *self._notes()])
+        table = self.summary().to_string(na_rep="", float_format=_three_digits)
+        return "\n".join([self._headline(), table, *self._notices()])
 
     def _repr_html_(self) -> str:
-        table = self.table().to_html(na_rep="", float_format=_three_digits)
-        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self._notes())
-        return f"<p>{self._headline()}</p>{table}<ul>{notes}</ul>"
+        table = self.summary().to_html(na_rep="", float_format=_three_digits)
+        notices = "".join(f"<li>{html.escape(note)}</li>" for note in self._notices())
+        return f"<p>{self._headline()}</p>{table}<ul>{notices}</ul>"
 
     def _headline(self) -> str:
         return f"Fitted to {self.subjects} subjects and scored on {self.held_out} others"
 
-    def _notes(self) -> list[str]:
-        notes = []
+    def _notices(self) -> list[str]:
+        notices = []
         for label, outcome in self.outcomes.items():
             if len(outcome.tried) > 1 and outcome.status == "ok":
                 chosen = ", ".join(f"{name}={x}" for name, x in outcome.settings.items())
-                notes.append(f"{label}: the best of {len(outcome.tried)} fits had {chosen}.")
-            notes += [f"{label}: {note}" for note in outcome.notes]
-        return notes
+                notices.append(f"{label}: the best of {len(outcome.tried)} fits had {chosen}.")
+            notices += [f"{label}: {note}" for note in outcome.notices]
+        return notices
 
 
 def _row(outcome: Outcome, best: Tensor | None) -> dict[str, Any]:

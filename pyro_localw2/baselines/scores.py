@@ -8,13 +8,13 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from ..infer.columns import columns
 from ..infer.plates import Message, frame_of, is_latent
-from ..infer.result import seeded
+from ..infer.process import seeded
 from ..infer.simulation import Model, Simulation, Simulator
 from ..infer.sites import Site, Survey
 from ..infer.study import Study
 from ..transport import scaled_error
-from .coordinates import columns
 
 _SIMULATIONS = 200
 _SUBJECTS_AT_ONCE = 256
@@ -109,8 +109,8 @@ class _Resample(Messenger):
 
 def errors(truth: Mapping[str, Tensor], draws: Mapping[str, Tensor]) -> dict[str, float]:
     """Over the components that vary in ``truth``: the scaled error, and mean absolute errors."""
-    true = {name: x for name, x in columns(dict(truth)).items() if np.ptp(x) > 0}
-    fitted = columns({name: draws[name] for name in truth})
+    true = {name: x for name, x in columns(truth, most=None).items() if np.ptp(x) > 0}
+    fitted = columns({name: draws[name] for name in truth}, most=None)
     a, b = (np.stack([each[name] for name in true], 1) for each in (true, fitted))
     return {
         "scaled_error": scaled_error(a, b),

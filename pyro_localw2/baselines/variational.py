@@ -15,7 +15,7 @@ from torch import Tensor
 from ..infer.plates import frame_of, is_latent
 from ..infer.sites import describe
 from .coordinates import Coordinates
-from .derived import SUBJECTS, DerivedModel
+from .models import SUBJECTS, BayesianModel
 
 _CANDIDATES = 128
 _FIRST_SD = 0.05
@@ -24,16 +24,16 @@ _FIRST_SD = 0.05
 class GaussianPosterior:
     """A guide in standard coordinates: full rank within a subject, independent elsewhere."""
 
-    def __init__(self, derived: DerivedModel, args: tuple[Any, ...]) -> None:
+    def __init__(self, bayesian: BayesianModel, args: tuple[Any, ...]) -> None:
         with torch.no_grad():
-            trace: Any = poutine.trace(derived).get_trace(*args)
+            trace: Any = poutine.trace(bayesian).get_trace(*args)
         sites = [x for name, x in trace.nodes.items() if is_latent(x) and name != SUBJECTS]
-        self.own = derived.own
+        self.own = bayesian.own
         self.shared = Coordinates([describe(site, None) for site in sites], self.own.loc)
         self.centre = torch.zeros_like(self.shared.loc)
         self.log_sd = torch.full_like(self.centre, math.log(_FIRST_SD))
         subjects = len(trace.nodes[SUBJECTS]["value"])
-        self.means = _best_of_prior(derived, args, self.shared_values(self.centre)[0], subjects)
+        self.means = _best_of_prior(bayesian, args, self.shared_values(self.centre)[0], subjects)
         self.log_sds = torch.full_like(self.means, math.log(_FIRST_SD))
         self.mixing = self.means.new_zeros(*self.means.shape, len(self.own))
         self.weights = [self.centre, self.log_sd, self.means, self.log_sds, self.mixing]
@@ -71,10 +71,10 @@ class GaussianPosterior:
 
 @torch.no_grad()
 def _best_of_prior(
-    derived: DerivedModel, args: tuple[Any, ...], shared: dict[str, Tensor], subjects: int
+    bayesian: BayesianModel, args: tuple[Any, ...], shared: dict[str, Tensor], subjects: int
 ) -> Tensor:
     """Each subject's most probable draw, since an oscillator's likelihood has many local peaks."""
-    pooled, own = replace(derived, hierarchical=False), derived.own
+    pooled, own = replace(bayesian, hierarchical=False), bayesian.own
     best = own.loc.new_zeros(subjects, len(own))
     highest = own.loc.new_full((subjects,), -math.inf)
     for _ in range(_CANDIDATES):
@@ -84,7 +84,7 @@ def _best_of_prior(
         trace.compute_log_prob()
         total = torch.zeros_like(highest)
         for site in trace.nodes.values():
-            if site["type"] == "sample" and (frame := frame_of(site, derived.plate)):
+            if site["type"] == "sample" and (frame := frame_of(site, bayesian.plate)):
                 terms = site["log_prob"]
                 if terms.dim() >= -(frame.dim or 0):
                     total += terms.movedim(frame.dim or 0, 0).reshape(subjects, -1).sum(1)
@@ -100,11 +100,11 @@ def _best_of_prior(
 
 
 def maximise_elbo(
-    derived: DerivedModel, args: tuple[Any, ...], steps: int, learning_rate: float
+    bayesian: BayesianModel, args: tuple[Any, ...], steps: int, learning_rate: float
 ) -> GaussianPosterior:
     """Adam with a cosine schedule, on the guide and on any ``pyro.param`` of the model."""
     with poutine.trace(param_only=True) as seen:
-        guide = GaussianPosterior(derived, args)
+        guide = GaussianPosterior(bayesian, args)
     sites: Any = seen.trace.nodes.values()
     params = [site["value"].unconstrained() for site in sites]
     weights = [weight.requires_grad_() for weight in guide.weights] + params
@@ -112,7 +112,7 @@ def maximise_elbo(
     elbo, lost = Trace_ELBO(), 0
     for step in range(steps):
         optim.zero_grad()
-        loss = elbo.differentiable_loss(derived, guide, *args)
+        loss = elbo.differentiable_loss(bayesian, guide, *args)
         loss.backward()
         lost += not loss.isfinite()
         for grad in (weight.grad for weight in weights if weight.grad is not None):

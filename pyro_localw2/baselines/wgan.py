@@ -29,7 +29,7 @@ class WGANLoss(SimulationLoss):
         critic_rate: Its Adam learning rate.
     """
 
-    critic: "Critic | None"
+    _critic: "Critic | None"
     _optim: torch.optim.Adam | None
 
     def __init__(
@@ -50,31 +50,31 @@ class WGANLoss(SimulationLoss):
         self.hidden, self.critic_rate = hidden, critic_rate
         self.critic_steps, self.critic_samples = critic_steps, critic_samples
 
-    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
         require_one_grid(study, type(self).__name__)
         if not continued:
-            self.critic = Critic(study.observed, study.mask, self.hidden)
+            self._critic = Critic(study.observed, study.mask, self.hidden)
             self._optim = torch.optim.Adam(
-                self.critic.parameters(), self.critic_rate, betas=(0.0, 0.9), fused=True
+                self._critic.parameters(), self.critic_rate, betas=(0.0, 0.9), fused=True
             )
 
-    def distance(self, study: Study, simulation: Simulation) -> Distance:
-        assert self.critic is not None and self._optim is not None
-        real = self.critic.inputs(study.observed, study.mask)
-        fake = self.critic.inputs(simulation.recorded(study), study.mask)
+    def _distance(self, study: Study, simulation: Simulation) -> Distance:
+        assert self._critic is not None and self._optim is not None
+        real = self._critic.inputs(study.observed, study.mask)
+        fake = self._critic.inputs(simulation.recorded(study), study.mask)
         for _ in range(self.critic_steps if torch.is_grad_enabled() else 0):
             batches = (x[torch.randint(len(x), (self.critic_samples,))] for x in (real, fake))
             self._optim.zero_grad()
-            self.critic.objective(*(batch.detach() for batch in batches)).backward()
+            self._critic.objective(*(batch.detach() for batch in batches)).backward()
             self._optim.step()
         # A copy of the weights, since a later call trains them in place.
-        frozen = {name: x.detach().clone() for name, x in self.critic.named_parameters()}
-        scores = torch.func.functional_call(self.critic, frozen, torch.cat([real, fake]))
+        frozen = {name: x.detach().clone() for name, x in self._critic.named_parameters()}
+        scores = torch.func.functional_call(self._critic, frozen, torch.cat([real, fake]))
         return Distance(scores[: len(real)].mean() - scores[len(real) :].mean())
 
     def _forget(self) -> None:
         super()._forget()
-        self.critic = self._optim = None
+        self._critic = self._optim = None
 
 
 class Critic(nn.Module):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arrays import ArrayLike, Index, Target, as_floats, as_rows, first, unchecked
+from .arrays import ArrayLike, Index, Target, as_floats, as_rows, first, unchecked
 
 MAX_ADDITIONAL = 100_000
 _FLAGS = ("steady_state", "reset", "observed_first")

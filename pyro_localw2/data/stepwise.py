@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arrays import (
+from .arrays import (
     ArrayLike,
     Index,
     Target,

@@ -13,7 +13,7 @@ from .trajectories import Trajectories
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ._reader.table import Table
+    from .reader.table import Table
 
 
 def read_table(
@@ -91,7 +91,7 @@ def read_table(
     >>> data.times.tolist(), data.values[..., 0].tolist()
     ([1.0, 2.0], [[5.0, 0.5], [4.0, nan]])
     """
-    from ._reader import assembly, cells, layout, selection
+    from .reader import assembly, cells, layout, selection
 
     dtype = dtype or torch.get_default_dtype()
     _check_options(time_unit, decimal, delimiter, dtype, where, rename)
@@ -127,7 +127,7 @@ def _listed(names: Any) -> list[Any]:
 def _check_options(
     time_unit: Any, decimal: Any, delimiter: Any, dtype: Any, where: Any, rename: Any
 ) -> None:
-    from ._reader.clock import SECONDS
+    from .reader.clock import SECONDS
 
     if time_unit is not None and not (
         time_unit in SECONDS if isinstance(time_unit, str) else 0 < time_unit < float("inf")
@@ -150,7 +150,7 @@ def _load(
 ) -> "Table":
     import pandas as pd
 
-    from ._reader import sources
+    from .reader import sources
 
     if isinstance(source, pd.DataFrame):
         return sources.from_frame(source)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _fields
-from ._arrays import (
+from . import validation
+from .arrays import (
     ArrayLike,
     Index,
     Target,
@@ -94,17 +94,17 @@ class Trajectories:
             **_covariates_and_levels({} if covariates is None else covariates, levels or {}),
         )
         self._check_layout()
-        labels = None if ids is None else _fields.as_ids(ids)
+        labels = None if ids is None else validation.as_ids(ids)
         count = self._count_subjects(labels, subjects)
         self.__dict__.update(
             ids=np.arange(count) if labels is None else labels,
-            channels=_fields.as_channels(channels, self.values),
+            channels=validation.as_channels(channels, self.values),
         )
         self._check_contents()
         like = torch.empty(0, device=self.times.device) if self.values is None else self.values
-        floor = _fields.as_limit(lower, "lower", self._shape, like)
-        ceiling = _fields.as_limit(upper, "upper", self._shape, like)
-        censored = _fields.censor(self.values, floor, ceiling, self.ids)
+        floor = validation.as_limit(lower, "lower", self._shape, like)
+        ceiling = validation.as_limit(upper, "upper", self._shape, like)
+        censored = validation.censor(self.values, floor, ceiling, self.ids)
         self.__dict__.update(values=censored, lower=floor, upper=ceiling)
 
     @cached_property
@@ -135,7 +135,7 @@ class Trajectories:
     def replace(self, **changes: Any) -> "Trajectories":
         """A validated copy with some arguments changed, such as ``replace(values=None)``."""
         kept = {field.name: getattr(self, field.name) for field in fields(self)}
-        if "values" in changes and self.channels == _fields.default_channels(len(self.channels)):
+        if "values" in changes and self.channels == validation.default_channels(len(self.channels)):
             kept["channels"] = self.channels if changes["values"] is None else None
         if "covariates" in changes:
             names = changes["covariates"] or {}
@@ -180,10 +180,10 @@ class Trajectories:
             )
         if self.values is not None:
             fix = "For a single channel, pass values[..., None]."
-            _fields.check_axes(self.values, "values", ("subjects", "times", "channels"), fix)
+            validation.check_axes(self.values, "values", ("subjects", "times", "channels"), fix)
         if self.initial is not None:
             fix = "Pass initial[:, None] for a single state, or expand a shared one to all."
-            _fields.check_axes(self.initial, "initial", ("subjects", "states"), fix)
+            validation.check_axes(self.initial, "initial", ("subjects", "states"), fix)
         if not isinstance(self.doses, Doses | None):
             raise TypeError(f"doses must be a Doses, but got {type(self.doses).__name__}.")
         for name, covariate in self.varying.items():
@@ -193,7 +193,7 @@ class Trajectories:
     def _count_subjects(self, ids: np.ndarray | None, subjects: int | None) -> int:
         arrays = {"values": self.values, "initial": self.initial, "ids": ids}
         arrays |= {f"covariates[{name!r}]": field for name, field in self.covariates.items()}
-        return _fields.count_subjects(
+        return validation.count_subjects(
             {name: None if field is None else len(field) for name, field in arrays.items()}
             | {f"varying[{name!r}]": field.subjects for name, field in self.varying.items()}
             | {
@@ -206,11 +206,11 @@ class Trajectories:
     def _check_contents(self) -> None:
         check_times(self.times, "times", self.ids)
         if self.values is not None:
-            _fields.check_values(self.values, self.times, self.ids, self.channels)
+            validation.check_values(self.values, self.times, self.ids, self.channels)
         if self.initial is not None:
-            _fields.check_finite(self.initial, "initial", self.ids)
+            validation.check_finite(self.initial, "initial", self.ids)
         for name, covariate in self.covariates.items():
-            _fields.check_finite(covariate, f"covariates[{name!r}]", self.ids)
+            validation.check_finite(covariate, f"covariates[{name!r}]", self.ids)
 
 
 def _covariates_and_levels(
@@ -224,7 +224,7 @@ def _covariates_and_levels(
     if unknown := [name for name in levels if name not in covariates]:
         raise ValueError(f"levels names {unknown}, but the covariates are {list(covariates)}.")
     pairs = {
-        name: _fields.as_covariate(name, x, levels.get(name)) for name, x in covariates.items()
+        name: validation.as_covariate(name, x, levels.get(name)) for name, x in covariates.items()
     }
     return {
         "covariates": {name: tensor for name, (tensor, _) in pairs.items()},

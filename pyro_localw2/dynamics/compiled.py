@@ -21,7 +21,7 @@ _NO_TAPE = np.empty((0, 0, 0))
 
 
 def _make_job(
-    model: Model, problem: Problem, plan: events.Schedule, shared: list[float], settings: Settings
+    model: Model, problem: Problem, plan: events.Plan, shared: list[float], settings: Settings
 ) -> lanes.Job:
     count, table, spare = problem.count, plan.table, len(model.switches)
     if spare:
@@ -130,7 +130,7 @@ def _pull_back(model: Model, job: lanes.Job, settings: Settings, gradient: Tenso
 
 
 def _use_adjoint(
-    problem: Problem, plan: events.Schedule, stop: Node | None, wanted: Wanted, settings: Settings
+    problem: Problem, plan: events.Plan, stop: Node | None, wanted: Wanted, settings: Settings
 ) -> bool:
     moves_events = any(i >= len(problem.tensors) for i in wanted.inputs)
     possible = not (stop or plan.restarts or moves_events or settings.stiff)
@@ -150,7 +150,7 @@ def solve(
     shared: list[float],
     wanted: Wanted,
     problem: Problem,
-    plan: events.Schedule,
+    plan: events.Plan,
     settings: Settings,
 ) -> tuple[Tensor, np.ndarray, PullBack]:
     """The values ``(B, T, S)``, each subject's status, and the way back for gradients."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._devices import launch
 from . import control, explicit, stiff
 from . import layout as L
-from .events import Schedule
+from .events import Plan
 from .gradients import PullBack
 from .model import Model
 from .problem import Problem, to_numpy
@@ -34,7 +34,7 @@ def available() -> bool:
     return bool(cuda.is_available())
 
 
-def covers(model: Model, plan: Schedule) -> bool:
+def covers(model: Model, plan: Plan) -> bool:
     return not (plan.table.size or model.stop or model.switches) and available()
 
 
@@ -56,7 +56,7 @@ def _launch(kernel: Any, tensors: list[Tensor]) -> None:
 
 
 def solve(
-    model: Model, shared: list[float], problem: Problem, plan: Schedule, settings: Settings
+    model: Model, shared: list[float], problem: Problem, plan: Plan, settings: Settings
 ) -> tuple[Tensor, np.ndarray, PullBack]:
     like = torch.empty(0, dtype=torch.float64, device=problem.device)
     count, size = problem.count, problem.size

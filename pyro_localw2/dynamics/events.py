@@ -18,7 +18,7 @@ Modifiers = dict[int | None, Tensor]  # the key None stands for every compartmen
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Plan:
     """``inputs`` are the problem's tensor args, then the lags, onsets and so on of the table."""
 
     table: np.ndarray  # (1 or N, E, EVENT_COLUMNS)
@@ -166,7 +166,7 @@ def schedule(
     doses: Doses | None,
     lag: Modifiers,
     bioavailability: Modifiers,
-) -> tuple[Problem, Schedule]:
+) -> tuple[Problem, Plan]:
     problem, tables = _unroll_covariates(problem)
     inputs, first_dose, restarts = problem.tensors, None, False
     if doses is not None:
@@ -188,4 +188,4 @@ def schedule(
     if gates:
         tables.insert(0, waiting_for(L.START, range(len(inputs), len(inputs) + len(gates))))
     table = join(*tables) if len(tables) > 1 else tables[0] if tables else _NO_EVENTS
-    return problem, Schedule(table, inputs + gates, np.asarray(start), len(gates), restarts)
+    return problem, Plan(table, inputs + gates, np.asarray(start), len(gates), restarts)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import layout as L
 from .eager import Batched, Function
-from .events import Schedule
+from .events import Plan
 from .problem import Problem, check_result
 from .settings import Settings
 
@@ -170,7 +170,7 @@ def _knot_by_knot(rates: Batched, batch: _Batch, gates: int, settings: Settings)
     return torch.stack(states, 1)[rows[:, None], outputs]
 
 
-def _flatten(problem: Problem, plan: Schedule) -> _Batch:
+def _flatten(problem: Problem, plan: Plan) -> _Batch:
     def spread(array: np.ndarray, *event: int) -> Tensor:
         rows = torch.tensor(array, dtype=torch.float64, device=problem.device)
         return problem.flat(rows, *event)
@@ -187,7 +187,7 @@ def _flatten(problem: Problem, plan: Schedule) -> _Batch:
 
 
 def solve(
-    rhs: Function, problem: Problem, plan: Schedule, settings: Settings
+    rhs: Function, problem: Problem, plan: Plan, settings: Settings
 ) -> tuple[Tensor, np.ndarray]:
     """The values ``(B, T, S)`` and each subject's status."""
     rates, batch = Batched(rhs, problem.args), _flatten(problem, plan)

@@ -8,12 +8,12 @@ import contextlib
 import hashlib
 import os
 import struct
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._files import atomically
 from .expression import COMPARISONS, LIBRARY, Expr, in_order
 from .layout import LANES
 from .program import Block, Call, Program
@@ -161,19 +161,17 @@ def _module(programs: Mapping[str, Program]) -> str:
     return "\n".join([*parts, _ATTRIBUTES])
 
 
-def _cache_file(key: str) -> Path | None:
-    try:
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    except RuntimeError:  # an account with no home
-        return None
-    folder = os.environ.get("PYRO_LOCALW2_CACHE") or Path(home) / "pyro_localw2"
+def _cache_file(key: str) -> Path:
+    from platformdirs import user_cache_path
+
+    folder = os.environ.get("PYRO_LOCALW2_CACHE") or user_cache_path("pyro_localw2")
     return Path(folder) / (hashlib.sha256(key.encode()).hexdigest() + ".o")
 
 
-def _read(path: Path | None) -> bytes | None:
+def _read(path: Path) -> bytes | None:
     """The stored code, unless it is missing or damaged: running that would crash the process."""
     try:
-        stored = path.read_bytes() if path else b""
+        stored = path.read_bytes()
     except OSError:
         return None
     return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
@@ -182,9 +180,7 @@ def _read(path: Path | None) -> bytes | None:
 def _write(path: Path, code: bytes) -> None:
     with contextlib.suppress(OSError):  # without a cache, the next process compiles again
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+        atomically(path, lambda file: file.write(hashlib.sha256(code).digest() + code))
 
 
 class Library:
@@ -203,8 +199,7 @@ class Library:
                 module = llvm.parse_assembly(source)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
                 code = machine.emit_object(module)
-                if path:
-                    _write(path, code)
+                _write(path, code)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

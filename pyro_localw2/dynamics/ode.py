@@ -13,7 +13,7 @@ from ..data import Doses
 from . import events, fallback
 from . import layout as L
 from .eager import Function, notice
-from .events import ByCompartment, Schedule
+from .events import ByCompartment, Plan
 from .gradients import attach, find_wanted
 from .operations import Untraceable
 from .problem import Problem, check_result, pose, require_positive, time_like
@@ -97,7 +97,7 @@ def _solve(
     rhs: Function,
     stop: Function | None,
     problem: Problem,
-    plan: Schedule,
+    plan: Plan,
     settings: Settings,
     compiled: bool | None,
 ) -> tuple[Tensor, np.ndarray]:
@@ -135,7 +135,7 @@ def _solve(
 
 
 def _refuse_uncompiled(
-    why: Exception, stop: Function | None, plan: Schedule, settings: Settings
+    why: Exception, stop: Function | None, plan: Plan, settings: Settings
 ) -> None:
     features = {
         "stop": stop is not None,

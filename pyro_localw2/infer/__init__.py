@@ -2,10 +2,10 @@
 
 from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
 from .fitting import fit
+from .loading import load
 from .loss import LocalKLLoss, LocalW2Loss
 from .observe import observe
 from .result import Fit
-from .storage import load
 
 __all__ = [
     "AutoGaussianPopulation",

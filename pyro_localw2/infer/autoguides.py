@@ -62,17 +62,28 @@ class AutoSNN(PopulationGuide):
         weight_sd: float = 0.01,
         bias: tuple[float, float] = (2.0, 0.0),
         output_bias: tuple[float | Sequence[float], float] | None = None,
-        **options: Any,
+        residual: bool = False,
+        plate: str | None = None,
+        keep_prior: Iterable[str] = (),
+        covariates: Iterable[str] = (),
     ) -> "AutoSNN":
         """The network of Xia et al. Its output is the parameter, whatever the prior says.
 
         The weights' means and SDs start as ``Normal(0, weight_sd)``. ``bias`` is the mean and SD
         that the biases start from, and ``output_bias`` the same for the last layer if it differs.
-        The defaults are those published for Lotka-Volterra; ``options`` are as for `AutoSNN`.
+        The defaults are those published for Lotka-Volterra; the rest are as for `AutoSNN`.
         """
-        guide = cls(model, hidden=hidden, activation=activation, **options)
-        guide.options |= {"kind": "published", "weight_sd": weight_sd}
-        guide.options |= {"bias": list(bias), "output_bias": list(output_bias or bias)}
+        guide = cls(
+            model,
+            hidden=hidden,
+            activation=activation,
+            residual=residual,
+            plate=plate,
+            keep_prior=keep_prior,
+            covariates=covariates,
+        )
+        guide._options |= {"kind": "published", "weight_sd": weight_sd}
+        guide._options |= {"bias": list(bias), "output_bias": list(output_bias or bias)}
         return guide
 
 
@@ -145,12 +156,12 @@ class AutoParticles(PopulationGuide):
 
         Shared values are averaged in unconstrained space.
         """
-        populations = [guide.population for guide in guides]
+        populations = [guide._learned for guide in guides]
         layouts = [[(x.name, x.shape, x.support) for x in p.sites.values()] for p in populations]
         if not guides or any(layout != layouts[0] for layout in layouts):
             raise ValueError("pool needs one or more trained AutoParticles of the same model.")
         pooled = deepcopy(guides[0])
-        target, width = pooled.population, populations[0].width
+        target, width = pooled._learned, populations[0].width
         generators = [cast(Particles, population.generator) for population in populations]
 
         def convert(standard: Tensor, source: Population, part: slice) -> Tensor:
@@ -161,7 +172,7 @@ class AutoParticles(PopulationGuide):
         positions = torch.cat([convert(g.position, p, slice(width)) for g, p in pairs])
         logits = torch.cat([generator.logits.log_softmax(0) for generator in generators])
         cast(Particles, target.generator).place(positions, logits)
-        target.options = pooled.options = {**pooled.options, "particles": len(positions)}
+        target.options = pooled._options = {**pooled._options, "particles": len(positions)}
         if target.shared is not None:
             shared = [convert(cast(Tensor, p.shared), p, slice(width, None)) for p in populations]
             target.shared.data = torch.stack(shared).mean(0)

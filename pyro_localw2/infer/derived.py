@@ -24,7 +24,7 @@ def tabulate(
     follow from a subject's parameters alone, and so carry none of its data.
     """
     run = simulator.runs(1, args, kwargs)[0]
-    owned = {name for part in simulator.parts for name in part.population.sites}
+    owned = {name for part in simulator.parts for name in part._learned.sites}
     roles = {
         name: "population" if frame_of(site, run.plate) else "shared"
         for name, site in run.trace.nodes.items()

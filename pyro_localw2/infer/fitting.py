@@ -1,10 +1,8 @@
 """Pyro's training loop with a schedule, a stopping rule and a progress bar."""
 
 import os
-import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from statistics import fmean
@@ -15,20 +13,20 @@ import torch
 from pyro.optim import PyroOptim
 
 from .autoguides import AutoSNN
+from .batches import Batches
 from .derived import tabulate
 from .loss import LocalW2Loss
 from .objective import SimulationLoss
-from .result import Fit, seeded
+from .plates import belongs_to_module
+from .process import ONE_AT_A_TIME, own_param_store, seeded
+from .result import Fit
 from .schedule import Schedule
 from .simulation import Model, Simulator
-from .subjects import Subjects
 from .training import Training
 
 _CHECKPOINT_EVERY = 50
 _POOR_FIT = 5.0
 _LARGEST_SHARED = 64
-# Pyro's handler stack, its param store and torch's random state belong to the whole process.
-_ONE_AT_A_TIME = threading.RLock()
 
 
 def fit(
@@ -74,26 +72,14 @@ def fit(
         torch.distributed.broadcast_object_list(agreed)
         seed = agreed[0]
     schedule = Schedule() if steps is None else Schedule(anneal=steps, hold=0)
-    with _ONE_AT_A_TIME, seeded(seed), _own_param_store(), torch.enable_grad():
-        subjects = Subjects(args, batch_size, ranks)
+    with ONE_AT_A_TIME, seeded(seed), own_param_store(), torch.enable_grad():
+        batches = Batches(args, batch_size, ranks)
         training = Training(
-            model, guide, loss, subjects, dict(kwargs or {}), schedule, optim or learning_rate
+            model, guide, loss, batches, dict(kwargs or {}), schedule, optim or learning_rate
         )
         shown = progress and (ranks == 1 or torch.distributed.get_rank() == 0)
         _train(training, None if checkpoint is None else Path(checkpoint), shown)
         return _result(training)
-
-
-@contextmanager
-def _own_param_store() -> Iterator[None]:
-    """Start from the model's initial params, not an earlier fit's, and publish the trained ones."""
-    store = pyro.get_param_store()
-    with store.scope() as trained:
-        yield
-    for name in trained["params"]:
-        if name in store:
-            del store[name]
-    store.set_state(trained)
 
 
 def _train(training: Training, checkpoint: Path | None, progress: bool) -> None:
@@ -113,12 +99,12 @@ def _train(training: Training, checkpoint: Path | None, progress: bool) -> None:
                     bar.set_postfix_str(f"loss {fmean(training.losses[-20:]):.3g}", refresh=False)
                     bar.update()
         except KeyboardInterrupt:
-            if training.subjects.ranks > 1:
+            if training.batches.ranks > 1:
                 raise
 
 
 def _result(training: Training) -> Fit:
-    loss, args = training.loss, training.subjects.draw()
+    loss, args = training.loss, training.batches.draw()
     ours = isinstance(loss, SimulationLoss)
     simulator = loss._simulator if ours else Simulator(training.model, training.guide)
     verdicts = _verdicts(training)
@@ -141,7 +127,7 @@ def _result(training: Training) -> Fit:
         for name, site in population.sites.items()
     }
     small = [
-        k for k, x in params.items() if x.numel() <= _LARGEST_SHARED and not {"$", "."} & set(k)
+        k for k, x in params.items() if x.numel() <= _LARGEST_SHARED and not belongs_to_module(k)
     ]
     for population in training.populations:
         population.rate = 1.0

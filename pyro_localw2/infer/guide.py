@@ -20,10 +20,9 @@ from torch import Tensor
 from .covariates import Encoding, covariates_of
 from .hierarchy import check_priors
 from .plates import Message, frame_of, is_latent
-from .population import Draw, Population
+from .population import SUMMARY_DRAWS, Draw, Population
+from .process import seeded
 from .sites import Site, survey
-
-_SUMMARY_DRAWS = 20_000
 
 
 class PopulationGuide(AutoGuide):
@@ -43,15 +42,15 @@ class PopulationGuide(AutoGuide):
         covariates: Iterable[str],
     ) -> None:
         super().__init__(model)
-        self.options = options
+        self._options = options
         self.plate = plate
         self.keep_prior = _names(keep_prior)
         self.covariates = _names(covariates)
 
     @property
-    def population(self) -> Population:
+    def _learned(self) -> Population:
         """The learned population, which needs no model."""
-        if not self.ready:
+        if not self._ready:
             raise RuntimeError(
                 f"This {type(self).__name__} has not seen its model's data yet. Train it first, or "
                 "call it once with the model's arguments."
@@ -60,12 +59,12 @@ class PopulationGuide(AutoGuide):
         return self._modules["_population"]  # type: ignore[return-value]
 
     @property
-    def ready(self) -> bool:
+    def _ready(self) -> bool:
         return "_population" in self._modules
 
-    def prepare(self, *args: Any, **kwargs: Any) -> None:
+    def _prepare(self, *args: Any, **kwargs: Any) -> None:
         """Look at the model and start the population at its prior, unless that is done."""
-        if self.ready:
+        if self._ready:
             return
         root, visible = self._root(), None
         if self.master is not None:
@@ -84,25 +83,25 @@ class PopulationGuide(AutoGuide):
         encoding = Encoding.of(covariates_of(args, kwargs, self.covariates), self.covariates)
         values = [found.trace.nodes[site.name]["value"] for site in found.sites]
         like = next((value for value in values if value.is_floating_point()), torch.empty(0))
-        population = Population(found.sites, encoding, self.options)
+        population = Population(found.sites, encoding, self._options)
         self.add_module("_population", population.to(like.device, like.dtype))
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self.prepare(*args, **kwargs)
+        self._prepare(*args, **kwargs)
         frames = [frame for frame in get_plates() if frame.vectorized]
         outer = [1] * -min((frame.dim or 0 for frame in frames), default=0)
         for frame in frames:
             outer[frame.dim or 0] = frame.size
         substitute = _GuideRun(self, tuple(outer), args, kwargs)
-        if self.population.sites:
+        if self._learned.sites:
             with suppress(_Finished), pyro.validation_enabled(False), substitute:
                 self._root()(*args, **kwargs)
         return substitute.values
 
-    def announce(self) -> None:
+    def _announce(self) -> None:
         """Show the weights to ``SVI``. They replace whatever the param store has by that name."""
         store = pyro.get_param_store()
-        for name, weight in self.population.named_parameters():
+        for name, weight in self._learned.named_parameters():
             name = f"{self._pyro_name}.{name}"
             if name in store and store[name] is not weight:
                 del store[name]
@@ -116,19 +115,18 @@ class PopulationGuide(AutoGuide):
     def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's quantiles over the population, along a new first axis."""
         if args or kwargs:
-            self.prepare(*args, **kwargs)
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            draws = self.population.sample(_SUMMARY_DRAWS)
-        ranks = (torch.as_tensor(quantiles) * (_SUMMARY_DRAWS - 1)).round().long()
+            self._prepare(*args, **kwargs)
+        with seeded(0):
+            draws = self._learned.sample(SUMMARY_DRAWS)
+        ranks = (torch.as_tensor(quantiles) * (SUMMARY_DRAWS - 1)).round().long()
         return {name: x.sort(0).values[ranks] for name, x in draws.items()}
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"plate": self.plate, **self.population.describe()} if self.ready else {}
+        return {"plate": self.plate, **self._learned.describe()} if self._ready else {}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         """A guide that has not been called takes its layout from the state that it loads."""
-        if state and not self.ready:
+        if state and not self._ready:
             self.plate = state["plate"]
             self.add_module("_population", Population.restore(state))
 
@@ -163,8 +161,8 @@ class Substitute(Messenger):
         kwargs: dict[str, Any],
     ) -> None:
         super().__init__()
-        guide.announce()
-        self.guide, self.population, self.outer = guide, guide.population, outer
+        guide._announce()
+        self.guide, self.population, self.outer = guide, guide._learned, outer
         self.data = covariates_of(args, kwargs, guide.covariates)
         self.shared = self.population.shared_values()
         self.indices: Tensor | None = None

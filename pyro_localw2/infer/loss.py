@@ -1,16 +1,17 @@
 """The local squared Wasserstein-2 loss, and its Kullback-Leibler sibling, for Pyro's ``SVI``."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ..transport.debiased import debiased_w2, kernel_kl
 from ..transport.neighbourhoods import check_radius
-from ..transport.published import local_w2
+from ..transport.published import Transport, local_w2
 from ..transport.views import Paths, Projections, SortedIncrements, TimeSlices, View
-from .comparison import Comparison
+from .matching import Matching
 from .notices import check_noise
 from .objective import Distance, SimulationLoss
 from .simulation import Simulation
@@ -21,27 +22,12 @@ _POOLED_FROM = 512
 _PILOT_VALUES = 4_000_000
 
 
-class LocalW2Loss(SimulationLoss):
-    """The squared Wasserstein-2 distance between data and simulation, among similar subjects.
+class _LocalLoss(SimulationLoss):
+    """A divergence between residuals, summed over views, in random neighbourhoods."""
 
-    Each step simulates every subject twice, as ``a`` and ``b``, turns all trajectories into
-    residuals, and sums ``(W(data, a) + W(data, b) - W(a, b)) / 2`` over views, in random
-    neighbourhoods. The value is in units of the simulation's own variance, and is noisy.
-
-    Args:
-        context: ``(N, S)``, what "local" means for a model that does not use `observe`.
-        times: ``(T,)`` or ``(N, T)``, for such a model.
-        plate: The name of the subject plate. By default the guide's, or the outermost one.
-        radius: Make neighbourhoods of this radius in the context, in place of nearest neighbours.
-        views: By default `TimeSlices` and `Paths`, and `SortedIncrements` for stochastic dynamics.
-        num_particles: The number of pairs of simulations in a step.
-        prior_weight: Pull the shared sites and the population towards their priors, about as
-            strongly as this many subjects would.
-    """
-
-    simulations = 2
-    _divergence = staticmethod(debiased_w2)
-    _comparison: Comparison | None
+    _simulations = 2
+    _divergence: ClassVar[Any]
+    _matching: Matching | None
 
     def __init__(
         self,
@@ -67,18 +53,9 @@ class LocalW2Loss(SimulationLoss):
             raise ValueError(f"views={views!r} must be a list of views, such as [Paths()].")
         self.radius, self.views = radius, views
 
-    @staticmethod
-    def published(radius: float, *, transport: Any = "exact", **options: Any) -> SimulationLoss:
-        """Exactly the loss of Xia et al.: `local_w2` on one simulation, in the data's units.
-
-        ``transport`` is as for `local_w2`, and ``options`` are ``context``, ``times``, ``plate``,
-        ``num_particles`` and ``prior_weight``.
-        """
-        return _PublishedLoss(radius, transport, **options)
-
-    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
         pooled = _POOLED_FROM <= len(study) < study.total and len(study.times) == 1
-        known = self._comparison
+        known = self._matching
         if continued and pooled and known and known.study.mask.shape == study.mask.shape:
             known.adopt(study)
             return
@@ -89,13 +66,67 @@ class LocalW2Loss(SimulationLoss):
         if not continued:
             check_noise(study, simulation.runs)
         views = self._default_views(simulation) if self.views is None else self.views
-        self._comparison = Comparison(
+        self._matching = Matching(
             study, simulation, views, self._divergence, self.radius, pooled, self._notices
         )
 
-    def distance(self, study: Study, simulation: Simulation) -> Distance:
-        assert self._comparison is not None
-        return self._comparison.distance(simulation)
+    def _distance(self, study: Study, simulation: Simulation) -> Distance:
+        assert self._matching is not None
+        return self._matching.distance(simulation)
+
+    @abstractmethod
+    def _default_views(self, simulation: Simulation) -> list[View]: ...
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._matching = None
+
+
+class LocalW2Loss(_LocalLoss):
+    """The squared Wasserstein-2 distance between data and simulation, among similar subjects.
+
+    Each step simulates every subject twice, as ``a`` and ``b``, turns all trajectories into
+    residuals, and sums ``(W(data, a) + W(data, b) - W(a, b)) / 2`` over views, in random
+    neighbourhoods. The value is in units of the simulation's own variance, and is noisy.
+
+    Args:
+        context: ``(N, S)``, what "local" means for a model that does not use `observe`.
+        times: ``(T,)`` or ``(N, T)``, for such a model.
+        plate: The name of the subject plate. By default the guide's, or the outermost one.
+        radius: Make neighbourhoods of this radius in the context, in place of nearest neighbours.
+        views: By default `TimeSlices`, `Paths` and `Projections`. For stochastic dynamics,
+            `SortedIncrements` take the place of the paths.
+        num_particles: The number of pairs of simulations in a step.
+        prior_weight: Pull the shared sites and the population towards their priors, about as
+            strongly as this many subjects would.
+    """
+
+    _divergence = staticmethod(debiased_w2)
+
+    @staticmethod
+    def published(
+        radius: float,
+        *,
+        transport: Transport = "exact",
+        context: Tensor | None = None,
+        times: Tensor | None = None,
+        plate: str | None = None,
+        num_particles: int = 1,
+        prior_weight: float = 0.0,
+    ) -> SimulationLoss:
+        """Exactly the loss of Xia et al.: `local_w2` on one simulation, in the data's units.
+
+        ``radius`` and ``transport`` are as for `local_w2`, and the rest as for `LocalW2Loss`.
+        """
+        return _PublishedLoss(
+            radius,
+            transport,
+            context=context,
+            times=times,
+            plate=plate,
+            num_particles=num_particles,
+            prior_weight=prior_weight,
+        )
 
     def _default_views(self, simulation: Simulation) -> list[View]:
         if not simulation.stochastic:
@@ -104,12 +135,8 @@ class LocalW2Loss(SimulationLoss):
         increments: list[View] = [SortedIncrements(), Projections(SortedIncrements())]
         return [TimeSlices(weight=0.25), Projections(weight=0.25), *increments]
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._comparison = None
 
-
-class LocalKLLoss(LocalW2Loss):
+class LocalKLLoss(_LocalLoss):
     """``KL(simulation || data)`` from kernel densities, with the arguments of `LocalW2Loss`.
 
     Where the model cannot reach all the data, the Wasserstein fit projects the rest onto what it
@@ -123,12 +150,12 @@ class LocalKLLoss(LocalW2Loss):
 
 
 class _PublishedLoss(SimulationLoss):
-    def __init__(self, radius: float, transport: Any, **options: Any) -> None:
+    def __init__(self, radius: float, transport: Transport, **options: Any) -> None:
         super().__init__(**options)
         check_radius(None, radius)
         self.radius, self.transport = radius, transport
 
-    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
         if study.times.shape[-1] > 1:
             raise ValueError(
                 f"The published loss needs all observed sites on one time grid, which "
@@ -137,7 +164,7 @@ class _PublishedLoss(SimulationLoss):
         if not continued:
             check_radius(study.context, self.radius)
 
-    def distance(self, study: Study, simulation: Simulation) -> Distance:
+    def _distance(self, study: Study, simulation: Simulation) -> Distance:
         context = None if study.context is None else study.context.to(study.observed.device)
         values = local_w2(
             study.observed,

@@ -8,6 +8,7 @@ import torch
 from .dropout import informative_dropout
 from .hierarchy import inspect_gradients
 from .observations import gaussian_moments
+from .plates import belongs_to_module
 from .simulation import Run
 from .study import Study, join
 
@@ -89,10 +90,7 @@ def check_sites(run: Run, notices: Notices) -> None:
     params = {
         name: site["value"]
         for name, site in run.trace.nodes.items()
-        if site["type"] == "param"
-        and site["value"].numel() == 1
-        and "." not in name
-        and "$" not in name
+        if site["type"] == "param" and site["value"].numel() == 1 and not belongs_to_module(name)
     }
     simulated = torch.cat([site.simulated.flatten(2) for site in run.sites], 2)[..., None]
     priors = [site["fn"].log_prob(site["value"].detach()).sum() for site in run.latent(True)]

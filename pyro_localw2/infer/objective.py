@@ -28,11 +28,11 @@ class Distance(NamedTuple):
 class SimulationLoss(ELBO):
     """A loss for ``SVI`` that simulates every subject under its own design.
 
-    A subclass gives `distance`. This class finds the subjects, trains hyperparameters and
+    A subclass gives `_distance`. This class finds the subjects, trains hyperparameters and
     discrete sites, counts failed draws, and keeps anything that is not finite from the weights.
     """
 
-    simulations = 1
+    _simulations = 1
     """How many simulations one particle needs."""
     _simulator: Simulator | None
     _study: Study | None
@@ -61,13 +61,13 @@ class SimulationLoss(ELBO):
         self._forget()
 
     @abstractmethod
-    def distance(self, study: Study, simulation: Simulation) -> Distance:
+    def _distance(self, study: Study, simulation: Simulation) -> Distance:
         """How far the simulations are from the data."""
 
-    def start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
         """Called when the subjects change; ``continued`` if they are the next minibatch."""
 
-    def bind(self, model: Model, guide: Any, subjects: int | None = None) -> None:
+    def _bind(self, model: Model, guide: Any, subjects: int | None = None) -> None:
         """Start afresh; with ``subjects``, on minibatches of a study of that size."""
         self._forget()
         self._simulator, self._whole = Simulator(model, guide, self.plate), subjects
@@ -87,14 +87,14 @@ class SimulationLoss(ELBO):
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         bound = self._simulator
         if bound is None or bound.model != model or bound.guide != guide:
-            self.bind(model, guide)
+            self._bind(model, guide)
         assert self._simulator is not None
         simulator, training = self._simulator, torch.is_grad_enabled()
         for part in simulator.parts:
-            if training and part.ready:
-                part.population.advance()
+            if training and part._ready:
+                part._learned.advance()
         with poutine.trace(param_only=True) as seen:
-            runs = simulator.runs(self.simulations * self.num_particles, args, kwargs)
+            runs = simulator.runs(self._simulations * self.num_particles, args, kwargs)
 
         def pilots(count: int) -> Simulation:
             with torch.no_grad():
@@ -102,11 +102,11 @@ class SimulationLoss(ELBO):
 
         study, change = self._study_of(runs[0])
         if change is not None:
-            self.start(study, pilots, change == "minibatch")
+            self._start(study, pilots, change == "minibatch")
             self._study = study
         simulation = Simulation.of(runs, study.mask)
         self._count_failures(study, simulation)
-        distance = self.distance(study, simulation)
+        distance = self._distance(study, simulation)
         self._chance = distance.chance
         if not training:
             return distance.value

@@ -39,6 +39,11 @@ def weights_in(trace: Trace) -> list[Tensor]:
     ]
 
 
+def belongs_to_module(param: str) -> bool:
+    """``pyro.module`` joins its name to a weight's with ``$$$``, and ``PyroModule`` with a dot."""
+    return "$" in param or "." in param
+
+
 def frame_of(site: Message, plate: str) -> CondIndepStackFrame | None:
     return next((frame for frame in site["cond_indep_stack"] if frame.name == plate), None)
 

@@ -14,6 +14,7 @@ from .particles import Particles
 from .sites import Site
 from .supports import transform_onto
 
+SUMMARY_DRAWS = 20_000
 _EXP_LIMIT = 80.0  # exp(89) overflows float32
 _GENERATORS: dict[str, Any] = {
     "network": Network,

@@ -2,9 +2,9 @@
 
 import html
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,22 +12,16 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
-from .population import Population
+from . import storage
+from .columns import columns
+from .notices import Confidential
+from .population import SUMMARY_DRAWS, Population
+from .process import seeded
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_SUMMARY_DRAWS = 20_000
-_LARGEST_SHOWN = 64
-
-
-@contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """Use this seed, and leave the caller's random state as it was. None uses the caller's."""
-    with torch.random.fork_rng(enabled=seed is not None):
-        if seed is not None:
-            torch.manual_seed(seed)
-        yield
+Covariates = Mapping[str, Any] | Trajectories | None
 
 
 @dataclass(eq=False, repr=False)
@@ -63,7 +57,7 @@ class Fit:
         self,
         n: int,
         *,
-        covariates: Mapping[str, Any] | Trajectories | None = None,
+        covariates: Covariates = None,
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """``n`` draws of each site, ``(n, ...)``. A shared site or a param repeats its value.
@@ -82,7 +76,7 @@ class Fit:
                 )
         return self._draw(n, [p.encoding.of_values(covariates, n) for p in self._populations], seed)
 
-    def summary(self, *, covariates: Mapping[str, Any] | Trajectories | None = None) -> "DataFrame":
+    def summary(self, *, covariates: Covariates = None) -> "DataFrame":
         """One row for each site, or component of one. ``sd_log`` is the SD of its logarithm.
 
         Without ``covariates``, a conditional population is averaged over Gaussian or categorical
@@ -90,8 +84,9 @@ class Fit:
         """
         import pandas as pd
 
-        rows = {}
-        for label, (name, draws) in self._columns(covariates).items():
+        rows, sites = {}, self._typical(covariates)
+        each = [(name, *pair) for name, x in sites.items() for pair in columns({name: x}).items()]
+        for name, label, draws in each:
             low, median, high = np.quantile(draws, [0.05, 0.5, 0.95])
             varies = self._roles[name] != "shared"
             positive = varies and draws.min() > 0
@@ -110,18 +105,24 @@ class Fit:
         """Correlations between the per-subject sites, of the logarithm where one is positive."""
         import pandas as pd
 
-        columns = {
-            label: np.log(draws) if draws.min() > 0 else draws
-            for label, (name, draws) in self._columns(None).items()
-            if self._roles[name] != "shared"
-        }
-        return pd.DataFrame(columns).corr()
+        draws = columns(self._varying(self._typical(None)))
+        return pd.DataFrame({k: np.log(x) if x.min() > 0 else x for k, x in draws.items()}).corr()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that holds no pickle and no subject's data. See `load`."""
-        from .storage import save
-
-        save(self, path)
+        groups = {"params": self.params, "table": self._table}
+        groups |= {f"population{i}": x.state_dict() for i, x in enumerate(self._populations)}
+        header = {
+            "losses": self.losses,
+            "converged": self.converged,
+            "subjects": self.subjects,
+            "notices": [notice for notice in self.notices if not isinstance(notice, Confidential)],
+            "populations": [population.describe() for population in self._populations],
+            "roles": self._roles,
+            "plate": self._plate,
+            "spelled_out": sorted(storage.literals(self.model) & set(self._roles)),
+        }
+        storage.write(Path(path), header, groups)
 
     def __repr__(self) -> str:
         return "\n".join([self._headline(), self.summary().to_string(na_rep=""), *self.notices])
@@ -147,15 +148,11 @@ class Fit:
         draws |= {name: value.expand(n, *value.shape).clone() for name, value in shown.items()}
         return {name: draws[name] for name in self._roles}
 
-    def _columns(self, covariates: Any) -> dict[str, tuple[str, np.ndarray]]:
-        """Draws of each scalar component, by its label, with the name of its site."""
+    def _typical(self, covariates: Covariates) -> dict[str, Tensor]:
+        """The draws behind every summary and plot. Stand-ins replace covariates not given."""
         if covariates is None:
-            draws = self._draw(_SUMMARY_DRAWS, [None] * len(self._populations), 0)
-        else:
-            draws = self.sample(_SUMMARY_DRAWS, covariates=covariates, seed=0)
-        columns = {}
-        for name, values in draws.items():
-            for index in list(np.ndindex(values.shape[1:]))[:_LARGEST_SHOWN]:
-                label = f"{name}[{','.join(map(str, index))}]" if index else name
-                columns[label] = name, values[(slice(None), *index)].cpu().double().numpy()
-        return columns
+            return self._draw(SUMMARY_DRAWS, [None] * len(self._populations), 0)
+        return self.sample(SUMMARY_DRAWS, covariates=covariates, seed=0)
+
+    def _varying(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: x for name, x in draws.items() if self._roles[name] != "shared"}

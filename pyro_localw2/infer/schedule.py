@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .population import Population
+from .process import seeded
 
 _EVERY = 10
 _WINDOW = 10
@@ -53,8 +54,7 @@ class Schedule:
 def _snapshot(populations: list[Population]) -> Tensor:
     """Rows of (value, the change in it that matters), from the same random numbers each time."""
     rows = [torch.zeros(0, 2)]
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(0)
+    with seeded(0), torch.no_grad():
         for population in populations:
             draws = population.standard(512).cpu().double()
             if draws.shape[1]:

@@ -32,9 +32,9 @@ def population_guides(guide: Any) -> list[PopulationGuide]:
     return [guide] if isinstance(guide, PopulationGuide) else []
 
 
-def _only_populations(guide: Any) -> bool:
+def only_populations(guide: Any) -> bool:
     if isinstance(guide, AutoGuideList):
-        return all(map(_only_populations, guide))
+        return all(map(only_populations, guide))
     return isinstance(guide, PopulationGuide)
 
 
@@ -144,7 +144,7 @@ class Simulator:
     def __init__(self, model: Model, guide: Any, plate: str | None = None) -> None:
         self.model, self.guide = model, guide
         self.parts = population_guides(guide)
-        self.direct = _only_populations(guide)
+        self.direct = only_populations(guide)
         self.plate = plate
         self.depth: int | None = None
         self.batchable = False
@@ -154,7 +154,7 @@ class Simulator:
     ) -> list[Run]:
         """Runs that hold ``count`` simulations, of the subjects of ``earlier`` if it is given."""
         for part in self.parts if self.direct else ():
-            part.prepare(*args, **kwargs)
+            part._prepare(*args, **kwargs)
         if self.depth is None:
             with torch.random.fork_rng(), torch.no_grad(), poutine.block():
                 self._probe(args, kwargs)
@@ -208,7 +208,7 @@ class Simulator:
         plain = self._run((), args, kwargs)
         for site in plain.sites:
             common_device(**{"the data": site.observed, f"site {site.name!r}": site.simulated})
-        owned = [name for part in self.parts for name in part.population.sites]
+        owned = [name for part in self.parts for name in part._learned.sites]
         if missing := [name for name in owned if name not in plain.trace.nodes]:
             raise ValueError(
                 f"The model has no site {missing}, which the guide has learned. It belongs to "

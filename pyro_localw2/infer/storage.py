@@ -1,114 +1,37 @@
-"""The saved form of a fit: a safetensors file with one JSON header. See ``docs/format.md``."""
+"""The saved form of a fit: a safetensors file with one JSON header. See ``docs/fitting.md``."""
 
 import hashlib
 import inspect
 import json
-import os
-from collections.abc import Callable
-from copy import deepcopy
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
-from pyro import poutine
-from pyro.infer.autoguide import AutoGuideList
 from torch import Tensor
 
-from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
-from .files import atomically
-from .guide import PopulationGuide
-from .notices import Confidential
-from .population import Population
-from .result import Fit
+from .._files import atomically
 from .simulation import Model
 
 FORMAT = 1
 _KEY = "pyro_localw2"
-_PLAIN = ("losses", "converged", "notices", "subjects")
+Groups = dict[str, dict[str, Tensor]]
 
 
-def save(fit: Fit, path: str | os.PathLike[str]) -> None:
+def write(path: Path, header: dict[str, Any], groups: Groups) -> None:
     import safetensors.torch
 
-    groups = {"params": fit.params, "table": fit._table}
-    groups |= {f"population{i}": each.state_dict() for i, each in enumerate(fit._populations)}
     tensors = {
         f"{group}/{name}": value.detach().cpu().contiguous().clone()
         for group, named in groups.items()
         for name, value in named.items()
     }
-    header = {name: getattr(fit, name) for name in _PLAIN} | {
-        "format": FORMAT,
-        # Notices name subjects and their values, which the file must not hold.
-        "notices": [notice for notice in fit.notices if not isinstance(notice, Confidential)],
-        "populations": [population.describe() for population in fit._populations],
-        "roles": fit._roles,
-        "plate": fit._plate,
-        "spelled_out": sorted(_literals(fit.model) & set(fit._roles)),
-    }
-    text = json.dumps(header)
+    text = json.dumps({"format": FORMAT, **header})
     content = safetensors.torch.save(tensors, {_KEY: text, "sha256": _digest(text, tensors)})
-    atomically(Path(path), lambda file: file.write(content))
+    atomically(path, lambda file: file.write(content))
 
 
-def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
-    """Open a file written by `Fit.save`.
-
-    It samples and summarises as the saved fit did. Give the ``model`` too, to simulate or to go
-    on training with ``fit.guide``; the saved ``pyro.param`` values are in ``fit.params``.
-    """
-    header, groups = _read(Path(path))
-    populations = [Population.restore(description) for description in header["populations"]]
-    for index, population in enumerate(populations):
-        population.load_state_dict(groups.get(f"population{index}", {}))
-    fit = Fit(
-        **{name: header[name] for name in _PLAIN},
-        params=groups.get("params", {}),
-        _populations=populations,
-        _table=dict(sorted(groups.get("table", {}).items())),
-        _roles=header["roles"],
-        _plate=header["plate"],
-    )
-    if model is not None:
-        literals = _literals(model)
-        missing = [name for name in header["spelled_out"] if name not in literals]
-        if missing and "sample" in literals:
-            raise ValueError(
-                f"{path} was fitted with another model: this one has no site {missing}. Pass the "
-                "model that was fitted, or none to only sample."
-            )
-        fit.model, fit.guide = model, rebuild_guide(fit, model)
-    return fit
-
-
-def rebuild_guide(fit: Fit, model: Model) -> Any:
-    """A new guide that starts from a copy of the fit's populations."""
-    owned = {name for population in fit._populations for name in population.sites}
-    kept = [name for name in fit._table if name not in owned and fit._roles[name] != "derived"]
-    if len(fit._populations) == 1:
-        return _guide_of(fit._populations[0], model, fit._plate, kept)
-    guide = AutoGuideList(model)
-    for population in fit._populations:
-        part = poutine.block(model, expose=list(population.sites))
-        guide.append(_guide_of(population, part, fit._plate, kept))
-    return guide
-
-
-def _guide_of(population: Population, model: Model, plate: str, kept: list[str]) -> PopulationGuide:
-    options = population.options
-    kind: Callable[..., PopulationGuide] = AutoSNN
-    if options["kind"] == "particles":
-        kind = AutoParticles
-    elif "correlated" in options:
-        kind = AutoGaussianPopulation
-    guide = kind(model, plate=plate, keep_prior=kept)
-    guide.options, guide.covariates = options, list(population.encoding.columns)
-    guide.add_module("_population", deepcopy(population))
-    return guide
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
+def read(path: Path) -> tuple[dict[str, Any], Groups]:
     import safetensors
 
     path.open("rb").close()  # a missing or unreadable file gets Python's own error
@@ -130,7 +53,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
         )
     if metadata.get("sha256") != _digest(metadata[_KEY], tensors):
         raise ValueError(f"{path} is damaged: its checksum is wrong. Copy or save it again.")
-    groups: dict[str, dict[str, Tensor]] = {}
+    groups: Groups = {}
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = tensor
@@ -145,7 +68,7 @@ def _digest(text: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _literals(model: Model | None) -> set[str]:
+def literals(model: Model | None) -> set[str]:
     """The strings and names in a model's own code: without data, all there is to know it by."""
 
     def within(code: CodeType) -> set[str]:

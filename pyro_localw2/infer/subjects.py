@@ -1,58 +1,57 @@
-"""Which subjects a rank holds, and which it sees in a step."""
+"""A model's arguments, seen as subjects that can be selected, repeated and resampled."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..data import Trajectories
 
-_BATCH_FROM, _BATCH = 10_000, 4096
+Data = Trajectories | Tensor | tuple[Any, ...]
+"""The model's one argument, or a tuple of all its positional ones."""
 
 
+@dataclass(frozen=True, eq=False)
 class Subjects:
-    """Deals the subjects in a model's arguments out to ranks, and into minibatches."""
+    args: tuple[Any, ...]
+    count: int
 
-    def __init__(self, args: tuple[Any, ...], batch_size: int | None, ranks: int) -> None:
-        tables: list[Any] = [x for x in args if isinstance(x, Trajectories)]
-        tables = tables or [x for x in args if isinstance(x, Tensor) and x.dim()]
-        self.args, self.ranks = args, ranks
-        self.count = len(max(tables, key=lambda x: getattr(x, "ndim", 0))) if tables else 0
-        self.plain = not any(isinstance(x, Trajectories) for x in args)
-        if batch_size is None and self.count > _BATCH_FROM and not self.plain:
-            batch_size = _BATCH
-        if (batch_size is not None or ranks > 1) and not tables:
-            raise ValueError(
-                "batch_size and distributed need the subjects among the model's positional "
-                "arguments, as Trajectories or as tensors with one row for each subject."
+    @staticmethod
+    def among(args: tuple[Any, ...]) -> "Subjects":
+        """Those of the first `Trajectories`, else the rows of the tensor with most axes, if any."""
+        tables = [x for x in args if isinstance(x, Trajectories)]
+        tensors = [x for x in args if isinstance(x, Tensor) and x.dim()]
+        return Subjects(
+            args, len(tables[0] if tables else max(tensors, key=Tensor.dim, default=()))
+        )
+
+    @staticmethod
+    def of(data: Data) -> "Subjects":
+        """From the ``data`` argument of an analysis, which must hold some."""
+        found = Subjects.among(data if isinstance(data, tuple) else (data,))
+        if not any(map(found._has_rows, found.args)):
+            raise TypeError(
+                f"data is a {type(data).__name__}, which holds no subjects. Pass Trajectories, as "
+                "read_table gives, or a tuple of the model's arguments in which each tensor of "
+                "the subjects has one row for each."
             )
-        if batch_size is not None and batch_size < 2 * ranks:
-            raise ValueError(f"batch_size={batch_size} cannot show a spread. Use 32 or more.")
-        self.batch = None if batch_size is None or batch_size >= self.count else batch_size // ranks
-        self.own = args
+        if not found.count:
+            raise ValueError("data has no subjects. Pass at least one.")
+        return found
 
-    def shard(self, rank: int) -> None:
-        if self.ranks > 1:
-            rows = torch.arange(rank, self.count, self.ranks)
-            self.own, self.count = self._select(self.args, self.count, rows), len(rows)
+    @property
+    def table(self) -> Trajectories | None:
+        return next((x for x in self.args if isinstance(x, Trajectories)), None)
 
-    def draw(self) -> tuple[Any, ...]:
-        if self.batch is None:
-            return self.own
-        generator = np.random.default_rng(int(torch.randint(2**62, ())))
-        rows = torch.from_numpy(generator.choice(self.count, self.batch, replace=False))
-        return self._select(self.own, self.count, rows)
+    @property
+    def ids(self) -> np.ndarray:
+        return np.arange(self.count) if self.table is None else self.table.ids
 
-    def first(self, count: int) -> tuple[Any, ...]:
-        """At most so many subjects, where the model is known to take any number."""
-        if (self.plain or self.count <= _BATCH_FROM) and self.batch is None:
-            return self.own
-        return self._select(self.own, self.count, torch.arange(min(count, self.count)))
+    def take(self, rows: Tensor) -> tuple[Any, ...]:
+        """The arguments for these subjects. One that has no row per subject stays as it is."""
+        return tuple(x[rows.cpu()] if self._has_rows(x) else x for x in self.args)
 
-    def _select(self, args: tuple[Any, ...], count: int, rows: Tensor) -> tuple[Any, ...]:
-        def by_subject(x: Any) -> bool:
-            has_rows = isinstance(x, Trajectories) or (isinstance(x, Tensor) and x.dim() > 0)
-            return has_rows and len(x) == count
-
-        return tuple(x[rows] if by_subject(x) else x for x in args)
+    def _has_rows(self, arg: Any) -> bool:
+        indexed = isinstance(arg, Trajectories) or (isinstance(arg, Tensor) and arg.dim() > 0)
+        return indexed and len(arg) == self.count

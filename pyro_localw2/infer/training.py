@@ -8,15 +8,15 @@ from pyro import poutine
 from pyro.optim import PyroOptim
 from torch import Tensor
 
+from .._files import atomically
 from ..data import Trajectories
-from .files import atomically
+from .batches import Batches
 from .loss import LocalW2Loss
 from .noise import noise_corrections
 from .objective import SimulationLoss
 from .plates import weights_in
 from .schedule import Schedule
 from .simulation import Model, population_guides
-from .subjects import Subjects
 
 _NOISE_SUBJECTS = 128
 
@@ -29,27 +29,27 @@ class Training:
         model: Model,
         guide: Any,
         loss: Any,
-        subjects: Subjects,
+        batches: Batches,
         kwargs: dict[str, Any],
         schedule: Schedule,
         optim: PyroOptim | float,
     ) -> None:
         self.model, self.guide, self.loss = model, guide, loss
-        self.subjects, self.kwargs, self.schedule = subjects, kwargs, schedule
+        self.batches, self.kwargs, self.schedule = batches, kwargs, schedule
         self.losses: list[float] = []
         self.chances: list[float] = []
         self.pinned: dict[str, Tensor] = {}
-        whole, args = subjects.count, subjects.draw()
+        whole, args = batches.everyone.count, batches.draw()
         with poutine.trace(param_only=True) as seen:
             if isinstance(loss, SimulationLoss):
-                loss.bind(model, guide, whole if subjects.batch or subjects.ranks > 1 else None)
+                loss._bind(model, guide, whole if batches.size or batches.ranks > 1 else None)
             for part in population_guides(guide):
-                part.prepare(*args, **kwargs)
-            if subjects.ranks > 1:
-                subjects.shard(torch.distributed.get_rank())
-                args = subjects.draw()
+                part._prepare(*args, **kwargs)
+            if batches.ranks > 1:
+                batches.shard(torch.distributed.get_rank())
+                args = batches.draw()
             loss.differentiable_loss(model, guide, *args, **kwargs)
-        self.populations = [part.population for part in population_guides(guide)]
+        self.populations = [part._learned for part in population_guides(guide)]
         found = weights_in(seen.trace)
         found += [weight for population in self.populations for weight in population.parameters()]
         self.weights = [weight for weight in dict.fromkeys(found) if weight.requires_grad]
@@ -58,7 +58,7 @@ class Training:
             self.peak = optim
             weights = self.weights or [torch.zeros(1)]
             self.optim = torch.optim.Adam(weights, optim, betas=(0.9, 0.99), fused=True)
-        if subjects.ranks > 1:
+        if batches.ranks > 1:
             for weight in self.weights:
                 torch.distributed.broadcast(weight.data, 0)
             torch.manual_seed(int(torch.randint(2**62, ())) + torch.distributed.get_rank())
@@ -74,9 +74,9 @@ class Training:
         for weight in self.weights:
             weight.grad = None
         value = self.loss.loss_and_grads(
-            self.model, self.guide, *self.subjects.draw(), **self.kwargs
+            self.model, self.guide, *self.batches.draw(), **self.kwargs
         )
-        if self.subjects.ranks > 1:
+        if self.batches.ranks > 1:
             value = self._average(value)
         if isinstance(self.optim, PyroOptim):
             self.optim(self.weights)
@@ -95,26 +95,26 @@ class Training:
 
     def save(self, path: Path) -> None:
         """Write all that a resumed fit needs to take exactly the same steps."""
-        comparison = getattr(self.loss, "_comparison", None)
+        matching = getattr(self.loss, "_matching", None)
         own = isinstance(self.optim, PyroOptim)
         state = {
             "identity": self._identity(),
             "weights": [weight.detach() for weight in self.weights],
             "populations": [population.state_dict() for population in self.populations],
             "optim": self.optim.get_state() if own else self.optim.state_dict(),
-            "comparison": None if comparison is None else comparison.state_dict(),
+            "matching": None if matching is None else matching.state_dict(),
             "loop": (self.losses, self.chances, self.pinned, vars(self.schedule)),
             "random": torch.get_rng_state(),
             "device_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
         }
-        states: list[Any] = [state] * self.subjects.ranks
+        states: list[Any] = [state] * self.batches.ranks
         if len(states) > 1:
             torch.distributed.all_gather_object(states, state)
         if len(states) == 1 or torch.distributed.get_rank() == 0:
             atomically(path, lambda file: torch.save(states, file))
 
     def resume(self, path: Path) -> None:
-        ranks = self.subjects.ranks
+        ranks = self.batches.ranks
         try:
             states = torch.load(path, weights_only=True)
             state = states[torch.distributed.get_rank() if ranks > 1 else 0]
@@ -132,8 +132,8 @@ class Training:
             population.load_state_dict(saved)
         own = isinstance(self.optim, PyroOptim)
         (self.optim.set_state if own else self.optim.load_state_dict)(state["optim"])
-        if state["comparison"] is not None:
-            self.loss._comparison.load_state_dict(state["comparison"])
+        if state["matching"] is not None:
+            self.loss._matching.load_state_dict(state["matching"])
         self.losses, self.chances, self.pinned, schedule = state["loop"]
         self.schedule = Schedule(**schedule)
         torch.set_rng_state(state["random"])
@@ -142,17 +142,19 @@ class Training:
 
     def _pin_noise(self) -> None:
         """Hold a noise site where a likelihood would put it, if transport puts it far lower."""
-        loss, subjects = self.loss, self.subjects
-        trusted = None if loss._study.total > len(loss._study) else loss._comparison.trusted()
-        args = subjects.first(_NOISE_SUBJECTS)
+        loss, batches = self.loss, self.batches
+        trusted = None if loss._study.total > len(loss._study) else loss._matching.trusted()
+        args = batches.first(_NOISE_SUBJECTS)
         found = [noise_corrections(loss._simulator, args, self.kwargs, trusted)]
-        if subjects.ranks > 1:
+        if batches.ranks > 1:
             torch.distributed.broadcast_object_list(found)
         shared = {k: x for each in self.populations for k, x in each.shared_values().items()}
         self.pinned = {name: shared[name].detach() * factor for name, factor in found[0].items()}
 
     def _identity(self) -> str:
-        tensors = (x.values if isinstance(x, Trajectories) else x for x in self.subjects.args)
+        tensors = (
+            x.values if isinstance(x, Trajectories) else x for x in self.batches.everyone.args
+        )
         sums = [f"{x.double().nansum():.9g}" for x in tensors if isinstance(x, Tensor)]
         sites = [list(population.sites) for population in self.populations]
         return repr((sites, [tuple(weight.shape) for weight in self.weights], sums))
@@ -161,7 +163,7 @@ class Training:
         grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in self.weights]
         flat = torch.cat([*(grad.flatten() for grad in grads), grads[0].new_tensor([value])])
         torch.distributed.all_reduce(flat)
-        *parts, total = (flat / self.subjects.ranks).split([*(g.numel() for g in grads), 1])
+        *parts, total = (flat / self.batches.ranks).split([*(g.numel() for g in grads), 1])
         for weight, part in zip(self.weights, parts, strict=True):
             weight.grad = part.view_as(weight).to(weight.dtype)
         return float(total)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..infer import AutoSNN, LocalW2Loss
-from ..infer.result import seeded
+from ..infer.process import seeded
 
 Parameters = dict[str, Tensor]
 

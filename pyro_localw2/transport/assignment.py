@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from pyro_localw2._devices import common_device
-from pyro_localw2._kernels import run_in_chunks
+from .._devices import common_device
+from .._kernels import run_in_chunks
 
 # Waking a thread costs about as much as this many entries of a cost matrix.
 ENTRIES_PER_THREAD = 50_000
@@ -31,7 +31,7 @@ def assign(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     if x.numel() == 0:
         return x.new_zeros(x.shape[:2], dtype=torch.int64), x.new_zeros(x.shape[:2])
     if common_device(x=x, y=y).type == "cuda":
-        from pyro_localw2.transport._cuda import assign_on_device
+        from .cuda import assign_on_device
 
         if (bad := ~(x.isfinite() & y.isfinite()).flatten(1).all(1)).any():
             raise _not_finite(int(bad.nonzero()[0]))
@@ -47,8 +47,8 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def assign_arrays(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    from pyro_localw2.transport._solver import solve
-    from pyro_localw2.transport._workspace import allocate
+    from .kernels.solver import solve
+    from .kernels.workspace import allocate
 
     problems, n, channels = x.shape
     partner, potential = np.empty((problems, n), np.int64), np.empty((problems, n))

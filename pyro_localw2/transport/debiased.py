@@ -34,7 +34,7 @@ def debiased_w2(points: Tensor, blocks: np.ndarray) -> Debiased:
 
 
 def _with_kernels(points: Tensor, blocks: np.ndarray) -> Debiased:
-    from ._pairs import gather_pairs, scatter_pairs
+    from .kernels.pairs import gather_pairs, scatter_pairs
 
     _, clouds, subjects, features = points.shape
     members, size = blocks.ravel(), blocks.shape[1]

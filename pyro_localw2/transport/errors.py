@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from pyro_localw2.transport.assignment import as_array, assign
+from .assignment import as_array, assign
 
 Draws = torch.Tensor | ArrayLike
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pyro_localw2.transport.assignment import as_array
+from .assignment import as_array
 
 
 @dataclass(frozen=True)

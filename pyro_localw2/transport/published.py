@@ -8,14 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pyro_localw2._devices import common_device
-from pyro_localw2.transport._slices import measurement_patterns
-from pyro_localw2.transport.assignment import as_array
-from pyro_localw2.transport.neighbourhoods import Neighbourhoods, find_neighbourhoods
-from pyro_localw2.transport.sinkhorn import Sinkhorn
+from .._devices import common_device
+from .assignment import as_array
+from .neighbourhoods import Neighbourhoods, find_neighbourhoods
+from .sinkhorn import Sinkhorn
+from .slices import measurement_patterns
 
-Tensor = torch.Tensor
+Transport = Literal["exact", "sinkhorn"] | Sinkhorn
 
 
 def local_w2(
@@ -26,7 +27,7 @@ def local_w2(
     *,
     times: Tensor | None = None,
     mask: Tensor | None = None,
-    transport: Literal["exact", "sinkhorn"] | Sinkhorn = "exact",
+    transport: Transport = "exact",
 ) -> Tensor:
     """The loss of Xia et al., Neural Networks 193 (2026) 107893, exact and differentiable.
 
@@ -98,16 +99,16 @@ class _SliceSums(torch.autograd.Function):
 
 def _solver(transport: str | Sinkhorn, device: torch.device) -> Callable[..., Any]:
     if transport == "exact" and device.type == "cuda":
-        from pyro_localw2.transport._cuda import solve_slices_on_device
+        from .cuda import solve_slices_on_device
 
         return solve_slices_on_device
     solve: Callable[..., Any]
     if transport == "exact":
-        from pyro_localw2.transport._warm import solve_slices as solve
+        from .kernels.warm import solve_slices as solve
     elif transport == "sinkhorn":
-        solve = Sinkhorn().solve_slices
+        solve = Sinkhorn()._solve_slices
     elif isinstance(transport, Sinkhorn):
-        solve = transport.solve_slices
+        solve = transport._solve_slices
     else:
         raise ValueError(
             f'transport={transport!r} is unknown. Use "exact", "sinkhorn" or Sinkhorn(epsilon).'

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from pyro_localw2.transport._slices import list_problems
-from pyro_localw2.transport.neighbourhoods import Neighbourhoods
+from .neighbourhoods import Neighbourhoods
+from .slices import list_problems
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Sinkhorn:
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name}={value} cannot be used. Give a positive, finite number.")
 
-    def solve_slices(
+    def _solve_slices(
         self, x: np.ndarray, y: np.ndarray, neighbourhoods: Neighbourhoods, patterns: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For ``(S, N, D)`` clouds, each slice's sum over centres, and its two gradients."""

@@ -45,7 +45,7 @@ class Paths:
     whitening: float = 0.5
     neighbours: int = 128
     weight: float = 1.0
-    basis: Tensor | None = field(default=None, init=False, repr=False, compare=False)
+    _basis: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
         times, channels = residuals.shape[-2:]
@@ -60,11 +60,11 @@ class Paths:
         scaling = (
             variance ** (-self.whitening / 2) / (variance ** (1 - self.whitening)).sum().sqrt()
         )
-        self.basis = pool @ (directions[:, -self.axes :] * scaling).to(pool)
+        self._basis = pool @ (directions[:, -self.axes :] * scaling).to(pool)
 
     def __call__(self, residuals: Tensor) -> Tensor:
         paths = residuals.flatten(-2)
-        points = paths * paths.shape[-1] ** -0.5 if self.basis is None else paths @ self.basis
+        points = paths * paths.shape[-1] ** -0.5 if self._basis is None else paths @ self._basis
         return points.unsqueeze(-3)
 
 
@@ -80,18 +80,18 @@ class Projections:
     count: int = 16
     neighbours: int = 4096
     weight: float = 1.0
-    reach: Tensor | None = field(default=None, init=False, repr=False, compare=False)
+    _reach: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
         if hasattr(self.view, "update"):
             self.view.update(residuals)
-        self.reach = 8 * self.view(residuals[:4]).square().mean((0, 1, 2)).sqrt()
+        self._reach = 8 * self.view(residuals[:4]).square().mean((0, 1, 2)).sqrt()
 
     def __call__(self, residuals: Tensor) -> Tensor:
         points = self.view(residuals)
-        if self.reach is not None:
+        if self._reach is not None:
             # Misfit along an axis on which the model cannot vary would pass for spread on all.
-            points = points.clamp(-self.reach, self.reach)
+            points = points.clamp(-self._reach, self._reach)
         directions = torch.randn(self.count, points.shape[-1]).to(points)
         return (directions @ points.mT).flatten(1, 2).unsqueeze(-1)
 
@@ -106,23 +106,23 @@ class SortedIncrements:
 
     neighbours: int = 128
     weight: float = 1.0
-    paths: Paths = field(default_factory=lambda: Paths(axes=8), init=False, repr=False)
-    law: Tensor | None = field(default=None, init=False, repr=False, compare=False)
+    _paths: Paths = field(default_factory=lambda: Paths(axes=8), init=False, repr=False)
+    _law: Tensor | None = field(default=None, init=False, repr=False, compare=False)
     """The intercept and slope, in the state, of an increment's centre and of its log size."""
 
     def update(self, residuals: Tensor) -> None:
         if residuals.shape[-2] > 1:
-            self.law = _law_of_increments(residuals.flatten(0, 1)[-2048:])
+            self._law = _law_of_increments(residuals.flatten(0, 1)[-2048:])
         ordered = self._ordered(residuals)
-        self.paths.update(ordered - ordered.mean((0, 1)))
+        self._paths.update(ordered - ordered.mean((0, 1)))
 
     def __call__(self, residuals: Tensor) -> Tensor:
-        return self.paths(self._ordered(residuals))
+        return self._paths(self._ordered(residuals))
 
     def _ordered(self, residuals: Tensor) -> Tensor:
-        if self.law is None:
+        if self._law is None:
             return residuals
-        centre, pull, size, growth = self.law
+        centre, pull, size, growth = self._law
         state = residuals[..., :-1, :]
         surprise = residuals.diff(dim=-2) - centre - pull * state
         ordered = (surprise * (-size - growth * state.clamp(-3, 3)).exp()).sort(-2).values

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
-from pyro_localw2.analysis._intervals import interval_of
+from pyro_localw2.analysis.intervals import interval_of
 
 QUICK = {"steps": 3, "progress": False}
 
@@ -143,14 +143,14 @@ def test_a_loss_with_its_own_context_is_resampled_with_the_subjects(at_prior, mo
             x = pyro.sample("x", dist.Normal(0.0, 1.0))
             pyro.sample("y", dist.Normal(x, 0.1), obs=values)
 
-    values, aligned, start = torch.randn(20), [], lw.LocalW2Loss.start
+    values, aligned, start = torch.randn(20), [], lw.LocalW2Loss._start
     fit = at_prior(model, values, loss=lw.LocalW2Loss(context=values[:, None]))
 
     def checked(self, study, *rest):
         aligned.append(torch.equal(study.context.float().flatten(), study.observed.flatten()))
         start(self, study, *rest)
 
-    monkeypatch.setattr(lw.LocalW2Loss, "start", checked)
+    monkeypatch.setattr(lw.LocalW2Loss, "_start", checked)
     lw.bootstrap(fit, values, 3, **QUICK)
     assert aligned == [True] * 3
 

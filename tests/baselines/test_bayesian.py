@@ -7,7 +7,7 @@ from pyro.infer import Predictive
 
 from pyro_localw2 import Trajectories, observe
 from pyro_localw2.baselines import AutoBNN, NotApplicableError, fit_bayesian, hierarchical
-from pyro_localw2.baselines.derived import SUBJECTS, derive, log_joint
+from pyro_localw2.baselines.models import SUBJECTS, derive, log_joint
 from pyro_localw2.baselines.nuts import Whitening
 from pyro_localw2.baselines.variational import maximise_elbo
 from pyro_localw2.dynamics.report import SolveReport, publish
@@ -39,7 +39,7 @@ def test_pooled_posteriors_match_the_conjugate_ones(line, lines, algorithm):
     means = (data.values[..., 0] @ data.times) / 0.3**2 / precision
     sizes = {"steps": 200, "chains": 2, "warmup": 20, "draws": 100}
     found = fit_bayesian(line, data, population="pooled", algorithm=algorithm, seed=0, **sizes)
-    draws = found.subjects["slope"].flatten(0, 1)
+    draws = found.individuals["slope"].flatten(0, 1)
     torch.testing.assert_close(draws.mean(0), means, atol=0.04, rtol=0)
     assert draws.std(0).mean() == pytest.approx(precision**-0.5, rel=0.12)
     pooled = found.sample(5000, seed=0)["slope"]

@@ -58,7 +58,7 @@ def stand_ins(line, lines):
 
 
 def test_failures_leave_the_other_results_standing(stand_ins):
-    table = stand_ins.table()
+    table = stand_ins.summary()
     assert list(table.status) == ["failed", "ok", "ok", "ok", "not applicable", "failed"]
     assert table[table.status != "ok"].drop(columns="status").isna().all().all()
     assert isinstance(stand_ins["broken"].exception, RuntimeError)
@@ -67,7 +67,7 @@ def test_failures_leave_the_other_results_standing(stand_ins):
 
 
 def test_the_true_population_scores_best_and_errors_are_as_defined(stand_ins):
-    table = stand_ins.table()
+    table = stand_ins.summary()
     assert table.behind["right"] == 0
     for label in ("point", ODD):
         assert table.behind[label] > 2 * table.behind_se[label] > 0
@@ -111,7 +111,7 @@ def test_tuning_spends_its_budget_and_never_sees_held_out_subjects(line, lines, 
     assert seen == [list(range(20))] * 2
     assert [settings["mean"] for settings, _ in outcome.tried] == [6, 1]
     pinned = compare(line, data, "tuned", options={"tuned": {"mean": -3}}, progress=False)
-    assert (pinned.table().fits["tuned"], len(seen[-1]), pinned.held_out) == (1, 24, 6)
+    assert (pinned.summary().fits["tuned"], len(seen[-1]), pinned.held_out) == (1, 24, 6)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -120,7 +120,7 @@ def test_every_named_method_runs_and_exports(line, lines):
     for name in ("pooled_nuts", "hierarchical_nuts"):
         options[name] |= {"chains": 2, "warmup": 3, "draws": 4}
     result = compare(line, lines(12), "all", held_out=0, tuning=1, options=options, progress=False)
-    table = result.table()
+    table = result.summary()
     assert list(table.status) == ["ok"] * 11, result
     assert list(table.index[table.r_hat.notna()]) == ["pooled_nuts", "hierarchical_nuts"]
     assert "score" not in table
@@ -145,7 +145,7 @@ def test_a_comparison_repeats_and_leaves_no_trace(lines):
     methods = {"first": "local_w2", "between": "pooled_elbo", "second": "local_w2"}
     options, state = dict.fromkeys(methods, {"steps": 10}), torch.get_rng_state()  # noqa: RUF024
     values = lines(20).values[:, 0]
-    table = compare(model, values, methods, tuning=1, options=options, progress=False).table()
+    table = compare(model, values, methods, tuning=1, options=options, progress=False).summary()
     assert list(table.status) == ["ok"] * 3
     assert table.score["first"] == table.score["second"]
     assert torch.equal(layer.weight, before) and torch.equal(torch.get_rng_state(), state)
@@ -159,7 +159,7 @@ def test_likelihood_methods_do_not_apply_without_noise(lines):
             observe("y", dist.Delta(slope[..., None] * data.times), data)
 
     result = compare(model, lines(10), ["bnn", "pooled_elbo", "hierarchical_nuts"], progress=False)
-    assert list(result.table().status) == ["not applicable"] * 3
+    assert list(result.summary().status) == ["not applicable"] * 3
     plt.close(result.plot())
     with pytest.raises(ValueError, match="without noise"):
         result.to_arviz("bnn")
@@ -188,8 +188,6 @@ def test_memory_counts_what_the_work_allocates():
     with metered() as cost:
         block = torch.ones(25_000_000)
     del block
-    if math.isnan(cost.memory_mb):
-        pytest.skip("this system does not report resident memory")
     assert 90 < cost.memory_mb < 150
 
 
@@ -211,7 +209,7 @@ def test_vector_and_simplex_sites_gaps_and_unequal_times_in_float64():
     methods = ["hierarchical_elbo", "pooled_elbo", "mmd"]
     options = {name: {"steps": 3} for name in methods}
     result = compare(model, data[:7], methods, held_out=data, tuning=1, options=options)
-    assert list(result.table().status) == ["ok", "ok", "not applicable"], result
+    assert list(result.summary().status) == ["ok", "ok", "not applicable"], result
     for name in methods[:2]:
         outcome = result[name]
         assert outcome.scores.shape == (9,) and outcome.scores.isfinite().all()

@@ -15,7 +15,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 from pyro_localw2.data import read_table
-from pyro_localw2.data._reader import sources
+from pyro_localw2.data.reader import sources
 
 CLEAN = """ID,TIME,AMT,DV,WT,SEX
 1,0,1500,.,70.5,m

@@ -11,11 +11,11 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from pyro_localw2._devices import device_memory
-from pyro_localw2.transport._cuda import assign_on_device, solve_slices_on_device
-from pyro_localw2.transport._slices import measurement_patterns
 from pyro_localw2.transport.assignment import assign
+from pyro_localw2.transport.cuda import assign_on_device, solve_slices_on_device
 from pyro_localw2.transport.neighbourhoods import find_neighbourhoods
 from pyro_localw2.transport.published import local_w2
+from pyro_localw2.transport.slices import measurement_patterns
 
 
 def check_assignment(x, y):

@@ -8,10 +8,10 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from ..infer.supports import describe_support
-from ._mixture import Mixture, fit_mixture
-from ._reading import is_positive, log_density, log_likelihood
-from ._running import Runner, Values, kept_sites, own_values
-from ._tempering import Particles, effective_size, resample, temper
+from .mixture import Mixture, fit_mixture
+from .reading import is_positive, log_density, log_likelihood
+from .running import Runner, Values, kept_sites, own_values
+from .tempering import Particles, effective_size, resample, temper
 
 _PROPOSALS = 8
 """Importance sampling draws this many times as many as it returns."""
@@ -22,7 +22,7 @@ _SUBJECTS_AT_ONCE = 64
 _LIKELIHOOD, _PRIOR = " likelihood", " prior"
 
 
-class Posterior(NamedTuple):
+class Sampled(NamedTuple):
     values: Values
     """``(N, draws, ...)``, equally weighted."""
     log_likelihood: Tensor
@@ -30,11 +30,11 @@ class Posterior(NamedTuple):
     tempered: Tensor
 
 
-def posterior(runner: Runner, draws: int) -> Posterior:
+def posterior(runner: Runner, draws: int) -> Sampled:
     sampler = _Sampler(runner, draws)
     parts = [sampler.subjects(rows) for rows in runner.everyone.split(_SUBJECTS_AT_ONCE)]
     values = {name: torch.cat([part.values[name] for part in parts]) for name in parts[0].values}
-    return Posterior(values, *(torch.cat(x) for x in list(zip(*parts, strict=True))[1:]))
+    return Sampled(values, *(torch.cat(x) for x in list(zip(*parts, strict=True))[1:]))
 
 
 class _Sampler:
@@ -46,7 +46,7 @@ class _Sampler:
         self.width = sum(each.width for each in runner.fit._populations)
         self.common: tuple[Mixture, Values] | None = None
 
-    def subjects(self, rows: Tensor) -> Posterior:
+    def subjects(self, rows: Tensor) -> Sampled:
         found = self._importance(rows)
         enough = max(_ENOUGH * self.draws, _FEWEST)
         collapsed = (found.effective < enough) & found.log_likelihood.isfinite()
@@ -71,14 +71,14 @@ class _Sampler:
         names = [*(site.name for site in self.owned), *self.kept]
         return {name: values[name] for name in names} | {_LIKELIHOOD: likelihood, _PRIOR: prior}
 
-    def _importance(self, rows: Tensor) -> Posterior:
+    def _importance(self, rows: Tensor) -> Sampled:
         count = _PROPOSALS * self.draws
         found = self._run(rows, count, None)
         log_weight, _ = found.pop(_LIKELIHOOD), found.pop(_PRIOR)
         index = torch.arange(len(rows))[:, None], resample(log_weight, self.draws)
         evidence, effective = log_weight.logsumexp(1) - math.log(count), effective_size(log_weight)
         values = {name: value[index] for name, value in found.items()}
-        return Posterior(values, evidence, effective, torch.zeros_like(evidence, dtype=torch.bool))
+        return Sampled(values, evidence, effective, torch.zeros_like(evidence, dtype=torch.bool))
 
     def _tempered(self, rows: Tensor) -> tuple[Values, Tensor, Tensor]:
         mixture, labels = self._mixture(rows)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pyro_localw2.transport._paths import row_minimum
-from pyro_localw2.transport._simd import (
+from .augmenting import row_minimum
+from .simd import (
     LANES,
     Pointer,
     at,
@@ -19,8 +19,8 @@ from pyro_localw2.transport._simd import (
     where_less,
     with_lane,
 )
-from pyro_localw2.transport._sorting import match_on_line
-from pyro_localw2.transport._workspace import Workspace, subroutine
+from .sorting import match_on_line
+from .workspace import Workspace, subroutine
 
 
 @subroutine

@@ -14,6 +14,7 @@ from ..transport.residuals import BOUND, Regrid, Residuals, hold_after, spikes
 from ..transport.views import View
 from .notices import Notices
 from .objective import Distance
+from .process import numpy_generator
 from .simulation import Simulation
 from .study import Study
 
@@ -38,7 +39,7 @@ class _KnownGradient(torch.autograd.Function):
         return None, None, *(pad(x * grad, (0, 0, 0, 0, 0, 0, 1, 0)) for x in ctx.gradients)
 
 
-class Comparison:
+class Matching:
     """All that the default loss knows about one set of subjects, learned from simulations."""
 
     def __init__(
@@ -78,7 +79,7 @@ class Comparison:
         residual = hold_after(residual, simulation.last)
         residual, cost = self._bounded(residual, simulation.failed)
         paths = torch.cat([self.data[None], self.regrid(residual) if self.regrid else residual])
-        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        random = numpy_generator()
         value, chance, clouds, gradients = 0.0, 0.0, [], []
         potential = torch.zeros(simulation.failed.shape, dtype=torch.float64, device=paths.device)
         for view in self.views:

@@ -1,4 +1,4 @@
-"""Sites as labelled scalar columns, on the scale in which they are compared."""
+"""Sites as labelled scalar columns."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,10 +12,12 @@ def labels(name: str, shape: Sequence[int]) -> list[str]:
     return [f"{name}[{','.join(map(str, i))}]" if i else name for i in np.ndindex(tuple(shape))]
 
 
-def columns(values: Mapping[str, Tensor], lead: int = 1) -> dict[str, np.ndarray]:
-    """Each component of each site, as in `Fit.summary`, keeping the first ``lead`` axes."""
+def columns(
+    values: Mapping[str, Tensor], lead: int = 1, most: int | None = _LARGEST_SHOWN
+) -> dict[str, np.ndarray]:
+    """The first ``most`` components of each site, keeping the first ``lead`` axes."""
     found: dict[str, np.ndarray] = {}
     for name, value in values.items():
         flat = value.detach().reshape(*value.shape[:lead], -1).movedim(-1, 0).cpu().double()
-        found |= zip(labels(name, value.shape[lead:])[:_LARGEST_SHOWN], flat.numpy(), strict=False)
+        found |= zip(labels(name, value.shape[lead:])[:most], flat.numpy(), strict=False)
     return found

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._mixture import root_of
+from .mixture import root_of
 
 _KEPT = 0.5
 """Each stage raises the power until this share of the particles is effective."""

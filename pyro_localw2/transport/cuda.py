@@ -5,12 +5,11 @@ The kernel has been run only under numba's simulator, and its speed is unmeasure
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pyro_localw2._devices import device_memory, launch
-from pyro_localw2.transport._slices import list_problems
-from pyro_localw2.transport.neighbourhoods import Neighbourhoods
-
-Tensor = torch.Tensor
+from .._devices import device_memory, launch
+from .neighbourhoods import Neighbourhoods
+from .slices import list_problems
 
 
 def assign_on_device(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +88,7 @@ def _launch(tensors: list[Tensor], widest: int) -> None:
             "The tensors are on a GPU, but numba cannot use it. Install the numba-cuda package "
             'for your CUDA version, or move the tensors to the CPU with .to("cpu").'
         )
-    from pyro_localw2.transport._cuda_kernel import INTEGER_ROWS, MOST_THREADS, REAL_ROWS, solve
+    from .kernels.cuda import INTEGER_ROWS, MOST_THREADS, REAL_ROWS, solve
 
     x, _, starts, *_ = tensors
     tensors = [*tensors, x.new_empty(REAL_ROWS, len(x)), starts.new_empty(INTEGER_ROWS, len(x))]

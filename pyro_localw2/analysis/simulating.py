@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..infer.simulation import Run, Simulation
 from ..infer.study import Study, join, last_indices
-from ._reading import failures, moment, observations
-from ._running import Runner, Values
+from .reading import failures, moment, observations
+from .running import Runner, Values
 
 
 def study_of(runner: Runner, times: Tensor | None, context: Tensor | None) -> tuple[Study, Run]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._arrays import cast_times
+from ..arrays import cast_times
 from ..trajectories import Trajectories
 from . import cells, covariates, packing, timeline
 from .clock import read_times

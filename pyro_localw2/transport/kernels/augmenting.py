@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pyro_localw2.transport._simd import (
+from .simd import (
     LANES,
     Pointer,
     add_square,
@@ -19,7 +19,7 @@ from pyro_localw2.transport._simd import (
     where_less,
     with_lane,
 )
-from pyro_localw2.transport._workspace import Workspace, subroutine
+from .workspace import Workspace, subroutine
 
 
 @subroutine

@@ -20,7 +20,7 @@ MEAN, SD, CORRELATION = "population_mean", "population_sd", "population_corr_cho
 
 
 @dataclass(frozen=True, eq=False)
-class DerivedModel:
+class BayesianModel:
     """``model``, with its per-subject sites computed from the ``(N, P)`` site `SUBJECTS`."""
 
     model: Model
@@ -53,7 +53,7 @@ def gaussian(values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 def derive(
     model: Model, args: tuple[Any, ...], plate: str | None, hierarchical: bool
-) -> DerivedModel:
+) -> BayesianModel:
     found = require_likelihood(model, args, {}, plate)
     own = [site for site in found.sites if site.per_subject]
     if not own:
@@ -71,7 +71,9 @@ def derive(
     if hierarchical:
         check_priors(found, conditional=False)
     first: Message = found.trace.nodes[own[0].name]
-    return DerivedModel(model, found.plate, Coordinates(own, first["value"].detach()), hierarchical)
+    return BayesianModel(
+        model, found.plate, Coordinates(own, first["value"].detach()), hierarchical
+    )
 
 
 def hierarchical(model: Model, *args: Any, plate: str | None = None) -> Model:
@@ -87,16 +89,16 @@ def hierarchical(model: Model, *args: Any, plate: str | None = None) -> Model:
 
 
 class _FromVector(Messenger):
-    def __init__(self, derived: DerivedModel, population: tuple[Tensor, Tensor] | None) -> None:
+    def __init__(self, bayesian: BayesianModel, population: tuple[Tensor, Tensor] | None) -> None:
         super().__init__()
-        self.derived, self.population = derived, population
+        self.bayesian, self.population = bayesian, population
         self.values: dict[str, Tensor] = {}
 
     def _pyro_post_sample(self, msg: Message) -> None:
         # A plate announces its size before it is entered, so it does not batch the new site.
-        if msg["name"] != self.derived.plate:
+        if msg["name"] != self.bayesian.plate:
             return
-        own = self.derived.own
+        own = self.bayesian.own
         free = pyro.sample(SUBJECTS, self._prior(msg["fn"].size))
         values = own.constrain(free)
         if self.population is None:
@@ -105,7 +107,7 @@ class _FromVector(Messenger):
         self.values = {x.name: x.arrange(values[x.name], outer, subjects) for x in own.sites}
 
     def _prior(self, subjects: int) -> Any:
-        own = self.derived.own
+        own = self.bayesian.own
         if self.population is None:
             # Flat, since the model's own priors score the values.
             return dist.Normal(own.loc.expand(subjects, -1), own.scale).to_event(2).mask(False)
@@ -122,6 +124,6 @@ class _FromVector(Messenger):
                 msg["fn"] = dist.Delta(msg["value"], event_dim=event_dim).mask(False)
 
 
-def log_joint(derived: DerivedModel, args: tuple[Any, ...], values: dict[str, Tensor]) -> Tensor:
-    trace = pyro.poutine.trace(pyro.condition(derived, values)).get_trace(*args)
+def log_joint(bayesian: BayesianModel, args: tuple[Any, ...], values: dict[str, Tensor]) -> Tensor:
+    trace = pyro.poutine.trace(pyro.condition(bayesian, values)).get_trace(*args)
     return torch.as_tensor(trace.log_prob_sum())

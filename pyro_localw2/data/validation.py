@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arrays import ArrayLike, as_floats, first
+from .arrays import ArrayLike, as_floats, first
 
 
 def count_subjects(lengths: Mapping[str, int | None]) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from pyro_localw2.transport._simd import LANES, Pointer, at, pointer
+from .simd import LANES, Pointer, at, pointer
 
 LARGEST_CLOUD = 16_384  # its cost matrix takes 2 GiB
 

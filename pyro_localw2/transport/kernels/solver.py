@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from pyro_localw2._kernels import kernel
-from pyro_localw2.transport._paths import centre_duals, complete, fill_costs, row_minimum
-from pyro_localw2.transport._simd import (
+from ..._kernels import kernel
+from .augmenting import centre_duals, complete, fill_costs, row_minimum
+from .simd import (
     LANES,
     Pointer,
     add_square,
@@ -22,9 +22,9 @@ from pyro_localw2.transport._simd import (
     splat,
     store,
 )
-from pyro_localw2.transport._sorting import match_on_line
-from pyro_localw2.transport._start import bid, dot, price_by_rank, raise_prices
-from pyro_localw2.transport._workspace import Workspace, carve, subroutine
+from .sorting import match_on_line
+from .start import bid, dot, price_by_rank, raise_prices
+from .workspace import Workspace, carve, subroutine
 
 
 @subroutine

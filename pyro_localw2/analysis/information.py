@@ -14,12 +14,12 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..infer.columns import labels
 from ..infer.plates import Message
 from ..infer.sites import Site
 from ..infer.study import Study
 from ..infer.supports import describe_support
-from ._columns import labels
-from ._reading import (
+from .reading import (
     failures,
     is_positive,
     measured_mask,
@@ -28,7 +28,7 @@ from ._reading import (
     observations,
     subject_first,
 )
-from ._running import Runner, Values, kept_sites
+from .running import Runner, Values, kept_sites
 
 _MOST_SUBJECTS = 128
 _MOST_MEASUREMENTS = 160

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._kernels import kernel
+from ..._kernels import kernel
 
 
 @kernel()

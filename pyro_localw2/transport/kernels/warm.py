@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_localw2._kernels import kernel, run_in_chunks
-from pyro_localw2.transport._paths import complete, fill_costs
-from pyro_localw2.transport._simd import (
+from ..._kernels import kernel, run_in_chunks
+from ..assignment import ENTRIES_PER_THREAD
+from ..neighbourhoods import Neighbourhoods
+from .augmenting import complete, fill_costs
+from .simd import (
     LANES,
     Pointer,
     at,
@@ -19,10 +21,8 @@ from pyro_localw2.transport._simd import (
     store,
     where_less,
 )
-from pyro_localw2.transport._solver import gather, is_wild, match, normalise
-from pyro_localw2.transport._workspace import Workspace, allocate, carve, subroutine
-from pyro_localw2.transport.assignment import ENTRIES_PER_THREAD
-from pyro_localw2.transport.neighbourhoods import Neighbourhoods
+from .solver import gather, is_wild, match, normalise
+from .workspace import Workspace, allocate, carve, subroutine
 
 
 def solve_slices(

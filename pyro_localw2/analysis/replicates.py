@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .._files import atomically
 from ..data import Trajectories
-from ..infer.files import atomically
+from ..infer.loading import load
 from ..infer.result import Fit
-from ..infer.storage import load
-from ._refitting import Refit, seeds
+from .refitting import Refit, seeds
 
 
 class Replicates:

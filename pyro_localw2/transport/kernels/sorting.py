@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pyro_localw2.transport._simd import LANES, Pointer, count_less, keep_small, load, splat
-from pyro_localw2.transport._workspace import Workspace, subroutine
+from .simd import LANES, Pointer, count_less, keep_small, load, splat
+from .workspace import Workspace, subroutine
 
 # Up to here, comparing all pairs in vectors beats a merge, whose steps wait for one another.
 _LONGEST_COUNTED = 512

@@ -14,13 +14,14 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ..infer import fitting
+from ..infer.loading import rebuild_guide
 from ..infer.loss import LocalW2Loss
 from ..infer.plates import Message
+from ..infer.process import ONE_AT_A_TIME
 from ..infer.result import Fit
-from ..infer.simulation import _only_populations, population_guides
-from ..infer.storage import rebuild_guide
-from ._running import Values, running
-from ._subjects import Subjects
+from ..infer.simulation import only_populations, population_guides
+from ..infer.subjects import Subjects
+from .running import Values, running
 
 WARM_STEPS = 150
 
@@ -46,7 +47,7 @@ class Refit:
 
     @staticmethod
     def of(fit: Fit, subjects: Subjects, loss: Any) -> "Refit":
-        if fit.guide is not None and not _only_populations(fit.guide):
+        if fit.guide is not None and not only_populations(fit.guide):
             raise ValueError(
                 "This fit's guide has a part that is not a population guide, and so cannot be "
                 "made again. Let AutoSNN or AutoGaussianPopulation hold the shared sites too."
@@ -74,7 +75,7 @@ class Refit:
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
         """The caller's dtype and the fitted module weights, both undone afterwards."""
-        with fitting._ONE_AT_A_TIME:
+        with ONE_AT_A_TIME:
             before = torch.get_default_dtype()
             torch.set_default_dtype(self.dtype)
             try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_localw2.transport.neighbourhoods import Neighbourhoods
+from .neighbourhoods import Neighbourhoods
 
 
 def measurement_patterns(mask: np.ndarray) -> np.ndarray:

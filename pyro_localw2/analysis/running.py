@@ -13,14 +13,14 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import transform_to
 
-from ..infer.fitting import _ONE_AT_A_TIME
 from ..infer.plates import Message, frame_of, is_latent
 from ..infer.population import Draw
-from ..infer.result import Fit, seeded
+from ..infer.process import ONE_AT_A_TIME, seeded
+from ..infer.result import Fit
+from ..infer.subjects import Data, Subjects
 from ..infer.supports import describe_support
-from ._checks import check_fit
-from ._reading import is_parameter, measured_sites, nodes, subject_first
-from ._subjects import Data, Subjects
+from .arguments import check_fit
+from .reading import is_parameter, measured_sites, nodes, subject_first
 
 Values = dict[str, Tensor]
 
@@ -101,7 +101,7 @@ def running(fit: Fit, data: Data, seed: int | None, *, design: bool = False) -> 
     if not design and subjects.table is not None and subjects.table.values is None:
         raise ValueError("data is a design with no values. Pass the study's measurements.")
     with (
-        _ONE_AT_A_TIME,
+        ONE_AT_A_TIME,
         seeded(seed),
         pyro.get_param_store().scope(),
         poutine.block(),

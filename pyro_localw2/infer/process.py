@@ -1,0 +1,38 @@
+"""What belongs to the whole process: Pyro's handlers and params, and torch's random state."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyro
+import torch
+
+ONE_AT_A_TIME = threading.RLock()
+"""Held by whatever runs a model, so that calls on several threads take turns."""
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Use this seed, and leave the caller's random state as it was. None uses the caller's."""
+    with torch.random.fork_rng(enabled=seed is not None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
+
+
+def numpy_generator() -> np.random.Generator:
+    """A generator that follows torch's seed."""
+    return np.random.default_rng(int(torch.randint(2**62, ())))
+
+
+@contextmanager
+def own_param_store() -> Iterator[None]:
+    """Start from the model's initial params, not an earlier fit's, and publish the trained ones."""
+    store = pyro.get_param_store()
+    with store.scope() as trained:
+        yield
+    for name in trained["params"]:
+        if name in store:
+            del store[name]
+    store.set_state(trained)

@@ -1,0 +1,1 @@
+"""The compiled side of transport. Importing any of these modules imports numba."""
