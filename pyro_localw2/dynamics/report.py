@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from pyro.poutine import Trace
@@ -18,6 +19,10 @@ class SolveReport:
     stochastic: bool = False
     reason: str = ""
 
+    @cached_property
+    def any_failed(self) -> bool:
+        return bool(self.failed.any())
+
 
 # Every Pyro algorithm runs the model under a fresh trace, so a report filed under that trace
 # can never be mistaken for one of a later run.
@@ -33,7 +38,7 @@ def publish(report: SolveReport) -> None:
     traces = _open_traces()
     for trace in traces:
         _REPORTS.setdefault(trace, []).append(report)
-    if not traces and report.failed.any():
+    if not traces and report.any_failed:
         failed = report.failed.reshape(-1, *report.failed.shape[-1:])
         subjects = failed.any(0).reshape(-1).nonzero().flatten().tolist()
         warnings.warn(

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from .process import numpy_generator
 from .subjects import Subjects
 
 _BATCH_FROM, _BATCH = 10_000, 4096
@@ -34,7 +34,8 @@ class Batches:
     def draw(self) -> tuple[Any, ...]:
         if self.size is None:
             return self.own.args
-        rows = numpy_generator().choice(self.own.count, self.size, replace=False)
+        generator = np.random.default_rng(int(torch.randint(2**62, ())))
+        rows = generator.choice(self.own.count, self.size, replace=False)
         return self.own.take(torch.from_numpy(rows))
 
     def first(self, count: int) -> tuple[Any, ...]:

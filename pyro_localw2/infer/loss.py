@@ -130,10 +130,11 @@ class LocalW2Loss(_LocalLoss):
 
     def _default_views(self, simulation: Simulation) -> list[View]:
         if not simulation.stochastic:
-            return [TimeSlices(), Paths(), Projections()]
+            paths = Paths()
+            return [TimeSlices(), paths, Projections(paths)]
         # A noise-driven path is mostly chance, and its increments say more of the parameters.
-        increments: list[View] = [SortedIncrements(), Projections(SortedIncrements())]
-        return [TimeSlices(weight=0.25), Projections(weight=0.25), *increments]
+        steps = SortedIncrements()
+        return [TimeSlices(weight=0.25), Projections(weight=0.25), steps, Projections(steps)]
 
 
 class LocalKLLoss(_LocalLoss):

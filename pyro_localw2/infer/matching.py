@@ -11,10 +11,9 @@ from torch import Tensor
 from ..transport.blocks import nearest_blocks, radius_blocks
 from ..transport.debiased import Debiased
 from ..transport.residuals import BOUND, Regrid, Residuals, hold_after, spikes
-from ..transport.views import View
+from ..transport.views import View, apply_views, update_views
 from .notices import Notices
 from .objective import Distance
-from .process import numpy_generator
 from .simulation import Simulation
 from .study import Study
 
@@ -26,7 +25,7 @@ _HISTORY_VALUES = 2_000_000
 
 
 class _KnownGradient(torch.autograd.Function):
-    """A value whose gradient is known for the simulations, which follow the data in each cloud."""
+    """A value whose gradient is known for each of the clouds."""
 
     @staticmethod
     def forward(ctx: Any, value: float, gradients: list[Tensor], *clouds: Tensor) -> Tensor:
@@ -35,8 +34,7 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pad = torch.nn.functional.pad
-        return None, None, *(pad(x * grad, (0, 0, 0, 0, 0, 0, 1, 0)) for x in ctx.gradients)
+        return None, None, *(x * grad for x in ctx.gradients)
 
 
 class Matching:
@@ -47,7 +45,7 @@ class Matching:
         study: Study,
         pilots: Simulation,
         views: Sequence[View],
-        divergence: Callable[[Tensor, np.ndarray], Debiased],
+        divergence: Callable[[Tensor, np.ndarray, float], Debiased],
         radius: float | None,
         pooled: bool,
         notices: Notices,
@@ -66,7 +64,7 @@ class Matching:
     def adopt(self, study: Study) -> None:
         """Compare with these subjects from now on."""
         self.study = study
-        self.regrid = Regrid.plan(study.times, study.mask)
+        self.regrid = Regrid.plan(study.times, study.mask, study.observed.dtype)
         self.rows = study.mask.flatten(1).any(1).nonzero()[:, 0].cpu().numpy()
         context = study.design if self.radius is None else study.context
         self.context = None if context is None else context.double().numpy()[self.rows]
@@ -77,30 +75,22 @@ class Matching:
             self._refresh()
         residual = self.residuals(simulation.censored(self.study))
         residual = hold_after(residual, simulation.last)
-        residual, cost = self._bounded(residual, simulation.failed)
+        residual, cost = self._bounded(residual, simulation)
         paths = torch.cat([self.data[None], self.regrid(residual) if self.regrid else residual])
-        random = numpy_generator()
-        value, chance, clouds, gradients = 0.0, 0.0, [], []
-        potential = torch.zeros(simulation.failed.shape, dtype=torch.float64, device=paths.device)
-        for view in self.views:
-            weight = getattr(view, "weight", 1.0)
-            points = _checked(view, view(paths), paths)
-            for pair in range(0, len(residual), 2):
-                chosen = points if len(residual) == 2 else points[[0, pair + 1, pair + 2]]
-                blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS), random)
-                share = 2 * weight / len(residual) / sum(block.size for block in blocks)
-                parts = [self.divergence(chosen, block) for block in blocks]
-                total, gradient, mass, alike = (sum(x[1:], x[0]) for x in zip(*parts, strict=True))
-                value, chance = value + share * total, chance + share * alike
-                potential[pair : pair + 2].add_(mass, alpha=share)
-                clouds.append(chosen)
-                gradients.append(gradient.mul_(share))
-        loss = _KnownGradient.apply(value, gradients, *clouds)
-        if cost is not None:
-            loss, potential = loss + cost.mean(), potential + cost.detach() / cost.numel()
+        clouds, parts = self._divergences(paths)
+        gradients = [part.gradient for _, part in parts]
+        loss = _KnownGradient.apply(sum(part.value for _, part in parts), gradients, *clouds)
         if torch.is_grad_enabled():
             self._remember(simulation)
-        return Distance(loss, potential, chance)
+
+        def potential() -> Tensor:
+            total = torch.zeros(simulation.failed.shape, dtype=torch.float64, device=paths.device)
+            for pair, part in parts:
+                total[pair : pair + 2] += part.potential
+            return total if cost is None else total + cost.detach() / cost.numel()
+
+        chance = sum(part.chance for _, part in parts)
+        return Distance(loss if cost is None else loss + cost.mean(), potential, chance)
 
     def trusted(self) -> Tensor:
         """``(N, T, D)``: false at the values that are taken for wild."""
@@ -124,20 +114,33 @@ class Matching:
             setattr(*place, tensor)
         vars(self).update(state)
 
-    def _blocks(self, size: int, random: np.random.Generator) -> list[np.ndarray]:
-        if self.radius is None or self.context is None:
-            return [self.rows[nearest_blocks(self.context, len(self.rows), size, random)]]
-        return [
-            self.rows[block] for block in radius_blocks(self.context, self.radius, size, random)
-        ]
+    def _divergences(self, paths: Tensor) -> tuple[list[Tensor], list[tuple[int, Debiased]]]:
+        """The clouds that were compared, and for each its first simulation and its divergence."""
+        clouds, parts, pairs = [], [], len(paths) // 2
+        for view, points in zip(self.views, apply_views(self.views, paths), strict=True):
+            _check_clouds(view, points, paths)
+            for pair in range(0, 2 * pairs, 2):
+                chosen = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
+                blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS))
+                weight = getattr(view, "weight", 1.0) / pairs / sum(block.size for block in blocks)
+                each = zip(*(self.divergence(chosen, x, weight) for x in blocks), strict=True)
+                clouds.append(chosen)
+                parts.append((pair, Debiased(*(sum(x[1:], x[0]) for x in each))))
+        return clouds, parts
 
-    def _bounded(self, residual: Tensor, failed: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _blocks(self, size: int) -> list[np.ndarray]:
+        if self.radius is None or self.context is None:
+            return [self.rows[nearest_blocks(self.context, len(self.rows), size)]]
+        return [self.rows[block] for block in radius_blocks(self.context, self.radius, size)]
+
+    def _bounded(self, residual: Tensor, simulation: Simulation) -> tuple[Tensor, Tensor | None]:
         """Clip the draws, and charge for those out of range: a huge one could lower the loss."""
         if self.regrid is not None:
             residual = residual * self.study.mask
         low, high = residual.detach().aminmax()
-        if max(-float(low), float(high)) <= BOUND and not failed.any():
+        if max(-float(low), float(high)) <= BOUND and not simulation.failures:
             return residual, None
+        failed = simulation.failed
         residual = residual.masked_fill(failed[..., None, None], 0.0)
         excess = (residual.abs().amax((-1, -2)) - self.reach).relu()
         cost = _FAILURE_COST * (failed | (excess > 0)) + excess
@@ -166,9 +169,7 @@ class Matching:
         self.spike = max(_SPIKE, 2 * float(spikes(residual[:2], study.mask)[0].max()))
         residual = residual.clamp_(-BOUND, BOUND)
         residual = self.regrid(residual) if self.regrid else residual
-        for view in self.views:
-            if hasattr(view, "update"):
-                view.update(residual)
+        update_views(self.views, residual)
 
     def _map_data(self) -> None:
         study = self.study
@@ -220,11 +221,10 @@ def _without_failures(values: Tensor, failed: Tensor) -> Tensor:
     return values.index_put((failed,), stand_ins)
 
 
-def _checked(view: View, points: Tensor, paths: Tensor) -> Tensor:
+def _check_clouds(view: View, points: Tensor, paths: Tensor) -> None:
     if points.dim() != 4 or (points.shape[0], points.shape[2]) != paths.shape[:2]:
         raise ValueError(
             f"The view {view!r} returned shape {tuple(points.shape)} for residuals of shape "
             f"{tuple(paths.shape)}. It must return "
             f"({len(paths)}, clouds, {paths.shape[1]}, features)."
         )
-    return points

@@ -1,7 +1,8 @@
 """The base of every loss that compares a study with simulations of it."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,8 @@ from .terms import gradient_only, hyperparameter_term, log_weights, prior_term, 
 
 class Distance(NamedTuple):
     value: Tensor
-    potential: Tensor | None = None
-    """``(K, N)``: how the value changes with the mass at each simulated subject."""
+    potential: Callable[[], Tensor] | None = None
+    """Gives ``(K, N)``: how the value changes with the mass at each simulated subject."""
     chance: float = torch.inf
     """The value if the data were one more simulation, where that is known."""
 
@@ -114,7 +115,7 @@ class SimulationLoss(ELBO):
             check_sites(runs[0], self._notices)
             self._hierarchical = isinstance(hyperparameter_term(runs[0]), Tensor)
         self._guard(runs, weights_in(seen.trace))
-        return distance.value + self._other_terms(study, simulation, distance)
+        return sum(self._other_terms(study, simulation, distance), distance.value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and nothing of the models and data that were seen."""
@@ -156,7 +157,7 @@ class SimulationLoss(ELBO):
         return study, "minibatch" if minibatch else "study"
 
     def _count_failures(self, study: Study, simulation: Simulation) -> None:
-        failed, drawn = int(simulation.failed.sum()), simulation.failed.numel()
+        failed, drawn = simulation.failures, simulation.failed.numel()
         self._failures = [self._failures[0] + failed, self._failures[1] + drawn]
         if failed:
             row = int(simulation.failed.any(0).nonzero()[0])
@@ -170,19 +171,20 @@ class SimulationLoss(ELBO):
 
     def _other_terms(
         self, study: Study, simulation: Simulation, distance: Distance
-    ) -> Tensor | float:
-        runs, total = simulation.runs, torch.zeros(())
-        for run, failed in zip(runs, simulation.failed.chunk(len(runs)), strict=True):
+    ) -> Iterator[Tensor | float]:
+        runs = simulation.runs
+        for index, run in enumerate(runs):
             if self._hierarchical:
-                total = total + hyperparameter_term(run) / len(runs)
+                yield hyperparameter_term(run) / len(runs)
             if self.prior_weight:
-                total = total + self.prior_weight / study.total * prior_term(run) / len(runs)
-            if failed.any():
+                yield self.prior_weight / study.total * prior_term(run) / len(runs)
+            if simulation.failures:
+                failed = simulation.failed.chunk(len(runs))[index]
                 strength = distance.value.detach().abs() / len(runs)
-                total = total + strength * retreat_term(run, failed)
+                yield strength * retreat_term(run, failed)
         weights = [x for run in runs if (x := log_weights(run)) is not None and x.requires_grad]
         if weights and distance.potential is not None:
-            total = total + gradient_only((distance.potential * torch.cat(weights)).sum())
+            yield gradient_only((distance.potential() * torch.cat(weights)).sum())
         elif weights:  # particles still move, and only keep their weights
             sites = runs[0].latent(per_subject=True)
             if classes := [site["name"] for site in sites if site["fn"].support.is_discrete]:
@@ -190,7 +192,6 @@ class SimulationLoss(ELBO):
                     f"This loss cannot train the discrete sites {classes}. Use the default "
                     "LocalW2Loss(), or fix their probabilities and name them in keep_prior."
                 )
-        return total
 
     def _guard(self, runs: list[Run], weights: list[Tensor]) -> None:
         """``SVI`` always steps, and one NaN in a gradient would turn every weight into NaN."""
@@ -200,7 +201,7 @@ class SimulationLoss(ELBO):
                 site["value"].register_hook(lambda grad: grad.nan_to_num(0, 0, 0))
 
         def finite(grad: Tensor) -> Tensor:
-            if grad.square().sum().isfinite():
+            if math.isfinite(torch.linalg.vector_norm(grad)):
                 return grad
             self._notices.say(
                 "gradient",

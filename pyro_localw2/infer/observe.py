@@ -76,7 +76,7 @@ def observe(
     if not data.channels:
         record = _unnamed(record, distribution)
     flat = _lacks_channel_axis(name, distribution, record)
-    failed = [report.failed for report in reports() if report.failed.any()]
+    failed = [report.failed for report in reports() if report.any_failed]
     site = Measured(distribution, data, record, flat, until, failed)
     return pyro.sample(name, site, obs=record.filled)
 

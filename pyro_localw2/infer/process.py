@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import pyro
 import torch
 
@@ -19,11 +18,6 @@ def seeded(seed: int | None) -> Iterator[None]:
         if seed is not None:
             torch.manual_seed(seed)
         yield
-
-
-def numpy_generator() -> np.random.Generator:
-    """A generator that follows torch's seed."""
-    return np.random.default_rng(int(torch.randint(2**62, ())))
 
 
 @contextmanager

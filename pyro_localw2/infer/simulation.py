@@ -1,8 +1,10 @@
 """Simulate a study under a guide: the step that every population loss starts with."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyro
@@ -67,6 +69,8 @@ class Run:
         like = self.sites[0].simulated
         failed = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
         for report in reports(self.trace):
+            if not report.any_failed:
+                continue
             if report.failed.numel() == failed.numel():
                 failed |= report.failed.reshape(failed.shape)
             else:
@@ -91,13 +95,17 @@ class Simulation:
     def of(runs: list[Run], mask: Tensor) -> "Simulation":
         each = [join([site.simulated for site in run.sites]) for run in runs]
         values = each[0] if len(each) == 1 else torch.cat(each)
-        failed = torch.cat([run.failed() for run in runs])
-        if not values.detach().sum().isfinite():
+        failed = runs[0].failed() if len(runs) == 1 else torch.cat([run.failed() for run in runs])
+        if not math.isfinite(values.detach().sum()):
             finite = values.isfinite()
             failed = failed | (mask & ~finite).flatten(2).any(2)
             values = torch.where(finite, values, 0.0)
         lasts = [x for run in runs if (x := last_indices(run.sites, simulated=True)) is not None]
         return Simulation(runs, values, failed, torch.cat(lasts) if lasts else None)
+
+    @cached_property
+    def failures(self) -> int:
+        return int(self.failed.sum())
 
     def censored(self, study: Study) -> Tensor:
         """The values at the data's limits. The gradient passes, or none could leave a limit."""
@@ -112,7 +120,7 @@ class Simulation:
         A failed subject is put beyond all the others, so that failing never pays.
         """
         values = torch.where(study.mask, hold_after(self.censored(study), self.last), 0.0)
-        if not self.failed.any():
+        if not self.failures:
             return values
         others = torch.cat([study.observed, values.detach()[~self.failed]])
         low, high = others.amin(0), others.amax(0)

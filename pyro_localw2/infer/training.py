@@ -82,7 +82,8 @@ class Training:
             self.optim(self.weights)
         else:
             for grad in (weight.grad for weight in self.weights if weight.grad is not None):
-                grad /= grad.norm().clamp(min=1.0)
+                if (norm := float(torch.linalg.vector_norm(grad))) > 1:
+                    grad /= norm
             self.optim.param_groups[0]["lr"] = rate * self.peak
             self.optim.step()
         self.losses.append(value)

@@ -1,41 +1,50 @@
-"""Random neighbourhoods of bounded size, which keep the cost of a step linear in the subjects."""
+"""Random neighbourhoods of bounded size, which keep the cost of a step linear in the subjects.
+
+They follow torch's seed.
+"""
 
 import numpy as np
+import torch
 
 _CENTRES = 64
 _SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128])
 
 
-def nearest_blocks(
-    context: np.ndarray | None, subjects: int, size: int, random: np.random.Generator
-) -> np.ndarray:
+def nearest_blocks(context: np.ndarray | None, subjects: int, size: int) -> np.ndarray:
     """Split the subjects into ``(blocks, n)`` indices, ``n <= size``, each close in ``context``.
 
     The splits are those of a random projection tree. The few subjects that do not fill a block,
     chosen at random, sit the step out.
     """
-    count, order = -(-subjects // size), random.permutation(subjects)
+    if subjects <= size:
+        return np.arange(subjects)[None]
+    count, order = -(-subjects // size), _shuffled(subjects)
     if context is None:
         return order[: subjects - subjects % count].reshape(count, -1)
+    from .kernels.splitting import halve
+
     depth = (count - 1).bit_length()
-    blocks = order[: subjects >> depth << depth].reshape(1, -1)
-    for _ in range(depth):
-        direction = random.standard_normal((len(blocks), context.shape[1], 1))
-        ranked = (context[blocks] @ direction)[..., 0].argsort(kind="stable")
-        blocks = blocks[np.arange(len(blocks))[:, None], ranked].reshape(2 * len(blocks), -1)
-    return blocks
+    order = order[: subjects >> depth << depth]
+    halve(
+        context,
+        order,
+        torch.randn(2**depth - 1, context.shape[1], dtype=torch.float32, device="cpu").numpy(),
+    )
+    return order.reshape(2**depth, -1)
 
 
-def radius_blocks(
-    context: np.ndarray, radius: float, size: int, random: np.random.Generator
-) -> list[np.ndarray]:
+def radius_blocks(context: np.ndarray, radius: float, size: int) -> list[np.ndarray]:
     """The subjects within ``radius`` of random centres, as ``(blocks, n)`` indices for each ``n``.
 
     Each neighbourhood is thinned at random to one of a few sizes, so that they solve in batches.
     """
     by_size: dict[int, list[np.ndarray]] = {}
-    for centre in random.permutation(len(context))[:_CENTRES]:
+    for centre in _shuffled(len(context))[:_CENTRES]:
         inside = np.flatnonzero(np.square(context - context[centre]).sum(1) <= radius**2)
         n = int(_SIZES[_SIZES.searchsorted(min(len(inside), size), side="right") - 1])
-        by_size.setdefault(n, []).append(random.permutation(inside)[:n])
+        by_size.setdefault(n, []).append(inside[_shuffled(len(inside))[:n]])
     return [np.stack(blocks) for blocks in by_size.values()]
+
+
+def _shuffled(count: int) -> np.ndarray:
+    return torch.randperm(count, device="cpu").numpy()

@@ -6,55 +6,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .assignment import as_array, assign, assign_arrays
+from .assignment import assign, assign_arrays
 
 _BANDWIDTH = 0.3
 
 
 class Debiased(NamedTuple):
-    """Sums over the points of the blocks, each averaged over the clouds."""
+    """Sums over the points of the blocks, each averaged over the clouds, times a weight."""
 
     value: float
     gradient: Tensor
-    """``(2, clouds, N, features)``, with respect to the points of the two simulations."""
+    """With respect to the points, and 0 for those of the data."""
     potential: Tensor
     """``(2, N)``: the change of the value with the mass at each simulated point."""
     chance: float
     """The value that a simulation in place of the data would have had."""
 
 
-def debiased_w2(points: Tensor, blocks: np.ndarray) -> Debiased:
+def debiased_w2(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
     """``(W(data, a) + W(data, b) - W(a, b)) / 2`` within each of ``(blocks, n)`` sets of subjects.
 
     ``points`` is ``(3, clouds, N, features)`` and holds the data, ``a`` and ``b``. Plain ``W`` is
     least for a simulation that is too narrow. Here, when the data and ``b`` have one law, their
     pulls on ``a`` cancel in expectation, for any view and any block.
     """
-    return (_with_kernels if points.is_cpu else _with_torch)(points.detach(), blocks)
+    return (_with_kernels if points.is_cpu else _with_torch)(points.detach(), blocks, weight)
 
 
-def _with_kernels(points: Tensor, blocks: np.ndarray) -> Debiased:
+def _with_kernels(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
     from .kernels.pairs import gather_pairs, scatter_pairs
 
     _, clouds, subjects, features = points.shape
-    members, size = blocks.ravel(), blocks.shape[1]
+    array, members, size = points.numpy(), blocks.ravel(), blocks.shape[1]
     source, target = np.empty((2, 3, clouds, len(members), features))
-    gather_pairs(as_array(points), members, source, target)
+    gather_pairs(np.ascontiguousarray(array, np.float64), members, source, target)
     solved = assign_arrays(source.reshape(-1, size, features), target.reshape(-1, size, features))
     partner, dual = (x.reshape(3, clouds, -1) for x in solved)
-    gradient = np.zeros((2, clouds, subjects, features))
-    potential, totals = np.zeros((2, subjects)), np.zeros(3)
-    scatter_pairs(source, target, partner, dual, members, size, gradient, potential, totals)
-    a_data, b_data, a_b = (totals / (2 * clouds)).tolist()
-    return Debiased(
-        a_data + b_data - a_b,
-        torch.from_numpy(gradient / clouds).to(points.dtype),
-        torch.from_numpy(potential / (2 * clouds)),
-        a_b,
+    gradient, potential, totals = np.zeros(array.shape), np.zeros((2, subjects)), np.zeros(3)
+    share = weight / clouds
+    scatter_pairs(
+        source, target, partner, dual, members, size, share, gradient[1:], potential, totals
     )
+    a_data, b_data, a_b = totals.tolist()
+    pull = torch.from_numpy(gradient.astype(array.dtype, copy=False))
+    return Debiased(a_data + b_data - a_b, pull, torch.from_numpy(potential), a_b)
 
 
-def _with_torch(points: Tensor, blocks: np.ndarray) -> Debiased:
+def _with_torch(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
     data, a, b = _gather(points, blocks)
     source, target = torch.cat([a, b, a]), torch.cat([data, data, b])
     partner, dual = assign(source, target)
@@ -70,11 +68,13 @@ def _with_torch(points: Tensor, blocks: np.ndarray) -> Debiased:
     pull = torch.stack([a_data - a_b, b_data - b_a])
     mass = torch.stack([dual_a - dual_ab, dual_b - dual_ba]) / 2
     totals = cost.view(3, -1).sum(1) / 2
-    return _scatter(points, blocks, totals[0] + totals[1] - totals[2], pull, mass, totals[2])
+    return _scatter(
+        points, blocks, weight, totals[0] + totals[1] - totals[2], pull, mass, totals[2]
+    )
 
 
 @torch.no_grad()
-def kernel_kl(points: Tensor, blocks: np.ndarray) -> Debiased:
+def kernel_kl(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
     """The mean of ``log(density of b / density of data)`` over ``a``, and the same over ``b``.
 
     The densities are Gaussian kernel estimates, for clouds whose total variance is about 1.
@@ -90,7 +90,7 @@ def kernel_kl(points: Tensor, blocks: np.ndarray) -> Debiased:
     ratio = (own - data) / 2
     pull = (towards_own - towards_data) / (2 * _BANDWIDTH**2)
     mass = ratio - ratio.mean(-1, keepdim=True)
-    return _scatter(points, blocks, ratio.sum(), pull, mass, ratio.new_tensor(torch.inf))
+    return _scatter(points, blocks, weight, ratio.sum(), pull, mass, ratio.new_tensor(torch.inf))
 
 
 def _gather(points: Tensor, blocks: np.ndarray) -> Tensor:
@@ -99,14 +99,18 @@ def _gather(points: Tensor, blocks: np.ndarray) -> Tensor:
 
 
 def _scatter(
-    points: Tensor, blocks: np.ndarray, value: Tensor, pull: Tensor, mass: Tensor, chance: Tensor
+    points: Tensor,
+    blocks: np.ndarray,
+    weight: float,
+    value: Tensor,
+    pull: Tensor,
+    mass: Tensor,
+    chance: Tensor,
 ) -> Debiased:
     _, clouds, subjects, features = points.shape
     members = torch.from_numpy(blocks).flatten().to(points.device)
     pull, mass = pull.view(2, clouds, -1, features), mass.view(2, clouds, -1).mean(1)
-    return Debiased(
-        float(value) / clouds,
-        points.new_zeros(points[1:].shape).index_add_(2, members, pull, alpha=1 / clouds),
-        points.new_zeros(2, subjects).index_add_(1, members, mass),
-        float(chance) / clouds,
-    )
+    gradient, share = points.new_zeros(points.shape), weight / clouds
+    gradient[1:].index_add_(2, members, pull, alpha=share)
+    potential = points.new_zeros(2, subjects).index_add_(1, members, mass, alpha=weight)
+    return Debiased(share * float(value), gradient, potential, share * float(chance))

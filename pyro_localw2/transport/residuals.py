@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,16 +17,30 @@ _MEAN_ABS_NORMAL = 0.7979
 class _Compress(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
-        residual = (values - centre).div_(scale)
-        core = residual.clamp(-LINEAR, LINEAR)
-        growth = residual.sub_(core).abs_().add_(1).clamp_(max=1e30)
-        ctx.save_for_backward(growth, scale)
-        return growth.log().copysign_(core).add_(core)
+        compiled = values.is_cpu and values.dtype == centre.dtype and values.itemsize >= 4
+        residual, ctx.slope = (_with_kernel if compiled else _with_torch)(values, centre, scale)
+        return residual
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        growth, scale = ctx.saved_tensors
-        return (grad / growth).div_(scale), None, None
+        return grad * ctx.slope, None, None
+
+
+def _with_kernel(values: Tensor, centre: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    from .kernels.compression import compress
+
+    rows = np.ascontiguousarray(values.numpy(force=True)).reshape(-1, centre.numel())
+    residual, slope = np.empty_like(rows), np.empty_like(rows)
+    compress(rows, centre.numpy().ravel(), scale.numpy().ravel(), LINEAR, residual, slope)
+    shape = values.shape
+    return torch.from_numpy(residual.reshape(shape)), torch.from_numpy(slope.reshape(shape))
+
+
+def _with_torch(values: Tensor, centre: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    residual = (values - centre).div_(scale)
+    core = residual.clamp(-LINEAR, LINEAR)
+    growth = residual.sub_(core).abs_().add_(1).clamp_(max=1e30)
+    return growth.log().copysign_(core).add_(core), growth.reciprocal_().div_(scale)
 
 
 class Residuals:
@@ -103,13 +118,13 @@ class Regrid:
     Before a subject's first measurement and after its last, the nearest one is held.
     """
 
-    left: Tensor
-    right: Tensor
-    weight: Tensor
-    measured: Tensor
+    sources: Tensor
+    """``(N, 2 * knots, D)``: the measurement before each knot, then the one after each."""
+    shares: Tensor
+    """``(N, 2, knots, D)``: their weights, which are 0 in a channel with no measurement."""
 
     @staticmethod
-    def plan(times: Tensor, mask: Tensor) -> "Regrid | None":
+    def plan(times: Tensor, mask: Tensor, dtype: torch.dtype) -> "Regrid | None":
         """For ``(1 or N, T, 1 or D)`` times. None if every subject has every time already."""
         if times.shape[0] == 1 and bool(mask.all()):
             return None
@@ -132,13 +147,13 @@ class Regrid:
         left, right = left.clamp(0, count - 1), right.clamp(0, count - 1)
         start, end = clock.gather(1, left), clock.gather(1, right)
         weight = torch.where(end > start, (knots - start) / (end - start), 0.0)
-        return Regrid(left, right, weight, mask.any(1, keepdim=True))
+        shares = torch.stack([1 - weight, weight], 1) * mask.any(1, keepdim=True)[:, None]
+        return Regrid(torch.cat([left, right], 1), shares.to(dtype))
 
     def __call__(self, residual: Tensor) -> Tensor:
-        shape = (*residual.shape[:-3], *self.left.shape)
-        left = residual.gather(-2, self.left.expand(shape))
-        right = residual.gather(-2, self.right.expand(shape))
-        return left.lerp(right, self.weight.to(left.dtype)) * self.measured
+        batch = residual.shape[:-3]
+        both = residual.gather(-2, self.sources.expand(*batch, -1, -1, -1))
+        return (both.view(*batch, *self.shares.shape) * self.shares).sum(-3)
 
 
 def _knots(clock: Tensor, mask: Tensor) -> Tensor:

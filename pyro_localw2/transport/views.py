@@ -1,6 +1,6 @@
 """Views: the ways of turning trajectories into point clouds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -27,10 +27,11 @@ class TimeSlices:
     def __call__(self, residuals: Tensor) -> Tensor:
         times, channels = residuals.shape[-2:]
         if times > self.count:
-            spaced = (torch.arange(self.count) + torch.rand(())) * (times / self.count)
-            chosen = spaced.long().clamp(max=times - 1).to(residuals.device)
-            residuals = residuals.index_select(-2, chosen)
-        return residuals.transpose(-2, -3) * channels**-0.5
+            offset = int(torch.randint(times, ()))
+            chosen = [(offset + index * times) // self.count for index in range(self.count)]
+            residuals = residuals.index_select(-2, torch.tensor(chosen, device=residuals.device))
+        clouds = residuals.transpose(-2, -3)
+        return clouds if channels == 1 else clouds * channels**-0.5
 
 
 @dataclass
@@ -83,17 +84,21 @@ class Projections:
     _reach: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
-        if hasattr(self.view, "update"):
-            self.view.update(residuals)
-        self._reach = 8 * self.view(residuals[:4]).square().mean((0, 1, 2)).sqrt()
+        update_views([self.view], residuals)
+        self._bound(residuals)
 
     def __call__(self, residuals: Tensor) -> Tensor:
-        points = self.view(residuals)
+        return self._project(self.view(residuals))
+
+    def _bound(self, residuals: Tensor) -> None:
+        self._reach = 8 * self.view(residuals[:4]).square().mean((0, 1, 2)).sqrt()
+
+    def _project(self, points: Tensor) -> Tensor:
         if self._reach is not None:
             # Misfit along an axis on which the model cannot vary would pass for spread on all.
             points = points.clamp(-self._reach, self._reach)
-        directions = torch.randn(self.count, points.shape[-1]).to(points)
-        return (directions @ points.mT).flatten(1, 2).unsqueeze(-1)
+        directions = points.new_empty(points.shape[-1], self.count).normal_()
+        return (points @ directions).mT.reshape(len(points), -1, points.shape[2], 1)
 
 
 @dataclass
@@ -130,6 +135,25 @@ class SortedIncrements:
         # On the log scale, a quiet subject's volatility counts for as much as a wild one's.
         sizes = ((ordered - middle).abs().sort(-2).values + 0.2).log()
         return torch.cat([ordered.clamp(-60, 60) / 3, sizes], -2)
+
+
+def apply_views(views: Sequence[View], residuals: Tensor) -> list[Tensor]:
+    """Each view's clouds. Projections of a view that comes earlier in the list reuse its clouds."""
+    clouds: dict[int, Tensor] = {}
+    for view in views:
+        if type(view) is Projections and id(view.view) in clouds:
+            clouds[id(view)] = view._project(clouds[id(view.view)])
+        else:
+            clouds[id(view)] = view(residuals)
+    return [clouds[id(view)] for view in views]
+
+
+def update_views(views: Sequence[View], residuals: Tensor) -> None:
+    for index, view in enumerate(views):
+        if type(view) is Projections and any(view.view is other for other in views[:index]):
+            view._bound(residuals)
+        elif hasattr(view, "update"):
+            view.update(residuals)
 
 
 def _law_of_increments(paths: Tensor) -> Tensor:

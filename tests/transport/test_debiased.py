@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyro_localw2.transport import Paths, Projections, SortedIncrements, TimeSlices
+from pyro_localw2.transport import residuals as maps
 from pyro_localw2.transport.blocks import nearest_blocks, radius_blocks
 from pyro_localw2.transport.debiased import _with_torch, debiased_w2
 from pyro_localw2.transport.residuals import Regrid, Residuals
@@ -18,16 +19,17 @@ def test_value_and_gradient_match_pot_on_both_paths(seed, features, size):
     blocks = np.stack([random.permutation(15)[:size] for _ in range(3)])
     mass = torch.ones(size, dtype=torch.float64)
     expected = sum(
-        sign * ot.emd2(mass, mass, ot.dist(points[i, cloud, rows], points[j, cloud, rows])) / 4
+        sign * ot.emd2(mass, mass, ot.dist(points[i, cloud, rows], points[j, cloud, rows])) * 3 / 4
         for i, j, sign in ((0, 1, 1), (0, 2, 1), (1, 2, -1))
         for cloud in range(2)
         for rows in blocks
     )
     (gradient,) = torch.autograd.grad(expected, points)
-    found, on_device = debiased_w2(points, blocks), _with_torch(points.detach(), blocks)
+    found, on_device = debiased_w2(points, blocks, 3.0), _with_torch(points.detach(), blocks, 3.0)
     for result in (found, on_device):
         assert result.value == pytest.approx(expected.item(), abs=1e-9)
-        torch.testing.assert_close(result.gradient, gradient[1:])
+        torch.testing.assert_close(result.gradient[1:], gradient[1:])
+        assert not result.gradient[0].any()
     torch.testing.assert_close(found.potential, on_device.potential)
 
 
@@ -36,7 +38,7 @@ def test_the_true_spread_is_stationary_even_in_tiny_neighbourhoods():
 
     def slope(sd):
         points = torch.randn(3, 1, 30_000, 2) * torch.tensor([1, sd, sd]).view(3, 1, 1, 1)
-        return float((debiased_w2(points, blocks).gradient * points[1:]).sum()) / 30_000
+        return float((debiased_w2(points, blocks, 1.0).gradient * points).sum()) / 30_000
 
     assert slope(0.7) < -0.2
     assert abs(slope(1.0)) < 0.05
@@ -46,9 +48,7 @@ def test_the_true_spread_is_stationary_even_in_tiny_neighbourhoods():
 @given(st.integers(2, 300), st.integers(2, 70), st.booleans())
 def test_blocks_are_disjoint_bounded_and_cover_most_subjects(subjects, size, placed):
     random = np.random.default_rng(0)
-    blocks = nearest_blocks(
-        random.normal(size=(subjects, 2)) if placed else None, subjects, size, random
-    )
+    blocks = nearest_blocks(random.normal(size=(subjects, 2)) if placed else None, subjects, size)
     assert len(np.unique(blocks)) == blocks.size > subjects / 2
     assert blocks.shape[1] <= size
 
@@ -56,8 +56,8 @@ def test_blocks_are_disjoint_bounded_and_cover_most_subjects(subjects, size, pla
 def test_blocks_are_local():
     random = np.random.default_rng(0)
     context = random.uniform(size=(1000, 1))
-    assert np.ptp(context[nearest_blocks(context, 1000, 70, random)], axis=1).max() < 0.1
-    for blocks in radius_blocks(context, 0.01, 32, random):
+    assert np.ptp(context[nearest_blocks(context, 1000, 70)], axis=1).max() < 0.1
+    for blocks in radius_blocks(context, 0.01, 32):
         assert np.ptp(context[blocks], axis=1).max() <= 0.02
 
 
@@ -76,6 +76,8 @@ def test_residuals_follow_the_simulation_keep_order_and_have_true_gradients():
     ladder = centre + scale * torch.tensor([-1e9, -50, -1, 2, 7, 1e4]).view(-1, 1, 1, 1)
     assert (residuals(ladder).diff(dim=0) > 0).all()
     assert torch.autograd.gradcheck(residuals, ladder[1:5].requires_grad_(), fast_mode=True)
+    arguments = ladder, residuals.centre, residuals.scale
+    torch.testing.assert_close(maps._with_kernel(*arguments), maps._with_torch(*arguments))
 
 
 @given(st.integers(0, 99))
@@ -87,7 +89,7 @@ def test_regridding_is_numpys_interpolation(seed):
     measured = times[mask].sort().values
     knots = measured[((torch.arange(12) + 0.5) / 12 * len(measured)).long()]
     for t, y, seen, found in zip(
-        times, values, mask, Regrid.plan(times, mask)(values), strict=True
+        times, values, mask, Regrid.plan(times, mask, values.dtype)(values), strict=True
     ):
         np.testing.assert_allclose(found[:, 0], np.interp(knots, t[seen], y[seen]), atol=1e-12)
 

@@ -28,13 +28,14 @@ def scatter_pairs(
     dual: np.ndarray,
     members: np.ndarray,
     size: int,
+    share: float,
     gradient: np.ndarray,
     potential: np.ndarray,
     totals: np.ndarray,
 ) -> None:
     """Add up each pair's cost, and its pull and dual at every simulated point."""
     for pair in range(3):
-        own, sign = pair % 2, -1.0 if pair == 2 else 1.0
+        own, sign = pair % 2, -share if pair == 2 else share
         for cloud in range(source.shape[1]):
             for start in range(0, len(members), size):
                 block_cost = 0.0
@@ -45,11 +46,11 @@ def scatter_pairs(
                         cost += offset * offset
                         gradient[own, cloud, members[i], f] += sign * offset
                         if pair == 2:
-                            gradient[1, cloud, members[j], f] += offset
-                    potential[own, members[i]] += sign * dual[pair, cloud, i]
+                            gradient[1, cloud, members[j], f] += share * offset
+                    potential[own, members[i]] += sign * dual[pair, cloud, i] / 2
                     if pair == 2:
-                        potential[1, members[j]] -= cost - dual[pair, cloud, i]
-                    block_cost += cost
+                        potential[1, members[j]] -= share * (cost - dual[pair, cloud, i]) / 2
+                    block_cost += share * cost / 2
                 totals[pair] += block_cost
                 if pair == 2:
                     for i in range(start, start + size):
