@@ -7,6 +7,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -23,6 +24,11 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
             return numba.njit(**settings)(function)
 
     return compile_lazily
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The one layout that the kernels are compiled for: contiguous float64 on the CPU."""
+    return np.ascontiguousarray(tensor.detach().cpu().double().numpy())
 
 
 @cache

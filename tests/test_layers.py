@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -12,8 +13,8 @@ PACKAGE = Path(pyro_localw2.__file__).parent
 LAYERS = ["transport", "data", "dynamics", "infer", "analysis", "baselines", "problems"]
 
 
-def imports(layer):
-    for path in (PACKAGE / layer).rglob("*.py"):
+def imports(paths):
+    for path in paths:
         package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
@@ -25,10 +26,22 @@ def imports(layer):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_above_it(layer):
-    names = [name.split(".") for name in imports(layer)]
+    names = [name.split(".") for name in imports((PACKAGE / layer).rglob("*.py"))]
     ours = {name[1] for name in names if name[0] == "pyro_localw2"}
     assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], "_kernels", "_devices", "_files"}
     assert any(name[0] == "pyro" for name in names) == (layer not in ("transport", "data"))
+
+
+def test_no_modules_import_each_other():
+    files = [path for path in PACKAGE.rglob("*.py") if path.stem != "__init__"]
+    modules = {".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in files}
+    graph = {
+        module: {x for name in imports([path]) for x in (name, name.rpartition(".")[0])}
+        & {*modules}
+        for module, path in modules.items()
+    }
+    order = list(TopologicalSorter(graph).static_order())  # raises on a cycle
+    assert order.index("pyro_localw2.infer.storage") < order.index("pyro_localw2.infer.result")
 
 
 def test_importing_loads_nothing_heavy():

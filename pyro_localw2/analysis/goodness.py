@@ -29,7 +29,7 @@ _SPARES = 8
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GoodnessOfFit:
-    """The data's ``loss``, the ``(n,)`` losses of simulated studies in ``null``, and its rank."""
+    """The data's ``loss``, the ``(n,)`` losses of simulated studies in ``null``, and a p-value."""
 
     loss: float
     null: Tensor

@@ -10,18 +10,16 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ..infer import fitting
 from ..infer.loading import rebuild_guide
 from ..infer.loss import LocalW2Loss
-from ..infer.plates import Message
 from ..infer.process import ONE_AT_A_TIME
 from ..infer.result import Fit
 from ..infer.simulation import only_populations, population_guides
 from ..infer.subjects import Subjects
-from .running import Values, running
+from .running import running
 
 WARM_STEPS = 150
 
@@ -56,21 +54,16 @@ class Refit:
 
     def warm(self, rows: Tensor, steps: int, seed: int) -> Fit:
         """Start from the fitted population and params."""
-        fit = self.fit
-
-        def model(*args: Any, **kwargs: Any) -> Any:
-            with _StartFrom(fit.params):
-                return fit.model(*args, **kwargs)
-
         with self.session(seed):
-            return self._train(model, rebuild_guide(fit, model), rows, steps)
+            return self._train(rebuild_guide(self.fit, self.fit.model), rows, steps)
 
     def cold(self, rows: Tensor, steps: int | None) -> Fit:
         """Start from the priors, inside a `session`."""
         guide = rebuild_guide(self.fit, self.fit.model)
         for part in population_guides(guide):
             del part._modules["_population"]
-        return self._train(self.fit.model, guide, rows, steps)
+            part._params = {}
+        return self._train(guide, rows, steps)
 
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
@@ -85,7 +78,7 @@ class Refit:
             finally:
                 torch.set_default_dtype(before)
 
-    def _train(self, model: Any, guide: Any, rows: Tensor, steps: int | None) -> Fit:
+    def _train(self, guide: Any, rows: Tensor, steps: int | None) -> Fit:
         loss = deepcopy(self.loss)
         for name, dims in (("context", 1), ("times", 2)):
             given = getattr(loss, name, None)
@@ -93,24 +86,13 @@ class Refit:
                 setattr(loss, name, given[rows])
         options = {"guide": guide, "loss": loss, "steps": steps, "kwargs": self.fit.kwargs}
         with pyro.get_param_store().scope():
-            found = fitting.fit(model, *self.subjects.take(rows), progress=False, **options)
+            found = fitting.fit(
+                self.fit.model, *self.subjects.take(rows), progress=False, **options
+            )
         # fit answers Ctrl-C with the fit so far, which must not pass for a whole refit.
         if any("was interrupted" in notice for notice in found.notices):
             raise KeyboardInterrupt
         return replace(portable(found), model=None)
-
-
-class _StartFrom(Messenger):
-    """Replace the initial value of each ``pyro.param``. A module's weights are set in place."""
-
-    def __init__(self, params: Values) -> None:
-        super().__init__()
-        self.params = params
-
-    def _pyro_param(self, msg: Message) -> None:
-        name, *initial = msg["args"]
-        if name in self.params and initial and not isinstance(initial[0], torch.nn.Parameter):
-            msg["args"] = (name, self.params[name].clone(), *initial[1:])
 
 
 def seeds(seed: int | None, count: int) -> list[int]:

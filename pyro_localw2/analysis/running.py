@@ -11,11 +11,10 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import transform_to
 
 from ..infer.plates import Message, frame_of, is_latent
 from ..infer.population import Draw
-from ..infer.process import ONE_AT_A_TIME, seeded
+from ..infer.process import ONE_AT_A_TIME, seeded, write_params
 from ..infer.result import Fit
 from ..infer.subjects import Data, Subjects
 from ..infer.supports import describe_support
@@ -119,12 +118,10 @@ def running(fit: Fit, data: Data, seed: int | None, *, design: bool = False) -> 
 
 @contextmanager
 def _fitted_params(params: Values) -> Iterator[None]:
-    """Write into the store's own tensors, which are also the weights of the model's modules."""
     state = pyro.get_param_store().get_state()
     before = {name: state["params"][name].detach().clone() for name in params}
     try:
-        for name, value in params.items():
-            state["params"][name].data.copy_(transform_to(state["constraints"][name]).inv(value))
+        write_params(params)
         yield
     finally:
         for name, value in before.items():

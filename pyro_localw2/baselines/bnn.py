@@ -24,7 +24,7 @@ class AutoBNN(AutoSNN):
 
     with the shared sites at their posterior mode. The weights' prior stands in for that of the
     per-subject sites. The spread that it learns is doubt about one value for all subjects, so it
-    shrinks as subjects are added. Other keywords are as for `AutoSNN`.
+    shrinks as subjects are added. ``options`` are as for `AutoSNN`.
     """
 
     def __init__(self, model: Callable[..., Any], *, prior_sd: float = 1.0, **options: Any) -> None:

@@ -45,6 +45,7 @@ def compare(
     A method that fails, or cannot apply, says so in its row and leaves the others standing.
 
     Args:
+        model, data: A model of one argument, which has a row for each subject.
         methods: ``"all"``, or some of ``local_w2``, ``w2``, ``mmd``, ``mse``, ``mean_variance``,
             ``wgan``, ``bnn``, ``pooled_elbo``, ``pooled_nuts``, ``hierarchical_elbo`` and
             ``hierarchical_nuts``. A dict maps labels to these names, or to functions

@@ -1,13 +1,11 @@
 """The losses that Xia et al., Neural Networks 193 (2026) 107893, set beside local W2.
 
-Each is a mean over the measured times, in the data's units, and takes the keywords ``times``,
-``plate``, ``num_particles`` and ``prior_weight`` of `LocalW2Loss`.
+Each is a mean over the measured times, in the data's units.
 """
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +23,18 @@ _KERNELS = 5
 class _PerTimeLoss(SimulationLoss):
     _needs_one_grid = True
 
-    def __init__(self, *, slices: int | None = None, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        *,
+        slices: int | None = None,
+        times: Tensor | None = None,
+        plate: str | None = None,
+        num_particles: int = 1,
+        prior_weight: float = 0.0,
+    ) -> None:
+        super().__init__(
+            times=times, plate=plate, num_particles=num_particles, prior_weight=prior_weight
+        )
         if slices is not None and (not isinstance(slices, int) or slices < 1):
             raise ValueError(f"slices={slices!r} must be a positive integer, or None for all.")
         self.slices = slices
@@ -53,6 +61,7 @@ class TimeDecoupledW2Loss(_PerTimeLoss):
 
     Args:
         slices: Use this many random times in a step, which is unbiased. By default all.
+        times, plate, num_particles, prior_weight: As for `LocalW2Loss`.
     """
 
     def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
@@ -68,6 +77,7 @@ class MMDLoss(_PerTimeLoss):
 
     Args:
         slices: Use this many random times in a step, which is unbiased. By default all.
+        times, plate, num_particles, prior_weight: As for `LocalW2Loss`.
     """
 
     def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
@@ -101,7 +111,8 @@ def _discrepancy(points: Tensor) -> Tensor:
 class MSELoss(_PerTimeLoss):
     """The squared distance of each subject from its own simulation.
 
-    It is least for a population with no spread, and is here to show that.
+    It is least for a population with no spread, and is here to show that. Its arguments are
+    those of `MMDLoss`.
     """
 
     _needs_one_grid = False

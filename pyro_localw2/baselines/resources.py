@@ -14,10 +14,11 @@ _SAMPLE_EVERY = 0.02
 
 @dataclass
 class Cost:
+    """The ``seconds`` and ``cpu_seconds`` of a fit, and the rise in resident ``memory_mb``."""
+
     seconds: float = math.nan
     cpu_seconds: float = math.nan
     memory_mb: float = math.nan
-    """How far the process's resident memory rose above its level at the start."""
 
 
 @contextmanager

@@ -51,11 +51,17 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """Several methods on one model and one study. ``comparison[label]`` is an `Outcome`."""
+    """Several methods on one model and one study. ``comparison[label]`` is an `Outcome`.
+
+    Attributes:
+        outcomes: Those, by label.
+        sites: The sites that vary by subject.
+        truth: Their true draws, where those were given.
+        subjects, held_out: How many subjects were fitted, and how many scored.
+    """
 
     outcomes: dict[str, Outcome]
     sites: list[str]
-    """The sites that vary by subject."""
     truth: dict[str, Tensor] | None
     subjects: int
     held_out: int

@@ -20,7 +20,7 @@ class WGANLoss(SimulationLoss):
 
     The loss owns the critic and trains it before each step, with a gradient penalty, so ``SVI``
     sees an ordinary loss. The critic reads each channel in units of its SD in the data. The
-    defaults are those of Xia et al.; other keywords are as for `MSELoss`.
+    defaults are those of Xia et al.; ``options`` are those of `MMDLoss` but ``slices``.
 
     Args:
         hidden: The critic's ReLU units.

@@ -119,7 +119,11 @@ class Doses:
 
     @cached_property
     def events(self) -> Events:
-        """The schedule as a solver reads it, computed once."""
+        """The schedule with its repeats unrolled and sorted by time, as a solver reads it.
+
+        It has the fields of `Doses` but ``additional``, each ``(1 or N, events)``. Row ``r`` holds
+        ``count[r]`` events, and then padding at an infinite time.
+        """
         return _unroll({name: torch.atleast_2d(field) for name, field in self._fields().items()})
 
     def __getitem__(self, index: Index) -> "Doses":

@@ -13,6 +13,10 @@ from .operations import Untraceable
 from .tracing import BUILDERS, RANDOM, RandomFunction, drops_gradient, holds_tensor
 
 Function = Callable[..., Any]
+_ONE_DTYPE = frozenset(
+    ("linear", "bilinear", "layer_norm", "conv1d", "conv2d", "prelu", "einsum", "linalg_solve")
+) | {"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "dot", "addmm", "addmv"}
+"""Operations for which torch does not promote dtypes itself."""
 
 
 class UntracedWarning(UserWarning):
@@ -54,8 +58,16 @@ def assemble(result: Any, like: Tensor) -> Tensor:
     return torch.stack(parts)
 
 
-class _KeepGradients(TorchFunctionMode):
-    """``torch.tensor([x, y])`` and ``math.exp(x)`` drop gradients: mend one, refuse the other."""
+def _promoted(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class _AsCompiled(TorchFunctionMode):
+    """Make a function mean in torch what it means when it is compiled.
+
+    ``torch.tensor([x, y])`` keeps its gradients, and ``math.exp(x)``, which cannot, is refused.
+    A float32 matrix or layer may meet a float64 state, as data from NumPy gives.
+    """
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
@@ -72,11 +84,14 @@ class _KeepGradients(TorchFunctionMode):
                 "The function turns a tensor into a plain number, which would silently drop its "
                 "gradient. Use torch functions in place of math, NumPy, float() and .item()."
             )
+        if name in _ONE_DTYPE:
+            args = [_promoted(x, self.like.dtype) for x in args]
+            kwargs = {key: _promoted(x, self.like.dtype) for key, x in (kwargs or {}).items()}
         return func(*args, **(kwargs or {}))
 
 
 def call_one(function: Function, time: Tensor, state: Tensor, args: Sequence[Any]) -> Tensor:
-    with _KeepGradients(state):
+    with _AsCompiled(state):
         result = function(time, state, *args)
     return assemble(result, state).to(state.dtype)
 

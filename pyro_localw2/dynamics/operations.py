@@ -30,6 +30,12 @@ def _sigmoid(x: Expr) -> Expr:
     return where(x < 0, small, 1) / (1 + small)
 
 
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return x * (1 + apply("erf", x / math.sqrt(2))) / 2
+
+
 def _softplus(x: Expr, beta: Expr = ONE, threshold: Any = 20.0) -> Expr:
     return where(x * beta > threshold, x, apply("log1p", apply("exp", x * beta)) / beta)
 
@@ -51,6 +57,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, max: minimum(x, max),
     "relu": lambda x, inplace=False: where(x <= 0, 0, x),
     "elu": lambda x, alpha=ONE, inplace=False: where(x > 0, x, alpha * apply("expm1", x)),
+    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: where(x > 0, x, negative_slope * x),
+    "gelu": _gelu,
     "silu": lambda x, inplace=False: x * _sigmoid(x),
     "sigmoid": _sigmoid,
     "softplus": _softplus,
@@ -117,6 +125,11 @@ def _matmul(a: Any, b: Any) -> Any:
     return np.matmul(a, b)
 
 
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    product = _matmul(input, weight.T)
+    return product if bias is None else product + bias
+
+
 def _assemble(items: Any, dtype: Any = None, device: Any = None) -> Any:
     """``torch.tensor`` on nested sequences, in which a one-element tensor counts as a number."""
     if not isinstance(items, list | tuple):
@@ -151,6 +164,7 @@ _COMBINING: dict[str, Callable[..., Any]] = {
     "outer": np.multiply.outer,
     "cross": _cross,
     "matmul": _matmul,
+    "linear": _linear,
     "einsum": np.einsum,
     "tensor": _assemble,
 }

@@ -65,14 +65,12 @@ def _sine_axis(modes: int, length: float) -> _Axis:
 
 
 class Basis:
-    """A field is ``sum(coefficients[k] * mode_k(x))``; two axes are flattened row by row.
+    """The product of one basis for each axis."""
 
-    Attributes:
-        size: The number of coefficients.
-        grid: For each axis, the points at which fields are sampled by default.
-        laplacian: ``laplacian @ coefficients`` are the coefficients of the field's Laplacian.
-        gradient: For each axis, the same for its first derivative.
-    """
+    size: int
+    grid: tuple[Tensor, ...]
+    laplacian: Tensor
+    gradient: tuple[Tensor, ...]
 
     def __init__(self, axes: Sequence[_Axis], dtype: torch.dtype | None, device: Any) -> None:
         self._axes, self._modes = axes, tuple(len(axis.first) for axis in axes)
@@ -167,6 +165,14 @@ def _check_axis(modes: int, name: str, extent: float) -> None:
 class HermiteBasis(Basis):
     """Hermite functions on the line, ``H_k(x / scale) exp(-(x / scale)² / 2)``, normalised.
 
+    A field is ``sum(coefficients[k] * mode_k(x))``.
+
+    Attributes:
+        size: The number of coefficients.
+        grid: For each axis, the points at which fields are sampled by default.
+        laplacian: ``laplacian @ coefficients`` are the coefficients of the field's Laplacian.
+        gradient: For each axis, the same for its first derivative.
+
     >>> basis = HermiteBasis(4)
     >>> basis.project(lambda x: x / 2 * torch.exp(-x * x / 2)).abs().round(decimals=4)
     tensor([0.0000, 0.4707, 0.0000, 0.0000])
@@ -187,12 +193,14 @@ class HermiteBasis(Basis):
 class SineBasis(Basis):
     """``sqrt(2 / length) sin(k π x / length)``, k from 1: fields that vanish on the boundary.
 
-    A pair of ``modes`` gives a rectangle. The Laplacian is diagonal, and ``eigenvalues`` is that
-    diagonal.
+    A pair of ``modes`` gives a rectangle, whose coefficients are flattened row by row. It has the
+    attributes of `HermiteBasis`, and ``eigenvalues``, the diagonal of its diagonal Laplacian.
 
     >>> SineBasis((2, 2), length=torch.pi).eigenvalues
     tensor([-2., -5., -5., -8.])
     """
+
+    eigenvalues: Tensor
 
     def __init__(
         self,

@@ -23,6 +23,8 @@ RANDOM = ("rand", "normal", "bernoulli", "poisson", "uniform", "multinomial")
 _LEAKS = ("__float__", "item", "tolist", "numpy", "__array__")
 _VIEWS = ("T", "mT", "data", "real")
 _MOST_CAPTURED = 100_000
+_MOST_WEIGHTS = 500
+"""A larger network takes many seconds to compile, and then runs no faster than in torch."""
 
 
 class Node:
@@ -98,6 +100,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.dtype, self.device = dtype, device
         self.shared: list[float] = []
+        self.weights = 0  # of the layers met so far
         self.trainable: dict[int, tuple[Tensor, int]] = {}  # by id: a tensor, and where it starts
         self.written: dict[int, tuple[Tensor, Proxy]] = {}  # real tensors given traced values
 
@@ -154,6 +157,10 @@ class Tracer(TorchFunctionMode):
         """Trace one operation."""
         if name in ("max", "min") and len(args) == 2 and not isinstance(args[1], int):
             name += "imum"
+        if name == "linear":
+            self.weights += args[1].numel()
+            if self.weights > _MOST_WEIGHTS:
+                raise Untraceable(f"its layers have more than {_MOST_WEIGHTS} weights")
         numbers = name in ELEMENTWISE or name == "tensor"
         if name == "getitem":
             keys = (self.key(args[0], True), _index_key(args[1]))

@@ -77,7 +77,7 @@ def _verify(function: Function, node: Node, tracer: Tracer, problem: Problem) ->
         raise Untraceable(f"it takes more than {_MOST_OPERATIONS:,} scalar operations")
     try:
         same = _agrees(function, node.elements, tracer, problem, torch.float64)
-    except RuntimeError:  # torch will not mix dtypes in a matrix product
+    except RuntimeError:  # an operation that does not mix dtypes met a captured float32
         same = _agrees(function, node.elements, tracer, problem, torch.float32)
     if not same:
         raise Untraceable("its trace gives other values than the function itself")

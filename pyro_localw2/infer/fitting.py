@@ -47,7 +47,8 @@ def fit(
     """Learn the population of ``model(*args, **kwargs)``. Ctrl-C returns the fit so far.
 
     Args:
-        guide: By default ``AutoSNN(model)``. A trained one continues from its weights.
+        guide: By default ``AutoSNN(model)``. A trained one continues, and so do the
+            params that were fitted with it.
         loss: By default ``LocalW2Loss()``.
         seed: Makes the fit repeatable, and leaves the global random state alone.
         progress: Whether to show a progress bar.
@@ -56,7 +57,7 @@ def fit(
         learning_rate: Adam's full rate, in SDs of the priors.
         optim: A Pyro optimiser to use as it is, with no annealing and no gradient clipping.
         batch_size: The subjects in a step, taken from each of ``args`` that has one row per
-            subject. By default all, or 4,096 from `Trajectories` of more than 10,000.
+            subject. By default all, or 2,048 from `Trajectories` of more than 10,000.
         checkpoint: A file that is written as the fit goes, and from which it resumes exactly.
         distributed: Share the subjects among the ranks of an initialised ``torch.distributed``
             group, each of which makes this same call.
@@ -71,9 +72,9 @@ def fit(
         agreed = [int(torch.randint(2**62, ())) if seed is None else seed]
         torch.distributed.broadcast_object_list(agreed)
         seed = agreed[0]
-    schedule = Schedule() if steps is None else Schedule(anneal=steps, hold=0)
     with ONE_AT_A_TIME, seeded(seed), own_param_store(), torch.enable_grad():
         batches = Batches(args, batch_size, ranks)
+        schedule = Schedule.of(steps, batches.per_pass)
         training = Training(
             model, guide, loss, batches, dict(kwargs or {}), schedule, optim or learning_rate
         )
@@ -129,8 +130,10 @@ def _result(training: Training) -> Fit:
     small = [
         k for k, x in params.items() if x.numel() <= _LARGEST_SHARED and not belongs_to_module(k)
     ]
-    for population in training.populations:
-        population.rate = 1.0
+    for part in simulator.parts:
+        part._learned.rate = 1.0
+        # A module keeps its own weights, and the user may go on to change them.
+        part._params = {name: x for name, x in params.items() if not belongs_to_module(name)}
     return Fit(
         losses=training.losses,
         converged=training.finished and training.schedule.settled,
@@ -164,6 +167,12 @@ def _verdicts(training: Training) -> dict[str, str]:
             f"The fitted population does not reproduce the data: the loss is {ratio:.0f} times "
             "what chance would give. Either the model is wrong for these data, or the fit started "
             "in the wrong basin, and priors centred elsewhere will give another answer."
+        )
+    if training.strays:
+        verdicts["strays"] = (
+            f"The model uses {training.strays} module weight(s) that Pyro does not know of, and "
+            "they were not trained. Call pyro.module(name, module) in the model, or freeze them "
+            "with module.requires_grad_(False)."
         )
     failed, drawn = getattr(training.loss, "_failures", (0, 1))
     if failed > 0.01 * drawn:

@@ -46,6 +46,8 @@ class PopulationGuide(AutoGuide):
         self.plate = plate
         self.keep_prior = _names(keep_prior)
         self.covariates = _names(covariates)
+        self._params: dict[str, Tensor] = {}
+        """The model's params that go with the population, from which `fit` continues."""
 
     @property
     def _learned(self) -> Population:

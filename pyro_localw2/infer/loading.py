@@ -21,7 +21,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
     """Open a file written by `Fit.save`.
 
     It samples and summarises as the saved fit did. Give the ``model`` too, to simulate or to go
-    on training with ``fit.guide``; the saved ``pyro.param`` values are in ``fit.params``.
+    on training with ``fit.guide``, which also restores the params and module weights.
     """
     header, groups = storage.read(Path(path))
     populations = [Population.restore(description) for description in header["populations"]]
@@ -48,26 +48,27 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
 
 
 def rebuild_guide(fit: Fit, model: Model) -> Any:
-    """A new guide that starts from a copy of the fit's populations."""
+    """A new guide that starts from a copy of the fit's populations, and its params."""
     owned = {name for population in fit._populations for name in population.sites}
     kept = [name for name in fit._table if name not in owned and fit._roles[name] != "derived"]
     if len(fit._populations) == 1:
-        return _guide_of(fit._populations[0], model, fit._plate, kept)
+        return _guide_of(fit._populations[0], model, fit, kept)
     guide = AutoGuideList(model)
     for population in fit._populations:
         part = poutine.block(model, expose=list(population.sites))
-        guide.append(_guide_of(population, part, fit._plate, kept))
+        guide.append(_guide_of(population, part, fit, kept))
     return guide
 
 
-def _guide_of(population: Population, model: Model, plate: str, kept: list[str]) -> PopulationGuide:
+def _guide_of(population: Population, model: Model, fit: Fit, kept: list[str]) -> PopulationGuide:
     options = population.options
     kind: Callable[..., PopulationGuide] = AutoSNN
     if options["kind"] == "particles":
         kind = AutoParticles
     elif "correlated" in options:
         kind = AutoGaussianPopulation
-    guide = kind(model, plate=plate, keep_prior=kept)
+    guide = kind(model, plate=fit._plate, keep_prior=kept)
     guide._options, guide.covariates = options, list(population.encoding.columns)
+    guide._params = fit.params
     guide.add_module("_population", deepcopy(population))
     return guide

@@ -66,8 +66,9 @@ class _LocalLoss(SimulationLoss):
         if not continued:
             check_noise(study, simulation.runs)
         views = self._default_views(simulation) if self.views is None else self.views
+        steps = known.steps if continued and known else 0
         self._matching = Matching(
-            study, simulation, views, self._divergence, self.radius, pooled, self._notices
+            study, simulation, views, self._divergence, self.radius, pooled, self._notices, steps
         )
 
     def _distance(self, study: Study, simulation: Simulation) -> Distance:
@@ -134,7 +135,12 @@ class LocalW2Loss(_LocalLoss):
             return [TimeSlices(), paths, Projections(paths)]
         # A noise-driven path is mostly chance, and its increments say more of the parameters.
         steps = SortedIncrements()
-        return [TimeSlices(weight=0.25), Projections(weight=0.25), steps, Projections(steps)]
+        return [
+            TimeSlices(weight=0.25),
+            Projections(Paths(reach=8.0), weight=0.25),
+            steps,
+            Projections(steps),
+        ]
 
 
 class LocalKLLoss(_LocalLoss):
@@ -147,7 +153,7 @@ class LocalKLLoss(_LocalLoss):
     _divergence = staticmethod(kernel_kl)
 
     def _default_views(self, simulation: Simulation) -> list[View]:
-        return [Paths(whitening=0.0, neighbours=256)]
+        return [Paths(whitening=0.0, reach=torch.inf, neighbours=256)]
 
 
 class _PublishedLoss(SimulationLoss):

@@ -49,26 +49,31 @@ class Matching:
         radius: float | None,
         pooled: bool,
         notices: Notices,
+        steps: int,
     ) -> None:
         self.views, self.radius, self.notices = deepcopy(list(views)), radius, notices
         self.divergence = divergence
-        self.steps, self.due = 0, 4
+        self.steps, self.due = steps, steps + 4
         self.history: list[tuple[Tensor, Tensor | None]] = []
         self.suspects: dict[int, int] = {}
-        self.spike, self.named = torch.inf, False
+        self.spike = torch.inf
         values = _without_failures(pilots.values, pilots.failed)
         self.residuals = Residuals(values, study.observed, study.mask, pooled)
-        self.adopt(study)
+        self._arrange(study)
         self._update_views(values, pilots.last)
+        self._map_data()
 
     def adopt(self, study: Study) -> None:
         """Compare with these subjects from now on."""
+        self._arrange(study)
+        self._map_data()
+
+    def _arrange(self, study: Study) -> None:
         self.study = study
         self.regrid = Regrid.plan(study.times, study.mask, study.observed.dtype)
         self.rows = study.mask.flatten(1).any(1).nonzero()[:, 0].cpu().numpy()
         context = study.design if self.radius is None else study.context
         self.context = None if context is None else context.double().numpy()[self.rows]
-        self._map_data()
 
     def distance(self, simulation: Simulation) -> Distance:
         if torch.is_grad_enabled() and self.steps >= self.due and self.history:
@@ -190,15 +195,18 @@ class Matching:
         found = clipped.flatten().nonzero()[:, 0].tolist()
         self.suspects = {index: self.suspects.get(index, 0) + 1 for index in found}
         lasting = [index for index, count in self.suspects.items() if count >= 5]
-        if lasting and self.steps >= 64 and not self.named:
+        if len(self.study) < self.study.total:
+            # A minibatch's subjects do not stay, so only a glaring value can be told from chance.
+            lasting = (height > 5 * self.spike).flatten().nonzero()[:, 0].tolist()
+        if lasting and self.steps >= 64:
             worst = max(lasting, key=lambda index: float(residual.flatten()[index].abs()))
             at = [int(x) for x in np.unravel_index(worst, wild.shape)]
             others = f", as are {len(lasting) - 1} other value(s)" if len(lasting) > 1 else ""
-            self.named = True
             self.notices.say(
                 "wild",
                 f"{self.study.locate(*at)}, {self.study.observed[tuple(at)]:g}, is far from the "
                 f"model and is clipped{others}. Check it for a typing or unit error.",
+                most=1,
             )
         return torch.where(wild, usual, residual)
 

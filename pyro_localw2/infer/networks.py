@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+KNEE = 1.25
+"""With this much room, ``tanh`` makes a standard Normal nearly uniform."""
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "elu": nn.functional.elu,
@@ -33,6 +36,8 @@ class _Packed(Generator):
 
     def pack(self, **initial: Tensor) -> None:
         self.shapes = {name: value.shape for name, value in initial.items()}
+        ends = accumulate((shape.numel() for shape in self.shapes.values()), initial=0)
+        self.starts = dict(zip(initial, ends, strict=False))
         self.weights = nn.Parameter(torch.cat([value.flatten() for value in initial.values()]))
 
     def unpack(self) -> dict[str, Tensor]:
@@ -87,6 +92,13 @@ class Network(_Packed):
         self.pack(**initial)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, None]:
+        # Drawing without a gradient stays in torch, so that sampling a saved fit compiles nothing.
+        usual = self.depth == 1 and self.activation == "tanh" and not self.residual
+        if usual and inputs.is_cpu and torch.is_grad_enabled():
+            return _InKernels.apply(self.weights, self, inputs), None
+        return self._in_torch(inputs), None
+
+    def _in_torch(self, inputs: Tensor) -> Tensor:
         w = self.unpack()
         z = torch.randn(len(inputs), self.width, dtype=inputs.dtype, device=inputs.device)
         direct = z
@@ -94,7 +106,7 @@ class Network(_Packed):
             # Bounded units cannot shorten a tail, so each has a brake of its own. It cannot also
             # lengthen one, or a subgroup would be fitted by a tail that runs on past it.
             brake = torch.where(z < 0, w["left"], w["right"]).mul(4).sub(3).sigmoid()
-            direct = z - brake * nn.functional.softshrink(z, 1.0)
+            direct = z - brake * (z - KNEE * (z / KNEE).tanh())
         core = torch.addcmul(w["bias"], direct, w["direct"].exp())
         if self.depth:
             core = core + self._bend(torch.cat([z, inputs], 1) if inputs.shape[1] else z, w)
@@ -104,7 +116,7 @@ class Network(_Packed):
             shift = torch.addmm(shift, inputs, w["slope"])
         if self.correlated and self.width > 1:
             core = torch.addmm(core, core, w["mix"].triu(1))
-        return torch.addcmul(shift, core, w["stretch"].exp()), None
+        return torch.addcmul(shift, core, w["stretch"].exp())
 
     def _bend(self, units: Tensor, w: dict[str, Tensor]) -> Tensor:
         for layer in range(self.depth):
@@ -117,6 +129,32 @@ class Network(_Packed):
             units = units + output if self.residual and output.shape == units.shape else output
         zero = torch.zeros_like(w["bias"])
         return uncertain_linear(units, w["mean"], w["sd"], zero) / math.sqrt(units.shape[1])
+
+
+class _InKernels(torch.autograd.Function):
+    """`Network._in_torch`, on the same random numbers."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, network: Network, inputs: Tensor) -> Tensor:
+        from .network_kernels import PARTS, forward
+
+        widths = network.width, network.shapes["bias0"][0], network.width
+        z, *noise = (torch.randn(len(inputs), n, dtype=inputs.dtype).numpy().T for n in widths)
+        ctx.w = weights.numpy(force=True).astype(float)
+        ctx.at = np.array([network.starts.get(name, 0) for name in PARTS])
+        rows = np.concatenate([z, inputs.numpy().T, *noise]).astype(float, order="C")
+        first = network.width + inputs.shape[1]
+        output, ctx.kept = forward(ctx.w, ctx.at, rows[:first], rows[first:], network.width, KNEE)
+        return torch.from_numpy(output.T.astype(z.dtype, order="C"))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        from .network_kernels import backward
+
+        given = grad.numpy()
+        total = backward(ctx.w, ctx.at, ctx.kept, given.T.astype(float, order="C"))
+        return torch.from_numpy(total).to(grad.dtype), None, None
 
 
 class PublishedNetwork(_Packed):

@@ -1,8 +1,10 @@
 """The base of every loss that compares a study with simulations of it."""
 
 import math
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -74,10 +76,12 @@ class SimulationLoss(ELBO):
         self._simulator, self._whole = Simulator(model, guide, self.plate), subjects
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
+        """One estimate of the loss, with no gradient."""
         with torch.no_grad():
             return float(self.differentiable_loss(model, guide, *args, **kwargs))
 
     def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
+        """The same, adding its gradient to the weights. This is what ``SVI.step`` calls."""
         with device_memory("computing the loss and its gradient"):
             value = self.differentiable_loss(model, guide, *args, **kwargs)
             if value.requires_grad:
@@ -86,6 +90,7 @@ class SimulationLoss(ELBO):
         return value.item()
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """The loss as a tensor, to add a penalty to, or for a plain ``torch.optim`` loop."""
         bound = self._simulator
         if bound is None or bound.model != model or bound.guide != guide:
             self._bind(model, guide)
@@ -115,7 +120,7 @@ class SimulationLoss(ELBO):
             check_sites(runs[0], self._notices)
             self._hierarchical = isinstance(hyperparameter_term(runs[0]), Tensor)
         self._guard(runs, weights_in(seen.trace))
-        return sum(self._other_terms(study, simulation, distance), distance.value)
+        return reduce(operator.add, self._other_terms(study, simulation, distance), distance.value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and nothing of the models and data that were seen."""
@@ -141,7 +146,7 @@ class SimulationLoss(ELBO):
         node = run.trace.nodes.get(run.plate)
         size = len(run.sites[0].observed)
         total = self._whole or (size if node is None else node["fn"].size)
-        indices = None if node is None else torch.as_tensor(node["value"])
+        indices = None if node is None or self._whole else torch.as_tensor(node["value"])
         per_subject_times = self.times is not None and self.times.dim() > 1
         if self._whole and (self.context is not None or per_subject_times):
             raise ValueError(

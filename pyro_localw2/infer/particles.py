@@ -39,7 +39,7 @@ class Particles(Generator):
         self.reweight = 0.0 if entropy else reweight
         if entropy and step:
             # Diffusion across the prior is too slow to show as a drift.
-            self.patience = int(min(12 / (step * entropy), 1e4))
+            self.patience = int(min(24 / (step * entropy), 1e4))
         self.place(torch.randn(particles, width), torch.zeros(particles))
 
     def place(self, position: Tensor, logits: Tensor) -> None:

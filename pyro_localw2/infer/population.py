@@ -16,6 +16,7 @@ from .supports import transform_onto
 
 SUMMARY_DRAWS = 20_000
 _EXP_LIMIT = 80.0  # exp(89) overflows float32
+_POSITIVE = {"kind": "greater_than", "bounds": [0.0]}
 _GENERATORS: dict[str, Any] = {
     "network": Network,
     "published": PublishedNetwork,
@@ -159,6 +160,9 @@ class Population(nn.Module):
         return twin.to(getattr(torch, description["dtype"]))
 
     def _onto_supports(self, sites: list[Site], free: Tensor) -> dict[str, Tensor]:
+        if all(not site.free_shape and site.support == _POSITIVE for site in sites):
+            parts = free.clamp(-_EXP_LIMIT, _EXP_LIMIT).exp().unbind(-1)  # the usual case, at once
+            return {site.name: part for site, part in zip(sites, parts, strict=True)}
         values = {}
         for site, part in zip(sites, free.split([len(s.loc) for s in sites], -1), strict=True):
             part = part.reshape(free.shape[:-1] + torch.Size(site.free_shape))

@@ -12,17 +12,25 @@ from .process import seeded
 _EVERY = 10
 _WINDOW = 10
 _LONGEST = 1500
+_SHORTEST_ANNEAL, _LONGEST_ANNEAL, _PASSES = 300, 4000, 8
 
 
 @dataclass
 class Schedule:
     """Hold the full rate while the population drifts, then anneal it along a cosine."""
 
-    anneal: int = 300
+    anneal: int
     hold: int | None = None
     """The number of steps at the full rate, once it is known."""
     settled: bool | None = None
     snapshots: list[Tensor] = field(default_factory=list)
+
+    @staticmethod
+    def of(steps: int | None, per_pass: int) -> "Schedule":
+        """A study that takes many minibatches can tell more, and is annealed for longer."""
+        if steps is not None:
+            return Schedule(steps, hold=0)
+        return Schedule(min(max(_SHORTEST_ANNEAL, _PASSES * per_pass), _LONGEST_ANNEAL))
 
     @property
     def steps(self) -> int | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
+from .design import design_of, standardised
 from .observations import Observation
 
 
@@ -95,22 +96,14 @@ class Study:
     @cached_property
     def design(self) -> Tensor | None:
         """All that is known to differ between subjects, standardised; None if nothing does."""
-        groups = [] if self.data is None else _design_columns(self.data)
+        groups = [] if self.data is None else design_of(self.data)
         if self.given_context is not None:
-            groups = [self.context]
+            groups = [self._rows(self.given_context, "context")]
         if len(self.times) > 1 or not self.mask.all():
             counts = self.mask.sum(1).double()
             elapsed = (self.times - self.times.min()) * self.mask
             groups += [counts, elapsed.sum((1, 2)) / counts.sum(1).clamp(min=1)]
-        columns = []
-        for group in groups:
-            assert group is not None
-            group = group.detach().cpu().double().reshape(len(self), -1)
-            sd = group.std(0, correction=0)
-            varies = (sd > 1e-6 * sd.max()) & (sd > 1e-7 * group.abs().amax(0))
-            columns.append(((group - group.mean(0)) / sd)[:, varies])
-        design = torch.cat(columns, 1) if columns else torch.empty(0, 0)
-        return design.float() if design.shape[1] else None
+        return standardised(groups)
 
     @cached_property
     def limits(self) -> tuple[Tensor, Tensor] | None:
@@ -133,7 +126,9 @@ class Study:
     def subject(self, row: int) -> str:
         if self.data is not None:
             return str(self.data.ids[row])
-        return str(row if self.indices is None else int(self.indices[row]))
+        if self.indices is None:
+            return f"{row} of a minibatch" if len(self) < self.total else str(row)
+        return str(int(self.indices[row]))
 
     def locate(self, row: int, time: int, column: int) -> str:
         """A value's place, in the user's own terms."""
@@ -184,13 +179,3 @@ class Study:
                 f"but has shape {tuple(tensor.shape)}."
             )
         return tensor
-
-
-def _design_columns(data: Trajectories) -> list[Tensor | None]:
-    groups: list[Tensor | None] = [] if data.initial is None else [data.initial]
-    for name, values in data.covariates.items():
-        groups.append(torch.nn.functional.one_hot(values) if name in data.levels else values)
-    groups += [x.values.mean(-1) for x in data.varying.values() if x.values.dim() == 2]
-    if data.doses is not None and data.doses.subjects is not None:
-        groups.append((data.doses.amounts * (1 + data.doses.additional)).sum(1))
-    return groups

@@ -1,8 +1,10 @@
 """The training loop's state: one step at a time, on one process or several, and resumable."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.optim import PyroOptim
@@ -10,15 +12,17 @@ from torch import Tensor
 
 from .._files import atomically
 from ..data import Trajectories
+from .balancing import Balance
 from .batches import Batches
 from .loss import LocalW2Loss
+from .networks import Network
 from .noise import noise_corrections
 from .objective import SimulationLoss
 from .plates import weights_in
+from .process import write_params
 from .schedule import Schedule
 from .simulation import Model, population_guides
-
-_NOISE_SUBJECTS = 128
+from .subjects import Subjects
 
 
 class Training:
@@ -40,6 +44,7 @@ class Training:
         self.chances: list[float] = []
         self.pinned: dict[str, Tensor] = {}
         whole, args = batches.everyone.count, batches.draw()
+        _continue_params(model, guide, args, kwargs)
         with poutine.trace(param_only=True) as seen:
             if isinstance(loss, SimulationLoss):
                 loss._bind(model, guide, whole if batches.size or batches.ranks > 1 else None)
@@ -48,16 +53,22 @@ class Training:
             if batches.ranks > 1:
                 batches.shard(torch.distributed.get_rank())
                 args = batches.draw()
-            loss.differentiable_loss(model, guide, *args, **kwargs)
+            first = loss.differentiable_loss(model, guide, *args, **kwargs)
         self.populations = [part._learned for part in population_guides(guide)]
         found = weights_in(seen.trace)
         found += [weight for population in self.populations for weight in population.parameters()]
         self.weights = [weight for weight in dict.fromkeys(found) if weight.requires_grad]
+        self.strays = len(_parameters_behind(first) - set(self.weights))
         self.optim: Any = optim
+        self.balances: dict[Network, Balance] = {}
         if not isinstance(optim, PyroOptim):
             self.peak = optim
             weights = self.weights or [torch.zeros(1)]
             self.optim = torch.optim.Adam(weights, optim, betas=(0.9, 0.99), fused=True)
+            if type(loss) is LocalW2Loss:
+                generators = (population.generator for population in self.populations)
+                networks = [x for x in generators if isinstance(x, Network) and x.width > 1]
+                self.balances = {network: Balance() for network in networks}
         if batches.ranks > 1:
             for weight in self.weights:
                 torch.distributed.broadcast(weight.data, 0)
@@ -73,9 +84,12 @@ class Training:
             population.rate = rate
         for weight in self.weights:
             weight.grad = None
-        value = self.loss.loss_and_grads(
-            self.model, self.guide, *self.batches.draw(), **self.kwargs
-        )
+        with ExitStack() as hooks:
+            for network, balance in self.balances.items():
+                hooks.enter_context(network.register_forward_hook(balance))
+            # Drift is judged from the losses, which only random minibatches keep comparable.
+            args = self.batches.draw_nearby() if rate < 1 else self.batches.draw()
+            value = self.loss.loss_and_grads(self.model, self.guide, *args, **self.kwargs)
         if self.batches.ranks > 1:
             value = self._average(value)
         if isinstance(self.optim, PyroOptim):
@@ -104,6 +118,7 @@ class Training:
             "populations": [population.state_dict() for population in self.populations],
             "optim": self.optim.get_state() if own else self.optim.state_dict(),
             "matching": None if matching is None else matching.state_dict(),
+            "balances": [vars(balance) for balance in self.balances.values()],
             "loop": (self.losses, self.chances, self.pinned, vars(self.schedule)),
             "random": torch.get_rng_state(),
             "device_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
@@ -135,6 +150,8 @@ class Training:
         (self.optim.set_state if own else self.optim.load_state_dict)(state["optim"])
         if state["matching"] is not None:
             self.loss._matching.load_state_dict(state["matching"])
+        for balance, saved in zip(self.balances.values(), state["balances"], strict=False):
+            vars(balance).update(saved)
         self.losses, self.chances, self.pinned, schedule = state["loop"]
         self.schedule = Schedule(**schedule)
         torch.set_rng_state(state["random"])
@@ -145,8 +162,9 @@ class Training:
         """Hold a noise site where a likelihood would put it, if transport puts it far lower."""
         loss, batches = self.loss, self.batches
         trusted = None if loss._study.total > len(loss._study) else loss._matching.trusted()
-        args = batches.first(_NOISE_SUBJECTS)
-        found = [noise_corrections(loss._simulator, args, self.kwargs, trusted)]
+        found = [
+            noise_corrections(loss._simulator, Subjects.among(batches.draw()), self.kwargs, trusted)
+        ]
         if batches.ranks > 1:
             torch.distributed.broadcast_object_list(found)
         shared = {k: x for each in self.populations for k, x in each.shared_values().items()}
@@ -168,3 +186,25 @@ class Training:
         for weight, part in zip(self.weights, parts, strict=True):
             weight.grad = part.view_as(weight).to(weight.dtype)
         return float(total)
+
+
+def _continue_params(
+    model: Model, guide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    known = {name: x for part in population_guides(guide) for name, x in part._params.items()}
+    if known:
+        with poutine.block(), pyro.validation_enabled(False), torch.no_grad():
+            model(*args, **kwargs)  # which creates them
+        store = pyro.get_param_store()
+        write_params({k: x for k, x in known.items() if k in store and store[k].shape == x.shape})
+
+
+def _parameters_behind(value: Any) -> set[Tensor]:
+    """Every ``nn.Parameter`` that a gradient of ``value`` would reach."""
+    seen, waiting = set(), [getattr(value, "grad_fn", None)]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    return {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}

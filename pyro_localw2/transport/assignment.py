@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from .._devices import common_device
-from .._kernels import run_in_chunks
+from .._kernels import as_array, run_in_chunks
 
 # Waking a thread costs about as much as this many entries of a cost matrix.
 ENTRIES_PER_THREAD = 50_000
@@ -39,11 +39,6 @@ def assign(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     else:
         partner, potential = map(torch.from_numpy, assign_arrays(as_array(x), as_array(y)))
     return partner.to(x.device), potential.to(x.device, x.dtype)
-
-
-def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """The one layout that the kernels are compiled for: contiguous float64 on the CPU."""
-    return np.ascontiguousarray(tensor.detach().cpu().double().numpy())
 
 
 def assign_arrays(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

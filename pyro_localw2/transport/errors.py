@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from .assignment import as_array, assign
+from .._kernels import as_array
+from .assignment import assign
 
 Draws = torch.Tensor | ArrayLike
 

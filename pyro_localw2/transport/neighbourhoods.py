@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .assignment import as_array
+from .._kernels import as_array
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._devices import common_device
-from .assignment import as_array
+from .._kernels import as_array
 from .neighbourhoods import Neighbourhoods, find_neighbourhoods
 from .sinkhorn import Sinkhorn
 from .slices import measurement_patterns

@@ -1,7 +1,7 @@
 """Views: the ways of turning trajectories into point clouds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,11 +14,16 @@ averages over its clouds. If it has a method ``update(residuals)``, that is call
 simulations, never with data; attributes ``neighbours`` and ``weight`` override the size of its
 neighbourhoods, 32, and its weight in the sum, 1.
 """
+_LEAST_NOISE = 0.003
+"""As a share of a residual's variance. It bounds the weights, which are equal without noise."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TimeSlices:
-    """The published view: one cloud per time, of which each step samples at most ``count``."""
+    """The published view: one cloud per time, of which each step samples at most ``count``.
+
+    In every view, ``neighbours`` is the size of a neighbourhood, and ``weight`` scales its term.
+    """
 
     count: int = 8
     neighbours: int = 16
@@ -34,21 +39,25 @@ class TimeSlices:
         return clouds if channels == 1 else clouds * channels**-0.5
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Paths:
     """One cloud of whole paths, on their leading principal ``axes``, whitened halfway.
 
-    Dividing each axis by its SD to the power ``whitening`` lets weak directions count. Full
-    whitening would chase the model's misfit.
+    Each time weighs as a likelihood would weigh it, by how little noise it has. Dividing each axis
+    by its SD to the power ``whitening`` lets weak directions count; full whitening would chase the
+    model's misfit. So would data far beyond the simulations, which is clipped at ``reach`` SDs.
     """
 
     axes: int = 16
     whitening: float = 0.5
+    reach: float = 4.0
     neighbours: int = 128
     weight: float = 1.0
     _basis: Tensor | None = field(default=None, init=False, repr=False, compare=False)
+    _limits: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
+        """Learn the axes from earlier simulations."""
         times, channels = residuals.shape[-2:]
         # Averaging neighbouring times keeps the eigenproblem small on a dense grid.
         bins = min(times, max(96 // channels, 8))
@@ -56,52 +65,53 @@ class Paths:
         pool = torch.nn.functional.one_hot(member).to(residuals)
         pool = torch.kron(pool / pool.sum(0).sqrt(), torch.eye(channels).to(pool))
         points = (residuals.flatten(0, 1)[-2048:].flatten(1) @ pool).double()
-        variance, directions = torch.linalg.eigh(points.T @ points / len(points))
+        moments = points.T @ points / len(points)
+        # Noise is what all the other times cannot predict, and the precision matrix measures it.
+        weights = (moments + _LEAST_NOISE * torch.eye(len(moments)).to(moments)).inverse().diag()
+        weights = (weights / weights.mean()).sqrt()[:, None]
+        variance, directions = torch.linalg.eigh(weights * moments * weights.T)
         variance = variance[-self.axes :].clamp(min=1e-8 * max(float(variance[-1]), 1e-6))
         scaling = (
             variance ** (-self.whitening / 2) / (variance ** (1 - self.whitening)).sum().sqrt()
         )
-        self._basis = pool @ (directions[:, -self.axes :] * scaling).to(pool)
+        self._basis = pool @ (weights * directions[:, -self.axes :] * scaling).to(pool)
+        reach = self.reach * variance.sqrt() * scaling
+        self._limits = torch.stack([-reach, reach]).to(pool)
 
     def __call__(self, residuals: Tensor) -> Tensor:
-        paths = residuals.flatten(-2)
-        points = paths * paths.shape[-1] ** -0.5 if self._basis is None else paths @ self._basis
-        return points.unsqueeze(-3)
+        paths = residuals.flatten(-2).unsqueeze(-3)
+        if self._basis is None or self._limits is None:
+            return paths * paths.shape[-1] ** -0.5
+        return (paths @ self._basis).clamp(*self._limits)
 
 
 @dataclass
 class Projections:
-    """The clouds of another view, seen along ``count`` random directions in each step.
+    """The clouds of a ``view``, by default `Paths`, along ``count`` random directions in each step.
 
     On a line, transport is a sort. So all subjects are compared at once, which resolves gaps
     and tails that a neighbourhood is too small to show.
     """
 
     view: View = field(default_factory=Paths)
+    _: KW_ONLY
     count: int = 16
     neighbours: int = 4096
     weight: float = 1.0
-    _reach: Tensor | None = field(default=None, init=False, repr=False, compare=False)
 
     def update(self, residuals: Tensor) -> None:
+        """Pass earlier simulations on to ``view``."""
         update_views([self.view], residuals)
-        self._bound(residuals)
 
     def __call__(self, residuals: Tensor) -> Tensor:
         return self._project(self.view(residuals))
 
-    def _bound(self, residuals: Tensor) -> None:
-        self._reach = 8 * self.view(residuals[:4]).square().mean((0, 1, 2)).sqrt()
-
     def _project(self, points: Tensor) -> Tensor:
-        if self._reach is not None:
-            # Misfit along an axis on which the model cannot vary would pass for spread on all.
-            points = points.clamp(-self._reach, self._reach)
         directions = points.new_empty(points.shape[-1], self.count).normal_()
         return (points @ directions).mT.reshape(len(points), -1, points.shape[2], 1)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SortedIncrements:
     """One cloud of each subject's increments in order of size, which forgets when they came.
 
@@ -111,11 +121,12 @@ class SortedIncrements:
 
     neighbours: int = 128
     weight: float = 1.0
-    _paths: Paths = field(default_factory=lambda: Paths(axes=8), init=False, repr=False)
+    _paths: Paths = field(default_factory=lambda: Paths(axes=8, reach=8.0), init=False, repr=False)
     _law: Tensor | None = field(default=None, init=False, repr=False, compare=False)
     """The intercept and slope, in the state, of an increment's centre and of its log size."""
 
     def update(self, residuals: Tensor) -> None:
+        """Learn the law of increments, and the axes, from earlier simulations."""
         if residuals.shape[-2] > 1:
             self._law = _law_of_increments(residuals.flatten(0, 1)[-2048:])
         ordered = self._ordered(residuals)
@@ -150,9 +161,8 @@ def apply_views(views: Sequence[View], residuals: Tensor) -> list[Tensor]:
 
 def update_views(views: Sequence[View], residuals: Tensor) -> None:
     for index, view in enumerate(views):
-        if type(view) is Projections and any(view.view is other for other in views[:index]):
-            view._bound(residuals)
-        elif hasattr(view, "update"):
+        shared = type(view) is Projections and any(view.view is other for other in views[:index])
+        if hasattr(view, "update") and not shared:
             view.update(residuals)
 
 

@@ -1,6 +1,7 @@
 """solve_sde against the moments and paths of processes with closed forms."""
 
 import math
+from contextlib import nullcontext
 
 import pyro
 import pytest
@@ -108,10 +109,12 @@ def test_the_compiled_and_the_torch_loop_draw_the_same_paths_at_any_thread_count
         torch.set_num_threads(1)
 
 
-def test_a_neural_diffusion_trains():
-    network = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-    optimiser = torch.optim.Adam(network.parameters(), 0.05)
-    with pytest.warns(UntracedWarning, match="torch loop"):
+@pytest.mark.parametrize("units", [8, 256])
+def test_a_neural_diffusion_trains(units):
+    layers = torch.nn.Linear(1, units), torch.nn.Tanh(), torch.nn.Linear(units, 1)
+    network = torch.nn.Sequential(*layers)
+    optimiser = torch.optim.Adam(network.parameters(), 0.4 / units)
+    with pytest.warns(UntracedWarning, match="torch loop") if units > 8 else nullcontext():
         for _ in range(60):
             x = solve_sde(
                 lambda t, x: 0, lambda t, x: network(x), torch.zeros(400, 1), [0, 1], dt=0.5

@@ -138,7 +138,8 @@ def test_a_python_branch_is_right_for_every_subject_and_noticed_once():
         solve_ode(rhs, torch.ones(1), [0.0, 1.0], args=(k,), compiled=True)
 
 
-def test_a_module_sees_one_subject_even_when_subjects_equal_states():
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_module_sees_one_subject_even_when_subjects_equal_states(compiled):
     class Field(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -148,11 +149,31 @@ def test_a_module_sees_one_subject_even_when_subjects_equal_states():
             return self.layer(y)
 
     field, initial = Field(), torch.randn(3, 3, dtype=torch.float64)
-    with pytest.warns(UntracedWarning, match="Field .* linear"):
-        found = solve_ode(field, initial, [0.0, 1.0])[:, 1]
+    found = solve_ode(field, initial, [0.0, 1.0], compiled=compiled)[:, 1]
     truth = initial @ field.layer.weight.matrix_exp().T
     gradients = [torch.autograd.grad(y.square().sum(), field.layer.weight) for y in (found, truth)]
     assert_close((found, gradients[0]), (truth, gradients[1]), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "activation", [torch.nn.Tanh(), torch.nn.LeakyReLU(0.2), torch.nn.GELU(), torch.nn.GELU("tanh")]
+)
+def test_a_small_float32_network_compiles_and_meets_a_float64_state(activation):
+    network = torch.nn.Sequential(torch.nn.Linear(2, 5), activation, torch.nn.Linear(5, 2))
+    initial, mixing = torch.randn(4, 2, dtype=torch.float64), torch.randn(2, 2)
+
+    def solve(compiled):
+        options = {"compiled": compiled, "rtol": 1e-9}  # a kink in the rates needs it
+        path = solve_ode(lambda t, y: mixing @ network(y), initial, [0, 1.0], **options)
+        return path, torch.autograd.grad(path.square().sum(), list(network.parameters()))
+
+    assert_close(solve(True), solve(False), rtol=5e-3, atol=5e-3)
+
+
+def test_a_large_network_says_why_it_is_not_compiled():
+    layer = torch.nn.Linear(30, 30)
+    with pytest.warns(UntracedWarning, match="more than 500 weights"):
+        solve_ode(lambda t, y: layer(y), torch.ones(30), [0.0, 0.1])
 
 
 def test_a_trace_that_differs_from_the_function_is_caught():

@@ -1,13 +1,17 @@
+import gc
 import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 
 import pyro_localw2 as lw
+from pyro_localw2.infer.balancing import Balance
+from pyro_localw2.infer.batches import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
 
@@ -40,6 +44,37 @@ def test_a_seed_repeats_a_fit_and_spares_the_global_state(data, quick):
     assert same(first, second)
     assert not same(first, other)
     assert pyro.param("slope") == other.params["slope"] > 1.05
+
+
+def with_a_param_and_a_layer(register=True):
+    layer = torch.nn.Linear(1, 1)
+
+    def model(data):
+        slope = pyro.param("slope", torch.tensor(0.5), constraint=dist.constraints.positive)
+        if register:
+            pyro.module("layer", layer)
+        with pyro.plate("subjects", len(data)):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0))[..., None]
+            mean = a + slope * data.times + layer(data.times[:, None] ** 2)[:, 0]
+            lw.observe("y", dist.Normal(mean, 0.3), data)
+
+    return model
+
+
+def test_a_fit_continues_with_its_params_in_this_process_or_from_a_file(data, quick, tmp_path):
+    model, fresh = with_a_param_and_a_layer(), with_a_param_and_a_layer()
+    first = quick(model, data, steps=40)
+    first.save(tmp_path / "fit")
+    assert first.params["slope"] > 0.6
+    for each, guide in (model, first.guide), (fresh, lw.load(tmp_path / "fit", fresh).guide):
+        second = quick(each, data, guide=guide, steps=1, learning_rate=1e-6)
+        torch.testing.assert_close(second.params, first.params, atol=1e-4, rtol=0)
+
+
+def test_a_module_that_pyro_does_not_know_of_is_named(data, quick):
+    with pytest.warns(UserWarning, match="2 module weight.* not trained"):
+        quick(with_a_param_and_a_layer(register=False), data, steps=2)
+    assert "not trained" not in str(quick(with_a_param_and_a_layer(), data, steps=2))
 
 
 def test_two_fits_on_two_threads(model, data, quick):
@@ -82,8 +117,62 @@ def test_ties_constant_channels_and_mostly_missing_values(quick):
 def test_minibatches(model, make_data, quick, recovered, subjects, batch_size):
     data, own = make_data(subjects)
     result = quick(model, data, batch_size=batch_size)
-    assert result.subjects == subjects
+    assert (result.subjects, result.notices) == (subjects, [])
     recovered(result.sample(5000), own, tolerance=0.25)
+
+
+def test_nearby_minibatches_are_local_and_fair():
+    data = lw.Trajectories([0.0], initial=torch.rand(1003, 2))
+    batches = Batches((data,), 20, 1)
+    drawn = [batches.draw_nearby()[0] for _ in range(3000)]
+    assert torch.stack([x.initial.std(0).mean() for x in drawn]).median() < 0.1
+    assert all(len(set(x.ids)) == 20 for x in drawn)
+    counts = np.bincount(np.concatenate([x.ids for x in drawn]), minlength=1003)
+    assert 30 < counts.min() <= counts.max() < 100
+
+
+def test_a_wild_value_is_named_in_minibatches(model, data, quick):
+    values = data.values.clone()
+    values[7, 2] *= 1000
+    with pytest.warns(UserWarning, match="subject 7 at time 1, .* is clipped"):
+        quick(model, data.replace(values=values), batch_size=60, steps=90)
+
+
+def test_steps_leave_nothing_behind(model, data):
+    svi = pyro.infer.SVI(model, lw.AutoSNN(model), pyro.optim.Adam({}), lw.LocalW2Loss())
+
+    def objects_after(steps):
+        for _ in range(steps):
+            svi.step(data)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(50)
+    assert objects_after(200) - before < 100
+
+
+def test_balancing_finds_the_way_along_a_ridge():
+    balance, ridge = Balance(), torch.tensor([[1.0, 1.0], [0.1, -0.1]])
+    for _ in range(60):
+        whitened = balance._whiten(torch.randn(500, 2) @ ridge)
+    along, across = torch.linalg.eigvalsh(whitened.T.cov()).sqrt()
+    assert 0.6 < along / across < 0.8  # a tenth before, and 1 without the damping
+
+
+def test_noise_is_not_inflated_where_draws_are_too_coarse_to_measure_it(quick):
+    times, own = torch.linspace(0, 1, 150), torch.randn(80, 4)
+    waves = torch.cos(torch.pi * torch.arange(4.0)[:, None] * times)
+    ripple = 0.04 * 2**0.5 * torch.sin(60 * times + 7 * torch.rand(80, 1))
+
+    def model(data):
+        noise = pyro.sample("noise", dist.LogNormal(-3.0, 1.0))
+        with pyro.plate("subjects", len(data)):
+            c = pyro.sample("c", dist.Normal(0.0, 1.5).expand([4]).to_event(1))
+            lw.observe("y", dist.Normal(c @ waves, noise[..., None]), data)
+
+    values = own @ waves + ripple + 0.03 * torch.randn(80, 150)
+    result = quick(model, lw.Trajectories(times, values[..., None]))
+    assert float(result.sample(1)["noise"]) == pytest.approx(0.05, rel=0.15)
 
 
 @pytest.mark.parametrize(
