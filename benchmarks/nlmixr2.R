@@ -73,8 +73,10 @@ theta <- fit$theta
 logged <- startsWith(names(theta), "log_")
 theta[logged] <- exp(theta[logged])
 spread <- sqrt(diag(fit$omega))
+peak <- grep("^VmHWM", readLines("/proc/self/status"), value = TRUE)
 write.csv(row.names = FALSE, file = arguments[5], x = data.frame(
   name = c(sub("^log_", "", names(theta)), sub("^eta_", "sd_log ", names(spread)),
-           rep("seconds", length(seconds)), "version"),
-  value = c(theta, spread, seconds, as.character(packageVersion("nlmixr2est")))
+           rep("seconds", length(seconds)), "memory", "version"),
+  value = c(theta, spread, seconds, as.numeric(gsub("\\D", "", peak)) / 1024,
+            as.character(packageVersion("nlmixr2est")))
 ))

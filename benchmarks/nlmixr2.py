@@ -32,7 +32,7 @@ def rscript():
 def run(study, method, warm=0):
     """Fit ``"oral"`` or ``"warfarin"`` by ``"focei"`` or ``"saem"``; None if nlmixr2 is missing.
 
-    ``first`` is the seconds of the first fit, compilation included, ``warm`` the median of so many
+    ``first`` is the seconds of the first fit, compilation included, ``median`` that of ``warm``
     further fits in the same process, and ``process`` those of a process that fits once.
     """
     if rscript() is None:
@@ -54,12 +54,15 @@ def run(study, method, warm=0):
         whole = time.perf_counter() - start
         if done.returncode:
             raise RuntimeError(f"nlmixr2 failed:\n{done.stderr[-3000:]}")
-        *rows, (_, version) = list(csv.reader(output.read_text().splitlines()))[1:]
+        *rows, (_, memory), (_, version) = list(csv.reader(output.read_text().splitlines()))[1:]
     first, *later = (float(value) for name, value in rows if name == "seconds")
     return {
         "estimates": {name: float(value) for name, value in rows if name != "seconds"},
         "first": first,
-        "warm": statistics.median(later) if later else None,
+        "median": statistics.median(later or [first]),
+        "min": min(later or [first]),
+        "max": max(later or [first]),
+        "memory": float(memory),
         "process": whole - sum(later),
         "version": version,
     }

@@ -96,7 +96,11 @@ def predator_prey_rows():
     for label, centre in (("half", 1.5), ("twice", 6.0)):
         error = middle(run(label, 3, prior_median=centre), "own")
         rows.append(
-            (f"Uniform, prior at {label} the truth: own error (3 seeds)", error, "as above")
+            (
+                f"Uniform, prior at {label} the truth: own error (3 seeds)",
+                error,
+                "the same population",
+            )
         )
     return rows
 

@@ -13,7 +13,9 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 
+import psutil
 import pyro
 import pyro.distributions as dist
 import torch
@@ -26,6 +28,7 @@ from . import nlmixr2, study_models
 from .record import DATA, remembered, table, timed, write_section
 
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+TIMINGS = ["First (s)", "Warm (s)", "Range", "Time / ours", "Peak MB"]
 
 
 def peak_megabytes():
@@ -35,7 +38,7 @@ def peak_megabytes():
 def lotka_volterra_fit():
     problem = problems.lotka_volterra()
     data, _ = problem.generate(0)
-    return timed(lambda: lw.fit(problem.model, data, seed=0, progress=False), 3)
+    return timed(lambda: lw.fit(problem.model, data, seed=0, progress=False), 5)
 
 
 def published_step():
@@ -100,6 +103,18 @@ def one_step(subjects, times):
     return steps(subjects, times) | {"extra": peak_megabytes() - before}
 
 
+def endurance():
+    """Resident megabytes after 1,000 and after 10,000 steps of ``SVI``."""
+    problem, data = noisy_study(50, 10)
+    optimiser, found = pyro.optim.Adam({"lr": 0.01}), {}
+    svi = pyro.infer.SVI(problem.model, lw.AutoSNN(problem.model), optimiser, lw.LocalW2Loss())
+    for step in range(1, 10_001):
+        svi.step(data)
+        if step in (1000, 10_000):
+            found[str(step)] = psutil.Process().memory_info().rss / 2**20
+    return found
+
+
 def million():
     problem, data = noisy_study(1_000_000, 20)
     start = time.perf_counter()
@@ -123,41 +138,35 @@ def alone(measure, *args):
     return remembered("speed", f"{measure.__name__}{args}", run)
 
 
-def spread(result):
-    return f"{result['min']:.3g} to {result['max']:.3g}"
+def timings(result, ours):
+    spread = f"{result['min']:.3g} to {result['max']:.3g}"
+    spread = "one timed" if result["min"] == result["max"] else spread
+    ratio = result["median"] / ours["median"]
+    return result["first"], result["median"], spread, ratio, result["memory"]
 
 
 def fits():
     ours, step = alone(lotka_volterra_fit), alone(published_step)
+    recipe = step | {key: 500 * step[key] for key in ("first", "median", "min", "max")}
     rows = [
-        ["`fit`", ours["first"], ours["median"], spread(ours), 1.0, ours["memory"]],
-        ["The published recipe: 500 times its step", "", 500 * step["median"], "one step timed"],
+        ["`fit`", *timings(ours, ours)],
+        ["The published recipe: 500 times its step", *timings(recipe, ours)],
     ]
-    rows[1] += [500 * step["median"] / ours["median"], step["memory"]]
-    header = ["Lotka-Volterra", "First (s)", "Warm (s)", "Range", "Time / ours", "Peak MB"]
-    write_section("fit", table(header, rows))
+    write_section("fit", table(["Lotka-Volterra", *TIMINGS], rows))
 
 
 def oral():
     if not DATA.is_dir():
         print("oral_1cpt is skipped: the real data sets are absent.")
         return
-    ours, elbo, notes = alone(oral_fit, 3), alone(oral_elbo), []
-    results = {
-        "`fit`": (ours["first"], ours["median"], alone(oral_fit, 0)["process"]),
-        "Pyro's hierarchical ELBO, 1,000 steps": (elbo["first"], elbo["median"], ""),
-    }
-    for method in ("focei", "saem") if nlmixr2.rscript() else ():
-        peer = remembered("speed", method, lambda method=method: nlmixr2.run("oral", method, 1))
-        results[f"nlmixr2 {peer['version']}, {method.upper()}"] = (
-            peer["first"],
-            peer["warm"],
-            peer["process"],
-        )
-    notes += [] if nlmixr2.rscript() else [nlmixr2.MISSING]
-    rows = [(name, *x, x[1] / ours["median"]) for name, x in results.items()]
-    header = ["`oral_1cpt`, as ODEs", "First (s)", "Warm (s)", "Whole process (s)", "Warm / ours"]
-    write_section("oral-speed", "\n\n".join([table(header, rows), *notes]))
+    ours = alone(oral_fit, 5) | {"process": alone(oral_fit, 0)["process"]}
+    results = {"`fit`": ours, "Pyro's hierarchical ELBO": alone(oral_elbo) | {"process": ""}}
+    for method, warm in (("focei", 3), ("saem", 1)) if nlmixr2.rscript() else ():
+        peer = remembered("speed", method, partial(nlmixr2.run, "oral", method, warm))
+        results[f"nlmixr2 {peer['version']}, {method.upper()}"] = peer
+    rows = [[name, *timings(x, ours), x["process"]] for name, x in results.items()]
+    text = table(["`oral_1cpt`, as ODEs", *TIMINGS, "Whole process (s)"], rows)
+    write_section("oral-speed", text if nlmixr2.rscript() else f"{text}\n\n{nlmixr2.MISSING}")
 
 
 def scale():
@@ -187,7 +196,9 @@ def scale():
                     "≤ 12",
                 )
             )
+    long = alone(endurance)
     rows += [
+        ("MB gained from step 1,000 to step 10,000", long["10000"] - long["1000"], "none"),
         ("1,000,000 subjects at 20 times: seconds to fit", large["seconds"], "≤ 300"),
         ("The same: peak MB", large["memory"], "≤ 4,096"),
         ("The same: scaled error", large["error"], f"≤ {large['floor']:.2g}, the floor for 10,000"),

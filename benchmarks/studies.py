@@ -31,6 +31,11 @@ VIRKLER = {"mean m": 3.07, "sd m": 0.21, "mean log_c": -27.3, "sd log_c": 1.25}
 VIRKLER |= {"correlation": -0.999}
 EGFP = {"production": 275.0, "sd_log production": 0.81, "onset": 1.07, "sd_log onset": 0.47}
 EGFP |= {"offset": 7.8}
+EGFP_FITS = {
+    "": "AutoSNN",
+    "gaussian ": "log-normal",
+    "same noise ": "log-normal, at AutoSNN's noise",
+}
 
 
 def fitted(model, data, seed, **options):
@@ -106,20 +111,29 @@ def warfarin(seed):
 
 
 def egfp(seed):
-    """Fit every other cell with each guide, and score both on the same held-out cells."""
+    """Fit every other cell with each guide, and score all on the same held-out cells.
+
+    The score is sensitive to the noise, so the log-normal also gets a try at the network's.
+    """
     data, found, scores = models.egfp_data(), {}, []
     held = data[1::2]
-    for prefix, kind in (("", lw.AutoSNN), ("gaussian ", lw.AutoGaussianPopulation)):
-        fit = fitted(models.egfp, data[::2], seed, guide=kind(models.egfp))
+    for prefix in EGFP_FITS:
+        guide = (lw.AutoGaussianPopulation if prefix else lw.AutoSNN)(models.egfp)
+        fixed = {"noise": found["noise"]} if prefix == "same noise " else {}
+        fit = fitted(models.egfp, data[::2], seed, guide=guide, kwargs=fixed)
         scores.append(lw.individuals(fit, held, draws=64, seed=seed).log_likelihood)
         check = lw.goodness_of_fit(fit, held, 5, seed=seed)
-        own = estimates(fit) | {
-            "held-out log-likelihood per cell": float(scores[-1].mean()),
-            "held-out loss over its null mean": check.loss / float(check.null.mean()),
-            "held-out coverage": lw.predictive_check(fit, held, 50, seed=seed).coverage,
-        }
+        own = (
+            fixed
+            | estimates(fit)
+            | {
+                "held-out log-likelihood per cell": float(scores[-1].mean()),
+                "held-out loss over its null mean": check.loss / float(check.null.mean()),
+                "held-out coverage": lw.predictive_check(fit, held, 50, seed=seed).coverage,
+            }
+        )
         found |= {prefix + name: value for name, value in own.items()}
-    gain = scores[0] - scores[1]
+    gain = scores[0] - max(scores[1:], key=torch.mean)
     return found | {"gain": float(gain.mean()), "its error": float(gain.std() / len(gain) ** 0.5)}
 
 
@@ -164,13 +178,13 @@ def egfp_section(seeds):
     scores = ["held-out log-likelihood per cell", "held-out loss over its null mean"]
     names = [*EGFP, "noise", *scores, "held-out coverage"]
     given = [EGFP.get(name, "") for name in names]
-    ours = [column(egfp, seeds, names, prefix) for prefix in ("", "gaussian ")]
+    ours = [column(egfp, seeds, names, prefix) for prefix in EGFP_FITS]
     gain, error = column(egfp, seeds, ["gain", "its error"])
-    header = ["", "Arruda et al. 2024", "AutoSNN", "AutoGaussianPopulation"]
+    header = ["", "Arruda et al. 2024", *EGFP_FITS.values()]
     return (
         "**eGFP: fitted to every other cell, scored on the rest**\n\n"
         + table(header, zip(names, given, *ours, strict=True))
-        + f"\n\nAutoSNN minus the Gaussian, in log-likelihood per cell: {gain} ± {error}."
+        + f"\n\nAutoSNN minus the better log-normal, in log-likelihood per cell: {gain} ± {error}."
     )
 
 

@@ -165,9 +165,9 @@ def egfp_data():
     return data.replace(values=data.values.log())
 
 
-def egfp(data):
+def egfp(data, noise=None):
     """``m' = -delta m, p' = A m - gamma p`` in closed form, from ``m = 1`` at a random onset."""
-    noise = positive("noise", 0.1, 1.0)
+    noise = positive("noise", 0.1, 1.0) if noise is None else torch.tensor(noise)
     with pyro.plate("cells", len(data)):
         production, onset = positive("production", 150.0, 1.0), positive("onset", 2.0)
         delta, gamma = positive("delta", 0.3, 1.0), positive("gamma", 0.03, 1.0)
