@@ -12,9 +12,10 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from ..infer.params import write_params
 from ..infer.plates import Message, frame_of, is_latent
 from ..infer.population import Draw
-from ..infer.process import ONE_AT_A_TIME, seeded, write_params
+from ..infer.process import ONE_AT_A_TIME, seeded
 from ..infer.result import Fit
 from ..infer.subjects import Data, Subjects
 from ..infer.supports import describe_support

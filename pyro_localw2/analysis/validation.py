@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..infer.plates import belongs_to_module
+from ..infer.params import belongs_to_module
 from ..infer.result import Fit
 from ..infer.subjects import Data
 from .arguments import check_count

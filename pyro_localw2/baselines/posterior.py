@@ -9,7 +9,8 @@ import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from ..infer.process import own_param_store, seeded
+from ..infer.params import own_param_store
+from ..infer.process import seeded
 from ..infer.simulation import Model
 from .coordinates import Coordinates
 from .models import CORRELATION, MEAN, SD, derive, gaussian

@@ -17,8 +17,8 @@ from .batches import Batches
 from .derived import tabulate
 from .loss import LocalW2Loss
 from .objective import SimulationLoss
-from .plates import belongs_to_module
-from .process import ONE_AT_A_TIME, own_param_store, seeded
+from .params import belongs_to_module, own_param_store
+from .process import ONE_AT_A_TIME, seeded
 from .result import Fit
 from .schedule import Schedule
 from .simulation import Model, Simulator

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .plates import Message, frame_of, is_latent, weights_in
+from .params import weights_in
+from .plates import Message, frame_of, is_latent
 from .sites import Survey, by_subject
 from .supports import describe_support
 

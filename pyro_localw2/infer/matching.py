@@ -10,17 +10,19 @@ from torch import Tensor
 
 from ..transport.blocks import nearest_blocks, radius_blocks
 from ..transport.debiased import Debiased
-from ..transport.residuals import BOUND, Regrid, Residuals, hold_after, spikes
+from ..transport.residuals import BOUND, Regrid, Residuals, hold_after
 from ..transport.views import View, apply_views, update_views
 from .notices import Notices
 from .objective import Distance
 from .simulation import Simulation
 from .study import Study
+from .wild import WildValues
 
 _NEIGHBOURS = 32
 _FAILURE_COST = 4 * BOUND**2
 """More than any point within the bound can add to the loss, or take from it."""
-_SPIKE = 10.0
+_SETTLED = 64
+"""Before this step, a value may seem wild only because the population is still far off."""
 _HISTORY_VALUES = 2_000_000
 
 
@@ -55,8 +57,7 @@ class Matching:
         self.divergence = divergence
         self.steps, self.due = steps, steps + 4
         self.history: list[tuple[Tensor, Tensor | None]] = []
-        self.suspects: dict[int, int] = {}
-        self.spike = torch.inf
+        self.wild = WildValues()
         values = _without_failures(pilots.values, pilots.failed)
         self.residuals = Residuals(values, study.observed, study.mask, pooled)
         self._arrange(study)
@@ -97,23 +98,19 @@ class Matching:
         chance = sum(part.chance for _, part in parts)
         return Distance(loss if cost is None else loss + cost.mean(), potential, chance)
 
-    def trusted(self) -> Tensor:
-        """``(N, T, D)``: false at the values that are taken for wild."""
-        trusted = torch.ones_like(self.study.mask, memory_format=torch.contiguous_format)
-        trusted.view(-1)[list(self.suspects)] = False
-        return trusted
-
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers that let a fit resume exactly."""
-        names = ("steps", "due", "history", "suspects", "spike", "data", "reach")
+        names = ("steps", "due", "history", "data", "reach")
         views = [getattr(*place) for view in self.views for place in _tensors_of(view)]
         return {name: getattr(self, name) for name in names} | {
             "residuals": vars(self.residuals),
+            "wild": vars(self.wild),
             "views": views,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self.residuals).update(state.pop("residuals"))
+        self.wild = WildValues(**state.pop("wild"))
         places = [place for view in self.views for place in _tensors_of(view)]
         for place, tensor in zip(places, state.pop("views"), strict=True):
             setattr(*place, tensor)
@@ -171,7 +168,7 @@ class Matching:
         study = self.study
         values = values if study.limits is None else values.clamp(*study.limits)
         residual = hold_after(self.residuals(values), last)
-        self.spike = max(_SPIKE, 2 * float(spikes(residual[:2], study.mask)[0].max()))
+        self.wild.calibrate(residual[:2], study.mask)
         residual = residual.clamp_(-BOUND, BOUND)
         residual = self.regrid(residual) if self.regrid else residual
         update_views(self.views, residual)
@@ -179,36 +176,10 @@ class Matching:
     def _map_data(self) -> None:
         study = self.study
         residual = hold_after(self.residuals(study.observed), study.last) * study.mask
-        if residual.abs().max() > 4:
-            residual = self._tame(residual)
+        residual = self.wild.tame(residual, study, self.notices if self.steps >= _SETTLED else None)
         self.reach = max(BOUND, float(residual.abs().max()) + 1)
         residual = residual.clamp(-BOUND, BOUND)
         self.data = self.regrid(residual) if self.regrid else residual
-
-    def _tame(self, residual: Tensor) -> Tensor:
-        """Give a wild value its subject's usual residual, and name it once it has stayed wild."""
-        height, usual = spikes(residual, self.study.mask)
-        wild = height > self.spike
-        clipped = wild | (residual.abs() > BOUND)
-        if int(clipped.sum()) > max(1, 0.02 * int(self.study.mask.sum())):
-            return residual  # so many are the model's misfit, which the fit has to see
-        found = clipped.flatten().nonzero()[:, 0].tolist()
-        self.suspects = {index: self.suspects.get(index, 0) + 1 for index in found}
-        lasting = [index for index, count in self.suspects.items() if count >= 5]
-        if len(self.study) < self.study.total:
-            # A minibatch's subjects do not stay, so only a glaring value can be told from chance.
-            lasting = (height > 5 * self.spike).flatten().nonzero()[:, 0].tolist()
-        if lasting and self.steps >= 64:
-            worst = max(lasting, key=lambda index: float(residual.flatten()[index].abs()))
-            at = [int(x) for x in np.unravel_index(worst, wild.shape)]
-            others = f", as are {len(lasting) - 1} other value(s)" if len(lasting) > 1 else ""
-            self.notices.say(
-                "wild",
-                f"{self.study.locate(*at)}, {self.study.observed[tuple(at)]:g}, is far from the "
-                f"model and is clipped{others}. Check it for a typing or unit error.",
-                most=1,
-            )
-        return torch.where(wild, usual, residual)
 
 
 def _tensors_of(view: View) -> Iterator[tuple[View, str]]:

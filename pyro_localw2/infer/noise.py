@@ -34,7 +34,7 @@ def noise_corrections(
 ) -> dict[str, float]:
     """The factor by which each noise site should grow, for those where it should.
 
-    ``trusted`` masks wild values out. Only Normal and LogNormal observations are looked at.
+    ``trusted`` is the mask without wild values. Only Normal and LogNormal sites are looked at.
     """
     args, rows, run = _some_subjects(simulator, subjects, kwargs)
     study = Study(run.sites)
@@ -43,7 +43,7 @@ def noise_corrections(
     powers = _noise_sites(run)
     if not powers:
         return {}
-    trusted = study.mask if trusted is None else study.mask & trusted[rows]
+    trusted = study.mask if trusted is None else trusted[rows]
     with torch.no_grad():
         estimates = _best_variances(simulator, args, kwargs, run, trusted)
     excess = estimates[0] - estimates[1:].mean(0)

@@ -8,7 +8,7 @@ import torch
 from .dropout import informative_dropout
 from .hierarchy import inspect_gradients
 from .observations import gaussian_moments
-from .plates import belongs_to_module
+from .params import belongs_to_module
 from .simulation import Run
 from .study import Study, join
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._devices import device_memory
 from .notices import Notices, check_sites, check_study
-from .plates import weights_in
+from .params import weights_in
 from .simulation import Model, Run, Simulation, Simulator
 from .study import Study
 from .terms import gradient_only, hyperparameter_term, log_weights, prior_term, retreat_term

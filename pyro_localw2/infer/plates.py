@@ -5,7 +5,6 @@ from typing import Any
 from pyro.distributions import Unit
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.util import site_is_subsample
-from torch import Tensor
 
 # Pyro types every field of a message as optional, which says nothing once a site has run.
 Message = Any
@@ -30,18 +29,6 @@ def is_latent(site: Message) -> bool:
         and not site_is_subsample(site)
         and not site["name"].endswith("_unobserved")
     )
-
-
-def weights_in(trace: Trace) -> list[Tensor]:
-    """The tensors that an optimiser updates, behind the params of a run."""
-    return [
-        site["value"].unconstrained() for site in trace.nodes.values() if site["type"] == "param"
-    ]
-
-
-def belongs_to_module(param: str) -> bool:
-    """``pyro.module`` joins its name to a weight's with ``$$$``, and ``PyroModule`` with a dot."""
-    return "$" in param or "." in param
 
 
 def frame_of(site: Message, plate: str) -> CondIndepStackFrame | None:

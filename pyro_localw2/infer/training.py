@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.optim import PyroOptim
@@ -18,8 +17,7 @@ from .loss import LocalW2Loss
 from .networks import Network
 from .noise import noise_corrections
 from .objective import SimulationLoss
-from .plates import weights_in
-from .process import write_params
+from .params import continue_params, parameters_behind, weights_in
 from .schedule import Schedule
 from .simulation import Model, population_guides
 from .subjects import Subjects
@@ -44,7 +42,8 @@ class Training:
         self.chances: list[float] = []
         self.pinned: dict[str, Tensor] = {}
         whole, args = batches.everyone.count, batches.draw()
-        _continue_params(model, guide, args, kwargs)
+        known = {name: x for part in population_guides(guide) for name, x in part._params.items()}
+        continue_params(lambda: model(*args, **kwargs), known)
         with poutine.trace(param_only=True) as seen:
             if isinstance(loss, SimulationLoss):
                 loss._bind(model, guide, whole if batches.size or batches.ranks > 1 else None)
@@ -58,7 +57,7 @@ class Training:
         found = weights_in(seen.trace)
         found += [weight for population in self.populations for weight in population.parameters()]
         self.weights = [weight for weight in dict.fromkeys(found) if weight.requires_grad]
-        self.strays = len(_parameters_behind(first) - set(self.weights))
+        self.strays = len(parameters_behind(first) - set(self.weights))
         self.optim: Any = optim
         self.balances: dict[Network, Balance] = {}
         if not isinstance(optim, PyroOptim):
@@ -161,7 +160,8 @@ class Training:
     def _pin_noise(self) -> None:
         """Hold a noise site where a likelihood would put it, if transport puts it far lower."""
         loss, batches = self.loss, self.batches
-        trusted = None if loss._study.total > len(loss._study) else loss._matching.trusted()
+        study = loss._study
+        trusted = None if len(study) < study.total else loss._matching.wild.trusted(study.mask)
         found = [
             noise_corrections(loss._simulator, Subjects.among(batches.draw()), self.kwargs, trusted)
         ]
@@ -186,25 +186,3 @@ class Training:
         for weight, part in zip(self.weights, parts, strict=True):
             weight.grad = part.view_as(weight).to(weight.dtype)
         return float(total)
-
-
-def _continue_params(
-    model: Model, guide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    known = {name: x for part in population_guides(guide) for name, x in part._params.items()}
-    if known:
-        with poutine.block(), pyro.validation_enabled(False), torch.no_grad():
-            model(*args, **kwargs)  # which creates them
-        store = pyro.get_param_store()
-        write_params({k: x for k, x in known.items() if k in store and store[k].shape == x.shape})
-
-
-def _parameters_behind(value: Any) -> set[Tensor]:
-    """Every ``nn.Parameter`` that a gradient of ``value`` would reach."""
-    seen, waiting = set(), [getattr(value, "grad_fn", None)]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
-    return {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}

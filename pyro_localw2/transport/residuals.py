@@ -97,20 +97,6 @@ class Residuals:
         self.scale = scale.maximum(torch.where(least > 1e-30, least, 1.0))
 
 
-def spikes(residual: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """How far each value stands out from its own subject, and that subject's usual residual.
-
-    An extreme subject is far out at many times in a row; a mistyped value is far out alone.
-    """
-    size = residual.abs() * mask
-    size = torch.where(size > LINEAR, LINEAR + (size - LINEAR).clamp(max=60).expm1(), size)
-    usual = residual.masked_fill(~mask, torch.nan).nanmedian(-2, keepdim=True).values.nan_to_num()
-    usual = usual * (mask.sum(-2, keepdim=True) > 2)
-    padded = torch.nn.functional.pad(size, (0, 0, 1, 1))
-    beside = torch.maximum(padded[..., :-2, :], padded[..., 2:, :])
-    return size / (1 + beside.maximum(usual.abs())), usual
-
-
 @dataclass(frozen=True)
 class Regrid:
     """Linear interpolation of each subject's measured residuals onto common knots.
