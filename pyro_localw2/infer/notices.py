@@ -60,6 +60,8 @@ def check_study(study: Study, notices: Notices) -> None:
 
 def check_noise(study: Study, runs: list[Run]) -> None:
     """Refuse a measurement that the model says is exactly 0, with no noise, in every draw."""
+    if sum(run.copies for run in runs) < 4:
+        return  # one extreme draw can underflow to 0
     silent = []
     for index, site in enumerate(study.sites):
         exact = site.mask

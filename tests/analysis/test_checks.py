@@ -92,3 +92,16 @@ def test_every_feature_at_once(clinic):
         assert 0.5 < test.loss / test.null.mean() < 2
     swapped = clinic.data.replace(values=clinic.data.values.flip(-1))
     assert lw.goodness_of_fit(clinic.fit, swapped, 9, seed=0).p_value == 0.1
+
+
+@pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
+def test_a_draw_that_underflows_to_zero_is_no_fault_of_the_noise_model():
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            level = torch.exp(-pyro.sample("k", dist.LogNormal(3.0, 1.5))[..., None] * data.times)
+            lw.observe("level", dist.Normal(level, 0.1 * level), data)
+
+    data = lw.Trajectories([1.0], torch.rand(60, 1, 1))
+    fit = lw.fit(model, data, steps=1, seed=0, progress=False)
+    assert (fit.sample(1000)["k"] > 110).any()
+    assert lw.goodness_of_fit(fit, data, 9, seed=0).p_value == 0.1
