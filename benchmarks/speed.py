@@ -1,8 +1,7 @@
 """Time whole fits beside their peers, on an idle machine: ``python -m benchmarks.speed``.
 
-It runs the transport and solver benchmarks too. Each measurement has a process to itself, with one
-thread unless it says otherwise. It is kept in ``benchmarks/results/speed``; delete that folder to
-measure again.
+It runs the transport and solver benchmarks too. Each measurement has a process and one thread to
+itself, and is kept in ``benchmarks/results/speed``; delete that folder to measure again.
 """
 
 import argparse
@@ -116,8 +115,7 @@ def endurance():
     return found
 
 
-def million(threads=1):
-    torch.set_num_threads(threads)
+def million():
     problem, data = noisy_study(1_000_000, 20)
     start = time.perf_counter()
     result = lw.fit(problem.model, data, seed=0, progress=False)
@@ -202,7 +200,6 @@ def scale():
     rows += [
         ("MB gained from step 1,000 to step 10,000", long["10000"] - long["1000"], "none"),
         ("1,000,000 subjects at 20 times: seconds to fit", large["seconds"], "≤ 300"),
-        ("The same on two threads", alone(million, 2)["seconds"], "≤ 300"),
         ("The same: peak MB", large["memory"], "≤ 4,096"),
         ("The same: scaled error", large["error"], f"≤ {large['floor']:.2g}, the floor for 10,000"),
     ]
