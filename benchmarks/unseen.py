@@ -1,4 +1,4 @@
-"""Three kinds of model that played no part in choosing the defaults, as a Pyro user writes them.
+"""Three kinds of model from outside ``problems``, as a Pyro user writes them.
 
     python -m benchmarks.unseen
 

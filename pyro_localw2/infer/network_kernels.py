@@ -63,7 +63,7 @@ def _layer_back(
 
 @_vectorised
 def _tanh(x: float) -> float:
-    """A third of the cost of the C library's."""
+    """By one ``exp``. Its error is absolute, which is all that the network needs."""
     return 1 - 2 / (1 + math.exp(2 * x))
 
 
