@@ -10,7 +10,7 @@ import pytest
 import pyro_localw2
 
 PACKAGE = Path(pyro_localw2.__file__).parent
-LAYERS = ["transport", "data", "dynamics", "infer", "analysis", "baselines", "problems"]
+LAYERS = ["data", "transport", "compiler", "dynamics", "infer", "analysis", "baselines", "problems"]
 
 
 def imports(paths):
@@ -29,7 +29,9 @@ def test_a_layer_imports_only_those_above_it(layer):
     names = [name.split(".") for name in imports((PACKAGE / layer).rglob("*.py"))]
     ours = {name[1] for name in names if name[0] == "pyro_localw2"}
     assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], "_kernels", "_devices", "_files"}
-    assert any(name[0] == "pyro" for name in names) == (layer not in ("transport", "data"))
+    assert any(name[0] == "pyro" for name in names) == (
+        layer not in ("data", "transport", "compiler")
+    )
 
 
 def test_no_modules_import_each_other():

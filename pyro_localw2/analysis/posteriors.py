@@ -9,7 +9,6 @@ import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
-from ..dynamics.report import reports
 from ..infer.columns import columns
 from ..infer.result import Fit
 from ..infer.study import Study
@@ -143,7 +142,7 @@ def checked_posterior(runner: Runner, draws: int) -> Sampled:
             stacklevel=3,
         )
     poor = (found.effective.cpu().numpy() < _TOO_FEW) & ~impossible
-    random = found.tempered.any() and any(x.stochastic for x in reports(runner.probe()))
+    random = found.tempered.any() and any(x.stochastic for x in vars(runner.probe())["solutions"])
     if poor.any() or random:
         which = ids[poor | (found.tempered.cpu().numpy() & bool(random))]
         cause = "the dynamics are random" if random else f"they rest on under {_TOO_FEW} draws"

@@ -6,7 +6,6 @@ from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from ..dynamics.report import reports
 from ..infer.observations import Observation, read_observation
 from ..infer.observe import Measured
 from ..infer.plates import Message, frame_of, is_latent, is_measurement
@@ -85,7 +84,7 @@ def failures(trace: Trace, plate: str) -> Tensor:
     """``(N,)``: the subjects for which a solver gave up."""
     size = nodes(trace)[plate]["fn"].size
     failed = torch.zeros(size, dtype=torch.bool, device=measured_sites(trace)[0]["value"].device)
-    for report in reports(trace):
+    for report in vars(trace)["solutions"]:
         aligned = report.failed.shape[-1:] == (size,) or report.failed.numel() == size
         failed |= report.failed.reshape(-1, size if aligned else 1).any(0)
     return failed

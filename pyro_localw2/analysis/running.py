@@ -12,6 +12,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from ..dynamics.solution import collecting
 from ..infer.params import write_params
 from ..infer.plates import Message, frame_of, is_latent
 from ..infer.population import Draw
@@ -62,8 +63,9 @@ class Runner:
     def trace(self, rows: Tensor, values: Mapping[str, Tensor]) -> Trace:
         """One run, with ``(len(rows), ...)`` values. The model draws the sites that have none."""
         given = _Given(self.plate, len(rows), {**self.shared, **values})
-        with poutine.trace() as recorder, given:
+        with poutine.trace() as recorder, given, collecting() as solutions:
             self.fit.model(*self.subjects.take(rows), **self.fit.kwargs)
+        vars(recorder.trace)["solutions"] = solutions
         return recorder.trace
 
     def map(

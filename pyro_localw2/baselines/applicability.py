@@ -7,7 +7,7 @@ import torch
 from pyro import poutine
 from pyro.distributions import Delta
 
-from ..dynamics.report import reports
+from ..dynamics.solution import collecting
 from ..infer.plates import Message, is_measurement
 from ..infer.simulation import Model
 from ..infer.sites import Survey, survey
@@ -38,10 +38,9 @@ def require_likelihood(
             "likelihood. Leave out subsample_size."
         )
     with poutine.block(), pyro.validation_enabled(False), torch.no_grad():
-        # Not get_trace, which returns a copy that the solvers' reports are not filed under.
-        with poutine.trace() as again:
+        with poutine.trace() as again, collecting() as solutions:
             poutine.replay(model, found.trace)(*args, **kwargs)
-        if any(report.stochastic for report in reports(again.trace)):
+        if any(report.stochastic for report in solutions):
             raise NotApplicableError(
                 "The dynamics are stochastic, so the model gives no likelihood of a trajectory. "
                 "Use a method that only simulates, such as LocalW2Loss()."

@@ -2,9 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
-from .expression import ZERO, Expr, equal, load, maximum, minimum, where
-from .layout import ATOL, CLOCK, ERROR, FACTOR, LARGEST, LEVEL, RTOL, STEP, TIME, TINY, Layout
-from .program import Call, assign, function
+from ..compiler.expression import ZERO, Expr, equal, load, maximum, minimum, where
+from ..compiler.layout import (
+    ATOL,
+    CLOCK,
+    ERROR,
+    FACTOR,
+    LARGEST,
+    LEVEL,
+    RTOL,
+    STEP,
+    TIME,
+    TINY,
+    Layout,
+)
+from ..compiler.program import Call, assign, function
 from .system import System
 
 # A state keeps its relative accuracy down to this fraction of the largest value it has had.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .operations import Untraceable
-from .tracing import BUILDERS, RANDOM, RandomFunction, drops_gradient, holds_tensor
+from ..compiler.operations import Untraceable
+from ..compiler.tracing import BUILDERS, RANDOM, RandomFunction, drops_gradient, holds_tensor
 
 Function = Callable[..., Any]
 _ONE_DTYPE = frozenset(

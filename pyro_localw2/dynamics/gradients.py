@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .expression import Expr, load
+from ..compiler.expression import Expr, load
+from ..compiler.tracing import Tracer
 from .problem import Problem, to_numpy
 from .system import input_leaf
-from .tracing import Tracer
 
 
 @dataclass(frozen=True)

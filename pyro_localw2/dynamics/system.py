@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from .derivatives import magnitudes, tangents
-from .expression import COMPARISONS, ONE, ZERO, Expr, in_order, load, rows, where
-from .layout import CLOCK, GATE, INPUTS, Layout, plan
-from .program import Block, function
+from ..compiler.derivatives import magnitudes, tangents
+from ..compiler.expression import COMPARISONS, ONE, ZERO, Expr, in_order, load, rows, where
+from ..compiler.layout import CLOCK, GATE, INPUTS, Layout, plan
+from ..compiler.program import Block, function
 
 _CLOCK = load("work", CLOCK)
 

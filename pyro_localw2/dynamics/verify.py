@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .derivatives import magnitudes
+from ..compiler.derivatives import magnitudes
+from ..compiler.expression import COMPARISONS, LIBRARY, Expr, in_order
+from ..compiler.layout import CLOCK, INPUTS
+from ..compiler.operations import Untraceable
+from ..compiler.tracing import Node, Tracer
 from .eager import Function, call_one
-from .expression import COMPARISONS, LIBRARY, Expr, in_order
-from .layout import CLOCK, INPUTS
-from .operations import Untraceable
 from .problem import Problem, to_numpy
-from .tracing import Node, Tracer
 
 _MOST_OPERATIONS = 60_000
 _MEANINGS: dict[str, Callable[..., Any]] = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from ..data import Trajectories
-from ..dynamics.report import reports
+from ..dynamics.solution import solutions_so_far
 
 StoppingRule = Tensor | Callable[[Tensor], Tensor]
 _SCALAR = torch.Size()
@@ -76,7 +76,7 @@ def observe(
     if not data.channels:
         record = _unnamed(record, distribution)
     flat = _lacks_channel_axis(name, distribution, record)
-    failed = [report.failed for report in reports() if report.any_failed]
+    failed = [x.failed for x in solutions_so_far() if x.any_failed]
     site = Measured(distribution, data, record, flat, until, failed)
     return pyro.sample(name, site, obs=record.filled)
 

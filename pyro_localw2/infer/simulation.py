@@ -17,7 +17,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._devices import common_device
-from ..dynamics.report import reports
+from ..dynamics.solution import collecting
 from ..transport.residuals import hold_after
 from .guide import PopulationGuide, Substitute
 from .observations import Observation, read_observation
@@ -68,7 +68,7 @@ class Run:
         """``(copies, N)``: the subjects for which a solver gave up."""
         like = self.sites[0].simulated
         failed = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
-        for report in reports(self.trace):
+        for report in self.trace.solutions:
             if not report.any_failed:
                 continue
             if report.failed.numel() == failed.numel():
@@ -128,7 +128,7 @@ class Simulation:
 
     @property
     def stochastic(self) -> bool:
-        return any(report.stochastic for report in reports(self.runs[0].trace))
+        return any(report.stochastic for report in self.runs[0].trace.solutions)
 
 
 class _Batch(Messenger):
@@ -191,8 +191,10 @@ class Simulator:
                 stack.enter_context(_Replay(guided))
             for part in self.parts if self.direct else ():
                 stack.enter_context(Substitute(part, outer, args, kwargs))
+            solutions = stack.enter_context(collecting())
             (model or self.model)(*args, **kwargs)
-        trace = recorder.trace
+        trace: Trace = recorder.trace
+        trace.solutions = solutions
         if self.depth is None:
             self.plate = subject_plate(
                 trace, self.plate or next((p.plate for p in self.parts), None)

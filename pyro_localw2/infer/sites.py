@@ -12,6 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent
 
+from ..dynamics.solution import collecting
 from .plates import Message, Trace, frame_of, is_latent, subject_plate
 from .supports import Support, describe_support, transform_onto
 
@@ -164,7 +165,7 @@ def survey(
     learned: Callable[[str], bool],
 ) -> Survey:
     """Run the model twice: to find the subject plate, then to describe the sites."""
-    with poutine.block(), pyro.validation_enabled(False):
+    with poutine.block(), pyro.validation_enabled(False), collecting():
         with torch.no_grad():
             first = poutine.trace(_Typical(None, learned)(model)).get_trace(*args, **kwargs)
         typical = _Typical(subject_plate(first, plate), learned)

@@ -10,7 +10,7 @@ from pyro_localw2.baselines import AutoBNN, NotApplicableError, fit_bayesian, hi
 from pyro_localw2.baselines.models import SUBJECTS, derive, log_joint
 from pyro_localw2.baselines.nuts import Whitening
 from pyro_localw2.baselines.variational import maximise_elbo
-from pyro_localw2.dynamics.report import SolveReport, publish
+from pyro_localw2.dynamics.solution import Solution, publish
 
 TIMES = torch.linspace(0, 2, 6)
 
@@ -133,7 +133,7 @@ def with_observation(distribution, site=None, **plate):
 
 
 def reported_as_stochastic(mean):
-    publish(SolveReport(torch.zeros(len(mean), dtype=torch.bool), stochastic=True))
+    publish(Solution(mean[..., None], torch.zeros(len(mean)).numpy(), stochastic=True))
     return dist.Normal(mean, 1.0)
 
 

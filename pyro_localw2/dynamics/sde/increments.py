@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .eager import Function
-from .problem import Problem, to_numpy
+from ..eager import Function
+from ..problem import Problem, to_numpy
 
 _DEFAULT_STEPS = 100
 

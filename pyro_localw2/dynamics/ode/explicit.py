@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from .control import clock, conclude, each, slopes, step, time
-from .derivatives import cotangents
-from .expression import ZERO, Expr, dot, load, rows
-from .layout import PULL, SPREAD
-from .program import Call, assign
-from .system import System
+from ...compiler.derivatives import cotangents
+from ...compiler.expression import ZERO, Expr, dot, load, rows
+from ...compiler.layout import PULL, SPREAD
+from ...compiler.program import Call, assign
+from ..control import clock, conclude, each, slopes, step, time
+from ..system import System
 
 # fmt: off
 NODES = (0.0, 0.161, 0.327, 0.9, 0.9800255409045097, 1.0, 1.0)

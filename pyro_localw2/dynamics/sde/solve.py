@@ -7,19 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._devices import device_memory
-from ..data import Stepwise
-from . import layout as L
-from . import sde_eager
-from .eager import Function, notice
-from .gradients import attach, find_wanted
+from ..._devices import device_memory
+from ...compiler import layout as L
+from ...compiler.operations import Untraceable
+from ...compiler.tracing import Node, Tracer
+from ...data import Stepwise
+from ..eager import Function, notice
+from ..gradients import attach, find_wanted
+from ..problem import Problem, pose, require_positive, start_times, time_like, to_numpy
+from ..solution import Solution, publish
+from ..verify import trace_checked
+from . import stepping
 from .increments import Grid, Terms, count_noises, draw, make_grid
-from .operations import Untraceable
-from .problem import Problem, pose, require_positive, start_times, time_like, to_numpy
-from .report import publish
-from .settings import describe
-from .tracing import Node, Tracer
-from .verify import trace_checked
 
 _METHODS = ("euler", "exponential", "milstein", "srk")
 
@@ -76,8 +75,7 @@ def solve_sde(
     status = _screen(problem, rates)
     with device_memory("solving an SDE", "Use a smaller batch_size or a larger dt"):
         values = _solve(terms, problem, grid, rates, status, method, compiled)
-    publish(describe(status, problem, stochastic=True))
-    return values.reshape(shape)
+    return publish(Solution(values.reshape(shape), status, stochastic=True))
 
 
 def _check(terms: Terms, problem: Problem, t0: Tensor | None, rate: Tensor, method: str) -> None:
@@ -151,11 +149,11 @@ def _solve(
 def _solve_in_torch(
     terms: Terms, problem: Problem, grid: Grid, rate: Tensor, status: np.ndarray, method: str
 ) -> Tensor:
-    shapes = sde_eager.result_shapes(terms, problem, grid)
+    shapes = stepping.result_shapes(terms, problem, grid)
     noises = count_noises(shapes, problem.size)
     if method == "euler":
         noise = draw(problem, grid, noises, terms, rate)
-        paths = sde_eager.euler(terms, problem, grid, noise, noises, rate)
+        paths = stepping.euler(terms, problem, grid, noise, noises, rate)
     else:
         matrix = len(shapes[1] or ()) == 2
         if matrix and noises > 1:
@@ -163,5 +161,5 @@ def _solve_in_torch(
                 f'method="{method}" takes diagonal or scalar noise, but diffusion returned a '
                 f'matrix for {noises} noises. Use method="euler".'
             )
-        paths = sde_eager.higher_order(terms, problem, grid, method, scalar=matrix)
-    return sde_eager.survivors(paths, problem, status)
+        paths = stepping.higher_order(terms, problem, grid, method, scalar=matrix)
+    return stepping.survivors(paths, problem, status)

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._devices import device_memory
-from ..data import Doses
+from ..._devices import device_memory
+from ...compiler import layout as L
+from ...compiler.operations import Untraceable
+from ...compiler.tracing import Tracer
+from ...data import Doses
+from ..eager import Function, notice
+from ..gradients import attach, find_wanted
+from ..problem import Problem, check_result, pose, require_positive, time_like
+from ..solution import Solution, publish
+from ..verify import trace_checked
 from . import events, fallback
-from . import layout as L
-from .eager import Function, notice
 from .events import ByCompartment, Plan
-from .gradients import attach, find_wanted
-from .operations import Untraceable
-from .problem import Problem, check_result, pose, require_positive, time_like
-from .report import publish
-from .settings import Settings, describe
-from .tracing import Tracer
-from .verify import trace_checked
+from .settings import Settings
 
 
 def solve_ode(
@@ -89,8 +89,7 @@ def solve_ode(
 
     with device_memory("solving an ODE"):
         values, status = _solve(rhs, stop, problem, plan, settings, compiled)
-    publish(describe(status, problem))
-    return values
+    return publish(Solution(values, status))
 
 
 def _solve(

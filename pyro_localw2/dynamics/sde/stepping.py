@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import layout as L
-from .eager import Batched, assemble
+from ...compiler import layout as L
+from ..eager import Batched, assemble
+from ..problem import Problem
 from .increments import Grid, Terms
-from .problem import Problem
 
 # From the indices of some subjects to their trajectories.
 Paths = Callable[[Tensor], Tensor]

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import run_in_chunks
-from . import layout as L
-from .calling import entry, inner, run
-from .control import step
-from .derivatives import cotangents, tangents
-from .expression import ONE, ZERO, Expr, apply, dot, rows, where
-from .gradients import PullBack, Wanted, gather
+from ..._kernels import run_in_chunks
+from ...compiler import layout as L
+from ...compiler.calling import entry, inner, run
+from ...compiler.derivatives import cotangents, tangents
+from ...compiler.expression import ONE, ZERO, Expr, apply, dot, rows, where
+from ...compiler.layout import LANES, aligned_workspace
+from ...compiler.native import Library
+from ...compiler.program import Call, assign
+from ...compiler.tracing import Node
+from ..control import step
+from ..gradients import PullBack, Wanted, gather
+from ..problem import Problem, to_numpy
+from ..system import input_leaf
 from .increments import Grid
-from .layout import LANES, aligned_workspace
-from .native import Library
-from .problem import Problem, to_numpy
-from .program import Call, assign
-from .system import input_leaf
-from .tracing import Node
 
 
 class _Rows(NamedTuple):

@@ -3,14 +3,13 @@
 import math
 from contextlib import nullcontext
 
-import pyro
 import pytest
 import torch
 from torch.testing import assert_close
 
 from pyro_localw2.data import Stepwise
 from pyro_localw2.dynamics import UntracedWarning, solve_sde
-from pyro_localw2.dynamics.report import reports
+from pyro_localw2.dynamics.solution import collecting
 
 N = 20_000
 both = pytest.mark.parametrize("compiled", [True, False])
@@ -132,8 +131,8 @@ def test_a_subject_that_blows_up_is_reported_and_spoils_no_gradient(how):
         torch.ones(1).requires_grad_(),
     )
     terms = (lambda t, x, k: scale * k * x**3, lambda t, x, k: 0.1 * x, [1.0], [0.0, 1.0])
-    with pyro.poutine.trace():
-        x, (report,) = solve_sde(*terms, args=(k,), dt=0.1, **how), reports()
+    with collecting() as solutions:
+        x, (report,) = solve_sde(*terms, args=(k,), dt=0.1, **how), solutions
     x.sum().backward()
     assert report.stochastic
     assert report.failed.tolist() == [False, True, True]

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from pyro_localw2.dynamics import UntracedWarning, model, solve_ode, solve_sde
+from pyro_localw2.dynamics import UntracedWarning, solve_ode, solve_sde
+from pyro_localw2.dynamics.ode import model
 
 MATRIX = torch.tensor([[-1.0, 0.5, 0], [0, -2, 0.3], [0.1, 0, -0.4]], dtype=torch.float64)
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Doses, Stepwise
-from . import layout as L
-from .problem import Problem, round_like, start_times, time_like, to_numpy
+from ...compiler import layout as L
+from ...data import Doses, Stepwise
+from ..problem import Problem, round_like, start_times, time_like, to_numpy
 
 ByCompartment = Tensor | float | Mapping[int, Tensor | float] | None
 Modifiers = dict[int | None, Tensor]  # the key None stands for every compartment

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import layout as L
-from .eager import Batched, Function
+from ...compiler import layout as L
+from ..eager import Batched, Function
+from ..problem import Problem, check_result
 from .events import Plan
-from .problem import Problem, check_result
 from .settings import Settings
 
 

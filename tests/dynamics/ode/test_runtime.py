@@ -9,16 +9,19 @@ import llvmlite.binding as llvm
 import pytest
 import torch
 
-from pyro_localw2.dynamics import model, ode, solve_ode
+from pyro_localw2.dynamics import solve_ode
+from pyro_localw2.dynamics.ode import model
+from pyro_localw2.dynamics.ode import solve as ode
 
 SIMULATED = """
 import sys, warnings
 import numpy as np, pyro, torch
 from pyro_localw2.dynamics import solve_ode
-from pyro_localw2.dynamics.report import reports
+from pyro_localw2.dynamics.solution import collecting
 assert not {"numba", "llvmlite", "torchdiffeq", "torchsde", "sympy"} & set(sys.modules)
 
-from pyro_localw2.dynamics import compiled, cuda, cuda_source
+from pyro_localw2.compiler import cuda_source
+from pyro_localw2.dynamics.ode import compiled, cuda
 # The simulator runs plain Python, where math raises on what a device turns into NaN.
 cuda_source.FUNCTIONS.update(sqrt=np.sqrt, exp=np.exp)
 warnings.simplefilter("ignore", RuntimeWarning)
@@ -34,9 +37,9 @@ def check(found, truth, *inputs):
 
 k = torch.tensor([0.2, 0.4, 900.0, float("nan")], requires_grad=True)
 start, times = torch.ones(1, requires_grad=True), torch.tensor([0.0, 0.3, 0.3, 1.0])
-with pyro.poutine.trace():
+with collecting() as solutions:
     found = solve_ode(lambda t, y, k: k * y * y, start, times, args=(k,), rtol=1e-5)[..., 0]
-    assert reports()[0].failed.tolist() == [False, False, True, True]
+    assert solutions[0].failed.tolist() == [False, False, True, True]
 assert found[2:].eq(1).all()
 check(found[:2], start / (1 - k[:2, None] * start * times), k, start)
 

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._devices import launch
-from . import control, explicit, stiff
-from . import layout as L
+from ..._devices import launch
+from ...compiler import layout as L
+from ...compiler.program import height
+from .. import control
+from ..gradients import PullBack
+from ..problem import Problem, to_numpy
+from . import explicit, stiff
 from .events import Plan
-from .gradients import PullBack
 from .model import Model
-from .problem import Problem, to_numpy
-from .program import height
 from .settings import Settings
 
 _MOST_THREADS, _BLOCK = 1 << 17, 64

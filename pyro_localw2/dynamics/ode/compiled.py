@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import run_in_chunks
+from ..._kernels import run_in_chunks
+from ...compiler import layout as L
+from ...compiler.tracing import Node
+from ..gradients import PullBack, Wanted, gather
+from ..problem import Problem, to_numpy
 from . import adjoint, cuda, events, lanes
-from . import layout as L
-from .gradients import PullBack, Wanted, gather
 from .model import Code, Model, find_model
-from .problem import Problem, to_numpy
 from .settings import Settings
-from .tracing import Node
 
 # An adjoint costs about as much as this many tangents; from a GPU, it also costs the copying.
 _MOST_TANGENTS, _MOST_TANGENTS_ON_DEVICE = 6, 32

@@ -13,8 +13,9 @@ from scipy.integrate import solve_ivp
 from torch.testing import assert_close
 
 from pyro_localw2.data import Doses
-from pyro_localw2.dynamics import compiled, solve_ode
-from pyro_localw2.dynamics.report import reports
+from pyro_localw2.dynamics import solve_ode
+from pyro_localw2.dynamics.ode import compiled
+from pyro_localw2.dynamics.solution import collecting
 
 LOOSE = {"rtol": 1e-4, "atol": 0}
 
@@ -55,8 +56,8 @@ def by_scipy(rhs, initial, times, *args, method="DOP853", rtol=1e-11, atol=1e-13
 
 
 def traced(work):
-    with pyro.poutine.trace():
-        return work(), *reports()
+    with collecting() as solutions:
+        return work(), *solutions
 
 
 def test_default_tolerance_meets_1e_4_on_lotka_volterra():

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import layout as L
-from .calling import entry, inlined, inner, run
-from .layout import LANES, Layout, aligned_workspace
+from ...compiler import layout as L
+from ...compiler.calling import entry, inlined, inner, run
+from ...compiler.layout import LANES, Layout, aligned_workspace
 
 # What is kept about each lane, besides its column of the workspace.
 _SLOT, _SUBJECT, _ROW, _OUTPUT, _CURSOR, _EPOCH, _TRIES, _STEPS, _STRAINED, _NUDGES = range(10)

@@ -4,11 +4,11 @@ The Jacobian of a system with tangents is block triangular, with the state's own
 its diagonal, so one small factorisation serves every tangent.
 """
 
-from .control import clock, conclude, each, refresh, slopes, step, time
-from .derivatives import tangents
-from .expression import ONE, ZERO, Expr, dot, load, rows
-from .program import Block, Call, assign, function
-from .system import System
+from ...compiler.derivatives import tangents
+from ...compiler.expression import ONE, ZERO, Expr, dot, load, rows
+from ...compiler.program import Block, Call, assign, function
+from ..control import clock, conclude, each, refresh, slopes, step, time
+from ..system import System
 
 # fmt: off
 _GAMMA = 0.25

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import control, explicit, stiff
-from . import layout as L
-from .expression import ONE, Expr, as_expr
-from .gradients import Wanted
-from .native import Library
-from .program import Call, Program, assign, function, height
-from .system import System, may_pulse, switch_times
-from .tracing import Node
+from ...compiler import layout as L
+from ...compiler.expression import ONE, Expr, as_expr
+from ...compiler.native import Library
+from ...compiler.program import Call, Program, assign, function, height
+from ...compiler.tracing import Node
+from .. import control
+from ..gradients import Wanted
+from ..system import System, may_pulse, switch_times
+from . import explicit, stiff
 
 
 class Code(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numba.cuda
 
-from . import layout as L
-from .cuda_source import device_function
-from .layout import Layout
-from .program import Program
+from ...compiler import layout as L
+from ...compiler.cuda_source import device_function
+from ...compiler.layout import Layout
+from ...compiler.program import Program
 
 cuda: Any = numba.cuda  # its annotations describe the host's stubs, not device code
 

@@ -1,0 +1,1 @@
+"""From a right-hand side in torch to machine code: tracing, derivatives and the cache."""

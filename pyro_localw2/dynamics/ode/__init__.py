@@ -1,0 +1,1 @@
+"""Adaptive ODE solvers, with doses and other events."""

@@ -1,0 +1,1 @@
+"""Fixed-step solvers for diffusions with jumps."""
