@@ -24,12 +24,14 @@ from .infer import (
     AutoParticles,
     AutoSNN,
     Fit,
+    Likelihood,
     LocalKLLoss,
     LocalW2Loss,
+    as_fit,
     fit,
     load,
-    observe,
 )
+from .model.observe import observe
 from .transport import (
     Paths,
     Projections,
@@ -49,6 +51,7 @@ __all__ = [
     "Doses",
     "Fit",
     "HermiteBasis",
+    "Likelihood",
     "LocalKLLoss",
     "LocalW2Loss",
     "Paths",
@@ -61,6 +64,7 @@ __all__ = [
     "Trajectories",
     "UntracedWarning",
     "analysis",
+    "as_fit",
     "baselines",
     "bootstrap",
     "compare",

@@ -1,8 +1,8 @@
 """Functions of a fit: uncertainty, individuals, predictive checks, what-ifs and plots."""
 
+from ..population.intervals import Interval
 from .goodness import GoodnessOfFit, goodness_of_fit
 from .identification import Identifiability, identifiability
-from .intervals import Interval
 from .plots import plot_individuals, plot_losses, plot_marginals, plot_pairs, plot_predictive_check
 from .posteriors import Individuals, individuals
 from .predictive import PredictiveCheck, predictive_check

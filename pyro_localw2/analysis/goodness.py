@@ -1,25 +1,24 @@
 """Is the loss larger than it would be if the fitted model had made the data?"""
 
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._process import seeded
 from ..data import Trajectories
-from ..infer.objective import SimulationLoss
-from ..infer.process import seeded
+from ..infer.losses.objective import SimulationLoss
+from ..infer.notices import Notices
 from ..infer.result import Fit
-from ..infer.simulation import Simulation
-from ..infer.study import Study
-from ..infer.subjects import Data, Subjects
+from ..model.run import Simulation
+from ..model.study import Study, before_stop
+from ..model.subjects import Data, Subjects
 from ..transport.residuals import hold_after
 from .arguments import check_count
-from .reading import before_stop
 from .refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
-from .running import Runner, running
-from .simulating import replicate, study_of
+from .running import Fitted, running
 
 _EVALUATIONS = 8
 _PILOTS = 128
@@ -70,15 +69,15 @@ def goodness_of_fit(
     check_count("n", n, 1)
     check_count("steps", steps, 1)
     common, *each = seeds(seed, n + 1)
-    with running(fit, data, each[0]) as runner:
-        loss = loss_of(fit, loss)
-        judge = _Judge(runner, loss, common)
+    with running(fit, data, each[0]) as fitted:
+        loss, subjects = loss_of(fitted.fit, loss), fitted.bound.subjects
+        judge = _Judge(fitted, loss, common)
         observed = judge(judge.study)
         if not refit:
             null = [judge(_as_study(judge.study, *judge.null_study())) for _ in range(n)]
             return GoodnessOfFit(observed, torch.tensor(null))
-        job = Refit.of(fit, runner.subjects, loss)
-        studies = [_as_data(runner.subjects, judge.study, *judge.null_study()) for _ in range(n)]
+        job = Refit.of(fitted.fit, subjects, loss)
+        studies = [_as_data(subjects, judge.study, *judge.null_study()) for _ in range(n)]
     pairs = enumerate(zip(studies, each, strict=True))
     tasks = [delayed(_refitted)(replace(job, subjects=x), i, steps, s) for i, (x, s) in pairs]
     results = sorted(in_parallel(tasks, n_jobs, "Refits", progress))
@@ -87,29 +86,28 @@ def goodness_of_fit(
 
 def _refitted(job: Refit, index: int, steps: int, seed: int) -> tuple[int, float]:
     fit = replace(job.warm(torch.arange(job.subjects.count), steps, seed), model=job.fit.model)
-    with job.session(seed + 1), running(fit, job.subjects.args, None) as runner:
-        judge = _Judge(runner, job.loss, seed)
+    with job.session(seed + 1), running(fit, job.subjects.args, None) as fitted:
+        judge = _Judge(fitted, job.loss, seed)
         return index, judge(judge.study)
 
 
 class _Judge:
     """The loss of any study against the same simulations, so that only the studies differ."""
 
-    def __init__(self, runner: Runner, loss: Any, seed: int) -> None:
+    def __init__(self, fitted: Fitted, loss: Any, seed: int) -> None:
         if not isinstance(loss, SimulationLoss):
             raise TypeError(
                 f"{type(loss).__name__} does not compare simulations. Pass loss=LocalW2Loss()."
             )
-        self.runner, self.loss, self.seed = runner, loss, seed
-        self.study, self.run = study_of(runner, loss.times, loss.context)
+        self.fitted, self.loss, self.seed = fitted, loss, seed
+        self.study = fitted.study(loss.times, loss.context)
         self.pilots = self._simulate(max(4, min(_PILOTS, _PILOT_VALUES // self.study.mask.numel())))
-        self.references = [self._simulate(loss._simulations) for _ in range(_EVALUATIONS)]
+        self.references = [self._simulate(loss.simulations) for _ in range(_EVALUATIONS)]
 
     def __call__(self, study: Study) -> float:
-        loss = deepcopy(self.loss)
         with seeded(self.seed):
-            loss._start(study, lambda _: self.pilots, False)
-            values = [float(loss._distance(study, each).value) for each in self.references]
+            measure = self.loss.measure(study, lambda _: self.pilots, None, Notices())
+            values = [float(measure(each).value) for each in self.references]
         return sum(values) / len(values)
 
     def null_study(self) -> tuple[Tensor, Tensor | None]:
@@ -122,7 +120,7 @@ class _Judge:
                     f"The solver failed on {_SPARES + 1} draws in a row for one subject, so the "
                     "fit cannot simulate this study. Narrow the priors or check the model."
                 )
-            index = spares.failed.int().argmin(0), self.runner.everyone
+            index = spares.failed.int().argmin(0), torch.arange(len(self.study))
             redrawn = study.failed[..., None, None]
             study.values.copy_(torch.where(redrawn, spares.values[index], study.values))
             if study.last is not None and spares.last is not None:
@@ -130,7 +128,7 @@ class _Judge:
         return study.censored(self.study)[0], None if study.last is None else study.last[0]
 
     def _simulate(self, count: int) -> Simulation:
-        return replicate(self.runner, self.study, self.run, count)[0]
+        return self.fitted.replicate(count)[0]
 
 
 def _as_study(study: Study, values: Tensor, last: Tensor | None) -> Study:
@@ -153,4 +151,4 @@ def _as_data(subjects: Subjects, study: Study, values: Tensor, last: Tensor | No
     seen = study.mask & before_stop(study.mask, last)
     recorded[..., columns] = torch.where(seen, values, torch.nan).to(recorded)
     made = table.replace(values=recorded)
-    return Subjects(tuple(made if arg is table else arg for arg in subjects.args), subjects.count)
+    return replace(subjects, args=tuple(made if arg is table else arg for arg in subjects.args))

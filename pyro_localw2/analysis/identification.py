@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..infer.result import Fit
-from ..infer.subjects import Data
+from ..model.subjects import Data
 from .information import Unknown, information
 from .running import running
 
@@ -52,8 +52,8 @@ def identifiability(fit: Fit, data: Data, *, seed: int | None = 0) -> Identifiab
     """
     import pandas as pd
 
-    with running(fit, data, seed) as runner:
-        found = information(runner)
+    with running(fit, data, seed) as fitted:
+        found = information(fitted)
     unknowns, count = found.unknowns, len(found.unknowns)
     values, axes = torch.linalg.eigh(found.matrix)
     remaining = axes / (1 + values.clamp(min=0)) @ axes.T

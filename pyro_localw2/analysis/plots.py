@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..infer.columns import columns
-from ..infer.result import Covariates, Fit
-from ..infer.subjects import Data, Subjects
+from ..infer.result import Fit
+from ..model.columns import columns
+from ..model.subjects import Data, Subjects
+from ..population.learned import Covariates
 from .arguments import check_fit
 from .axes import choose, label, panels
 from .posteriors import Individuals
 from .predictive import PredictiveCheck
-from .reading import channels_of, measured_mask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,11 +83,11 @@ def plot_individuals(
             band. By default the predictions at the study's times are joined.
         axes: One for each subject.
     """
-    study, ids = individuals._study, individuals.ids.tolist()
+    study, ids = individuals.study, individuals.ids.tolist()
     rows = choose(ids, ids[:_SUBJECTS_SHOWN] if subjects is None else subjects, "subjects")
     index = choose(individuals.channels, channel, "channel")[0]
-    column = channels_of(study)[1][index]
-    fields = study.times.expand(study.mask.shape), study.observed, measured_mask(study)
+    column = study.channels[1][index]
+    fields = study.times.expand(study.mask.shape), study.observed, study.measured
     times, observed, seen = (x[..., column].cpu().numpy() for x in fields)
     limits = [x[..., column].cpu().numpy() for x in study.limits or ()]
     censored = np.any([observed == limit for limit in limits], 0) & seen
@@ -150,7 +150,7 @@ def plot_losses(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
 
 def _draws(fit: Fit, sites: Sequence[str] | None, covariates: Covariates) -> dict[str, np.ndarray]:
     check_fit(fit)
-    values = fit._varying(fit._typical(covariates))
+    values = fit.learned.varying(fit.learned.typical(covariates))
     names = list(values)
     if not names:
         raise ValueError("No site varies between subjects, so there is no population to plot.")

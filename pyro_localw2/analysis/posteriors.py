@@ -1,28 +1,34 @@
 """Each subject's own parameters, given its measurements and the fitted population."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from pyro.poutine import Trace
 from torch import Tensor
 
-from ..infer.columns import columns
+from .._process import default_device
+from ..infer.notices import listed
 from ..infer.result import Fit
-from ..infer.study import Study
-from ..infer.subjects import Data
-from .arguments import check_count, listed
-from .reading import channels_of, failures, moment, observations
-from .running import Runner, Values, own_values, running
-from .sampling import Sampled, posterior
+from ..likelihood.applicability import missing_likelihood
+from ..likelihood.family import Family
+from ..likelihood.joint import Joint, OutOfReach
+from ..likelihood.posterior import PROPOSALS, Sampled, around_modes, from_population
+from ..model.columns import columns
+from ..model.run import Run, Values
+from ..model.study import Study
+from ..model.subjects import Data
+from .arguments import check_count
+from .running import Fitted, running
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MEAN = " mean"
 _TOO_FEW = 10
+_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,8 +43,8 @@ class Individuals:
         log_likelihood: ``(N,)`` log densities of the subjects' data under the population.
         shrinkage: For each site, ``1 - SD(posterior means) / SD(population)``, of the logarithm
             where it is positive. Near 1, a subject's data say nothing of its own value.
-        effective: ``(N,)`` effective sample sizes; where ``tempered``, the distinct particles.
-        tempered: ``(N,)``, true where importance sampling gave way to sequential Monte Carlo.
+        effective: ``(N,)`` effective sample sizes.
+        tempered: ``(N,)``, true where the data are too sharp for draws from the population alone.
     """
 
     ids: np.ndarray
@@ -49,15 +55,15 @@ class Individuals:
     shrinkage: dict[str, float]
     effective: Tensor
     tempered: Tensor
-    _fit: Fit = field(repr=False)
-    _study: Study = field(repr=False)
+    fit: Fit = field(repr=False)
+    study: Study = field(repr=False)
 
     def summary(self) -> "DataFrame":
         """One row for each subject: each site's median, 5% and 95%, and the log-likelihood."""
         import pandas as pd
 
         table: dict[str, np.ndarray] = {}
-        shown = {name: x for name, x in self.draws.items() if name in self._fit._roles}
+        shown = {name: x for name, x in self.draws.items() if name in self.fit.learned.roles}
         for label, draws in columns(shown, 2).items():
             names = label, f"{label} 5%", f"{label} 95%"
             table |= dict(zip(names, np.quantile(draws, [0.5, 0.05, 0.95], axis=0), strict=True))
@@ -69,15 +75,14 @@ class Individuals:
 
         They have no measurement noise, and are NaN where a draw could not be solved.
         """
-        with running(self._fit, design, None, design=True) as runner:
-            if runner.subjects.count != len(self.ids):
+        with running(self.fit, design, None, design=True) as fitted:
+            if len(fitted.bound) != len(self.ids):
                 raise ValueError(
-                    f"The design has {runner.subjects.count} subjects, but these are "
+                    f"The design has {len(fitted.bound)} subjects, but these are "
                     f"{len(self.ids)}. Start from the study, as in data.replace(times=..., "
                     "values=None)."
                 )
-            _, order = channels_of(Study(observations(runner.probe(), runner.plate)))
-            return _predicted(runner, runner.everyone, self.draws)[_MEAN][..., order]
+            return _predicted(fitted, self.draws)[_MEAN][..., fitted.study().channels[1]]
 
     def __repr__(self) -> str:
         shrinkage = ", ".join(f"{name} {value:.0%}" for name, value in self.shrinkage.items())
@@ -90,9 +95,9 @@ class Individuals:
 def individuals(fit: Fit, data: Data, *, draws: int = 256, seed: int | None = None) -> Individuals:
     """Each subject's posterior, with the fitted population as its prior.
 
-    Draws from the population are weighted by the model's likelihood. Where too few keep any
-    weight, tempered sequential Monte Carlo takes over, under a Gaussian mixture fitted to the
-    population. Shared values stay at their estimates. The subjects need not be the fitted ones.
+    Draws around its modes are weighted by the model's likelihood. A network has no density, so
+    a Gaussian mixture stands in for it. With random dynamics the draws are the population's own.
+    Shared values stay at their estimates. The subjects need not be the fitted ones.
 
     Args:
         fit: A fit that has its model.
@@ -101,33 +106,56 @@ def individuals(fit: Fit, data: Data, *, draws: int = 256, seed: int | None = No
         seed: Makes the result repeatable.
     """
     check_count("draws", draws, 32)
-    with running(fit, data, seed) as runner:
-        found = checked_posterior(runner, draws)
-        study = Study(observations(runner.probe(), runner.plate))
-        channels, order = channels_of(study)
-        values = {name: value.transpose(0, 1) for name, value in found.values.items()}
+    with running(fit, data, seed) as fitted:
+        found, study = checked_posterior(fitted, draws), fitted.study()
         means, parts = [], []
-        for rows in runner.everyone.split(max(1, 8 * runner.rows_per_run // draws)):
-            parts.append(_predicted(runner, rows, {k: x[:, rows] for k, x in values.items()}))
-            means.append(parts[-1].pop(_MEAN).nanmean(0)[..., order])
+        for rows in torch.arange(len(study)).split(max(1, _AT_ONCE // draws // fitted.bound.size)):
+            parts.append(
+                _predicted(fitted.on(rows), {k: x[:, rows] for k, x in found.values.items()})
+            )
+            means.append(parts[-1].pop(_MEAN).nanmean(0)[..., study.channels[1]])
         values = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
         return Individuals(
-            ids=runner.subjects.ids,
+            ids=fitted.bound.subjects.ids,
             draws=values,
             predictions=torch.cat(means),
-            channels=channels,
+            channels=study.channels[0],
             log_likelihood=found.log_likelihood,
-            shrinkage=_shrinkage(runner, values, found.effective),
+            shrinkage=_shrinkage(fitted, values, found.effective),
             effective=found.effective,
-            tempered=found.tempered,
-            _fit=fit,
-            _study=study,
+            tempered=found.from_population < 1 / (8 * PROPOSALS),
+            fit=fitted.fit,
+            study=study,
         )
 
 
-def checked_posterior(runner: Runner, draws: int) -> Sampled:
+def _posterior(fitted: Fitted, draws: int) -> tuple[Sampled, bool]:
+    """The posteriors, and whether they had to do with draws from the population."""
+    populations, joint = fitted.fit.learned.populations, None
+    if missing_likelihood(fitted.bound) is None:
+        with suppress(OutOfReach):
+            owned = fitted.fit.learned.owned
+            joint = Joint(
+                fitted.bound,
+                populations,
+                {k: x for k, x in fitted.shared.items() if k not in owned},
+            )
+    chunks = torch.arange(len(fitted.bound)).split(max(1, _AT_ONCE // 32 // draws))
+    if joint is None:
+        parts = [from_population(x.bound, x.shared, x.own, draws) for x in map(fitted.on, chunks)]
+    else:
+        pairs = zip(populations, joint.covariates, strict=True)
+        densities = [x.parametric(own, 16 if len(populations) == 1 else 4) for x, own in pairs]
+        with default_device("cpu"):
+            family, shared = Family.of(populations, densities), joint.shared.read()
+            parts = [around_modes(joint.on(rows), family, shared, draws) for rows in chunks]
+    values = {name: torch.cat([x.values[name] for x in parts], 1) for name in parts[0].values}
+    return Sampled(values, *map(torch.cat, list(zip(*parts, strict=True))[1:])), joint is None
+
+
+def checked_posterior(fitted: Fitted, draws: int) -> Sampled:
     """The posteriors, with a warning that names the subjects for which they cannot be trusted."""
-    found, ids = posterior(runner, draws), runner.subjects.ids
+    (found, blind), ids = _posterior(fitted, draws), fitted.bound.subjects.ids
     impossible = found.log_likelihood.isinf().cpu().numpy()
     if impossible.all():
         raise ValueError(
@@ -141,37 +169,34 @@ def checked_posterior(runner: Runner, draws: int) -> Sampled:
             "value outside the noise's support, or for a design that the solver fails on.",
             stacklevel=3,
         )
-    poor = (found.effective.cpu().numpy() < _TOO_FEW) & ~impossible
-    random = found.tempered.any() and any(x.stochastic for x in vars(runner.probe())["solutions"])
-    if poor.any() or random:
-        which = ids[poor | (found.tempered.cpu().numpy() & bool(random))]
-        cause = "the dynamics are random" if random else f"they rest on under {_TOO_FEW} draws"
+    if (poor := (found.effective.cpu().numpy() < _TOO_FEW) & ~impossible).any():
+        cause = "the dynamics are random, and " * (blind and fitted.bound.plain.stochastic)
         warnings.warn(
-            f"The posteriors of subject(s) {listed(which)} are rough, and their log-likelihoods "
-            f"may be too low: {cause}. Raise draws={draws} to see if they change.",
+            f"The posteriors of subject(s) {listed(ids[poor])} are rough, and their "
+            f"log-likelihoods may be too low: {cause}they rest on under {_TOO_FEW} draws. Raise "
+            f"draws={draws} to see if they change.",
             stacklevel=3,
         )
     return found
 
 
-def _predicted(runner: Runner, rows: Tensor, draws: Values) -> Values:
-    """The sites and the mean measurements, ``(draws, len(rows), ...)``, at these draws."""
+def _predicted(fitted: Fitted, draws: Values) -> Values:
+    """The sites and the mean measurements, ``(draws, N, ...)``, at these draws."""
 
-    def read(trace: Trace, plate: str) -> Values:
-        mean = moment(trace, plate, "mean")
-        failed = failures(trace, plate)[:, None, None]
-        return own_values(trace, plate) | {_MEAN: mean.masked_fill(failed, torch.nan)}
+    def read(run: Run) -> Values:
+        mean = run.moment("mean").masked_fill(run.failed()[..., None, None], torch.nan)
+        return fitted.bound.own_values(run) | {_MEAN: mean}
 
-    count = len(next(iter(draws.values()))) if draws else 1
-    found = runner.map(read, rows.repeat(count), {k: x.flatten(0, 1) for k, x in draws.items()})
-    return {name: value.unflatten(0, (count, len(rows))) for name, value in found.items()}
+    latent = [site["name"] for site in fitted.bound.plain.latent(per_subject=True)]
+    count = len(draws[latent[0]]) if latent else 1
+    return fitted.map(read, count, {name: draws[name] for name in latent})
 
 
-def _shrinkage(runner: Runner, draws: Values, effective: Tensor) -> dict[str, float]:
-    rows = runner.everyone[:1024]
+def _shrinkage(fitted: Fitted, draws: Values, effective: Tensor) -> dict[str, float]:
+    rows = torch.arange(min(len(fitted.bound), 1024))
     count = max(64, 8192 // len(rows))
-    prior = runner.map(own_values, rows.repeat(count))
-    prior = {k: x.unflatten(0, (count, -1)) for k, x in prior.items() if k in runner.fit._roles}
+    prior = fitted.on(rows).map(fitted.bound.own_values, count)
+    prior = {name: x for name, x in prior.items() if name in fitted.fit.learned.roles}
     after, shrinkage = columns({name: draws[name][:, rows] for name in prior}, 2), {}
     for label, before in columns(prior, 2).items():
         own = after[label]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..infer.result import Fit
-from ..infer.subjects import Data
-from .arguments import check_count, check_level
-from .reading import before_stop, channels_of, measured_mask
+from ..model.study import before_stop
+from ..model.subjects import Data
+from ..population.intervals import check_level
+from .arguments import check_count
 from .running import running
-from .simulating import replicate, study_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -76,9 +76,9 @@ def predictive_check(
     check_count("n", n, 20)
     check_count("bins", bins, 1)
     check_level(level)
-    with running(fit, data, seed) as runner:
-        study, run = study_of(runner, getattr(fit.loss, "times", None), None)
-        simulation, means = replicate(runner, study, run, n)
+    with running(fit, data, seed) as fitted:
+        study = fitted.study(getattr(fitted.fit.loss, "times", None))
+        simulation, means = fitted.replicate(n)
     if unsolved := int(simulation.failed.sum()):
         warnings.warn(
             f"{unsolved} of {simulation.failed.numel()} simulated subjects could not be solved and "
@@ -88,10 +88,10 @@ def predictive_check(
     solved = ~simulation.failed[..., None, None]
     seen = study.mask & before_stop(study.mask, simulation.last) & solved
     simulated = torch.where(seen, simulation.censored(study), torch.nan)
-    observed = torch.where(measured_mask(study), study.observed, torch.nan)
+    observed = torch.where(study.measured, study.observed, torch.nan)
     typical = torch.where(solved, means, torch.nan).nanmedian(0).values
     levels, tables, points = [(1 - level) / 2, 0.5, (1 + level) / 2], [], []
-    for channel, column in zip(*channels_of(study), strict=True):
+    for channel, column in zip(*study.channels, strict=True):
         mask = study.mask[..., column]
         if not mask.any():
             continue
@@ -101,7 +101,7 @@ def predictive_check(
         inside, member = (low <= values[0]) & (values[0] <= high), _bins(times, bins)
         if corrected:
             values = _corrected(values, _array(typical[..., column][mask]), member)
-        subject = runner.subjects.ids[mask.nonzero()[:, 0].cpu().numpy()]
+        subject = fitted.bound.subjects.ids[mask.nonzero()[:, 0].cpu().numpy()]
         fields = {"subject": subject, "time": times, "value": values[0], "inside": inside}
         points.append(pd.DataFrame({"channel": channel, **fields}).dropna(subset="value"))
         tables += [{"channel": channel, **row} for row in _bands(times, values, member, levels)]

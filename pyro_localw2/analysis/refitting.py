@@ -12,13 +12,15 @@ import pyro
 import torch
 from torch import Tensor
 
-from ..infer import fitting
+from .._process import ONE_AT_A_TIME
+from ..infer.batches import Batches
+from ..infer.guide import only_populations, population_guides
 from ..infer.loading import rebuild_guide
-from ..infer.loss import LocalW2Loss
-from ..infer.process import ONE_AT_A_TIME
+from ..infer.losses.local import LocalW2Loss
 from ..infer.result import Fit
-from ..infer.simulation import only_populations, population_guides
-from ..infer.subjects import Subjects
+from ..infer.stages import Plan, run_stages
+from ..infer.training import LEARNING_RATE, Task
+from ..model.subjects import Subjects
 from .running import running
 
 WARM_STEPS = 150
@@ -53,17 +55,19 @@ class Refit:
         return Refit(portable(fit), subjects, loss_of(fit, loss), torch.get_default_dtype())
 
     def warm(self, rows: Tensor, steps: int, seed: int) -> Fit:
-        """Start from the fitted population and params."""
+        """Start from the fitted population and params, and keep its shape."""
         with self.session(seed):
-            return self._train(rebuild_guide(self.fit, self.fit.model), rows, steps)
+            guide = rebuild_guide(self.fit.learned, self.fit.model)
+            for population in (part.population for part in population_guides(guide)):
+                # Correlations that BIC left out are in doubt too.
+                if (shape := population.shape) and population.options.get("correlated", True):
+                    population.shape = shape.with_form(replace(shape.form, correlated=True))
+            return self._train(guide, rows, steps, warm=True)
 
     def cold(self, rows: Tensor, steps: int | None) -> Fit:
         """Start from the priors, inside a `session`."""
-        guide = rebuild_guide(self.fit, self.fit.model)
-        for part in population_guides(guide):
-            del part._modules["_population"]
-            part._params = {}
-        return self._train(guide, rows, steps)
+        guide = rebuild_guide(self.fit.learned, self.fit.model, fresh=True)
+        return self._train(guide, rows, steps, warm=False)
 
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
@@ -78,17 +82,17 @@ class Refit:
             finally:
                 torch.set_default_dtype(before)
 
-    def _train(self, guide: Any, rows: Tensor, steps: int | None) -> Fit:
+    def _train(self, guide: Any, rows: Tensor, steps: int | None, warm: bool) -> Fit:
         loss = deepcopy(self.loss)
         for name, dims in (("context", 1), ("times", 2)):
             given = getattr(loss, name, None)
             if given is not None and given.dim() >= dims:
                 setattr(loss, name, given[rows])
-        options = {"guide": guide, "loss": loss, "steps": steps, "kwargs": self.fit.kwargs}
+        batches = Batches(self.subjects.take(rows), None, 1)
+        task = Task(self.fit.model, guide, loss, batches, self.fit.kwargs, LEARNING_RATE)
         with pyro.get_param_store().scope():
-            found = fitting.fit(
-                self.fit.model, *self.subjects.take(rows), progress=False, **options
-            )
+            plan = Plan(steps, False if self.fit.likelihood is None else None, warm=warm)
+            found = run_stages(task, plan, None)
         # fit answers Ctrl-C with the fit so far, which must not pass for a whole refit.
         if any("was interrupted" in notice for notice in found.notices):
             raise KeyboardInterrupt

@@ -5,10 +5,8 @@ import json
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from .._files import atomically
-from ..data import Trajectories
 from ..infer.loading import load
 from ..infer.result import Fit
 from .refitting import Refit, seeds
@@ -51,17 +49,10 @@ class Replicates:
 
 def _identity(refit: Refit, steps: int) -> str:
     tensors = [refit.fit.params[name] for name in sorted(refit.fit.params)]
-    tensors += [x for each in refit.fit._populations for x in each.state_dict().values()]
-    for arg in refit.subjects.args:
-        if isinstance(arg, Trajectories):
-            fields = [arg.times, arg.values, arg.initial, arg.lower, arg.upper]
-            fields += [*arg.covariates.values(), *(arg.doses.events if arg.doses else ())]
-            tensors += [field for field in fields if field is not None]
-        elif isinstance(arg, Tensor):
-            tensors.append(arg)
+    tensors += [x for each in refit.fit.learned.populations for x in each.state_dict().values()]
     names = "radius", "num_particles", "prior_weight"
     settings = [type(refit.loss).__name__, steps, *(getattr(refit.loss, x, None) for x in names)]
-    digest = hashlib.sha256(repr(settings).encode())
+    digest = hashlib.sha256(repr([settings, refit.subjects.digest()]).encode())
     for tensor in tensors:
         digest.update(tensor.detach().to("cpu", torch.float64).numpy().tobytes())
     return digest.hexdigest()

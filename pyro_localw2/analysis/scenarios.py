@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from pyro.poutine import Trace
 from torch import Tensor
 
 from ..infer.result import Fit
-from ..infer.study import Study, join
-from ..infer.subjects import Data
-from .arguments import check_count, check_level
-from .intervals import interval_of
-from .reading import channels_of, observations
+from ..model.run import Run, Values
+from ..model.study import join
+from ..model.subjects import Data
+from ..population.intervals import check_level, interval_of
+from .arguments import check_count
 from .refitting import seeds
-from .running import Values, own_values, running
-from .simulating import read_outputs
+from .running import fit_of, running
 from .uncertainty import Bootstrap
 
 
@@ -101,7 +99,7 @@ def probability(
     """
     check_count("n", n, 1)
     check_level(level)
-    fits = [fit.fit, *fit.refits] if isinstance(fit, Bootstrap) else [fit]
+    fits = [fit.fit, *fit.refits] if isinstance(fit, Bootstrap) else [fit_of(fit, design)]
     counts = [
         _counts(_cohort(x, design, n, s), event)
         for x, s in zip(fits, seeds(seed, len(fits)), strict=True)
@@ -123,15 +121,15 @@ def _cohort(fit: Fit, design: Data, n: int | None, seed: int | None) -> Cohort:
     if n is not None:
         check_count("n", n, 1)
 
-    def read(trace: Trace, plate: str) -> Values:
-        own = {f"site {name}": value for name, value in own_values(trace, plate).items()}
-        return read_outputs(trace, plate) | own
+    def read(run: Run) -> Values:
+        own = {f"site {name}": x for name, x in fitted.bound.own_values(run).items()}
+        return run.outcomes() | own | {"mean": run.moment("mean")}
 
-    with running(fit, design, seed, design=True) as runner:
-        study = Study(observations(runner.probe(), runner.plate))
-        channels, order = channels_of(study)
-        rows = torch.arange(n or runner.subjects.count) % runner.subjects.count
-        found = runner.map(read, rows)
+    with running(fit, design, seed, design=True) as fitted:
+        study, count = fitted.study(), len(fitted.bound)
+        (channels, order), rows = study.channels, torch.arange(n or count) % count
+        found = fitted.on(rows[:count]).map(read, -(-len(rows) // count))
+        found = {name: x.flatten(0, 1)[: len(rows)] for name, x in found.items()}
     real = join([torch.ones_like(site.simulated[0, :1]) for site in study.sites]).bool()
     failed = found["failed"] | (real & ~found["values"].isfinite()).flatten(1).any(1)
     blank = failed[:, None, None] | ~real

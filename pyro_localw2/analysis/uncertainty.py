@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,24 +11,17 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
-from ..infer.columns import columns
-from ..infer.result import Covariates, Fit
-from ..infer.subjects import Data
-from .arguments import check_count, check_level
-from .intervals import Interval, Scale, interval_of
+from ..infer.result import Fit
+from ..model.subjects import Data
+from ..population.intervals import Interval, Scale, check_level, interval_of
+from ..population.learned import Covariates, positive_labels
+from .arguments import check_count
 from .refitting import WARM_STEPS, Refit, in_parallel, seeds
 from .replicates import Replicates
 from .running import running
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-_SCALES: dict[str, Scale] = {
-    "sd": "log",
-    "sd_log": "log",
-    "share": "logit",
-    "correlation": "correlation",
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,12 +46,11 @@ class Bootstrap:
 
         check_level(level)
         draws = [self._sample(fit, covariates) for fit in (self.fit, *self.refits)]
-        each = [columns(values) for values in draws]
-        logs = {label for label in each[0] if all(x[label].min() > 0 for x in each)}
-        first, *others = (_statistics(self.fit, values, logs) for values in draws)
+        learned, logs = self.fit.learned, positive_labels(*draws)
+        first, *others = (learned.statistics(values, logs) for values in draws)
         rows = {}
         for (label, statistic), estimate in first.items():
-            scale = _SCALES.get(statistic, "log" if label in logs else "linear")
+            scale = learned.scale_of((label, statistic))
             replicates = [x[label, statistic] for x in others]
             rows[label, statistic] = interval_of(
                 estimate, replicates, self.fit.subjects, level, scale, statistic.startswith("sd")
@@ -113,7 +104,7 @@ class Bootstrap:
         return f"90% intervals from {len(self.refits)} refits to {self.fit.subjects} subjects"
 
     def _sample(self, fit: Fit, covariates: Covariates) -> dict[str, Tensor]:
-        return fit._typical(covariates or self._study)
+        return fit.learned.typical(covariates or self._study)
 
 
 def bootstrap(
@@ -134,7 +125,7 @@ def bootstrap(
         fit: A fit that has its model.
         data: The subjects that were fitted, or a tuple of the model's arguments.
         n: The number of refits. Fewer give wider intervals, and not overconfident ones.
-        steps: The length of a refit.
+        steps: The length of a refit's transport, which a shape with a density does not need.
         loss: By default the fit's own, or ``LocalW2Loss()`` for a loaded fit.
         seed: Makes the result repeatable, whatever the number of workers.
         n_jobs: Worker processes, as for joblib, whose ``parallel_config`` also applies.
@@ -146,8 +137,8 @@ def bootstrap(
 
     check_count("n", n, 3)
     check_count("steps", steps, 1)
-    with running(fit, data, 0) as runner:
-        subjects = runner.subjects
+    with running(fit, data, 0) as fitted:
+        fit, subjects = fitted.fit, fitted.bound.subjects
     if subjects.count != fit.subjects:
         raise ValueError(
             f"The fit is of {fit.subjects} subjects, but data has {subjects.count}. Pass the data "
@@ -169,24 +160,3 @@ def bootstrap(
 def _replicate(refit: Refit, index: int, steps: int, seed: int) -> tuple[int, Fit]:
     count, generator = refit.subjects.count, np.random.default_rng(seed)
     return index, refit.warm(torch.from_numpy(generator.integers(count, size=count)), steps, seed)
-
-
-def _statistics(fit: Fit, draws: dict[str, Tensor], logs: set[str]) -> dict[tuple[str, str], float]:
-    discrete = {x.name: x.free_shape[-1] for each in fit._populations for x in each.discrete}
-    found, continuous = {}, {}
-    for name, values in draws.items():
-        for label, x in columns({name: values}).items():
-            if fit._roles[name] == "shared":
-                found[label, "value"] = x[0]
-            elif name in discrete:
-                for kind in range(discrete[name]):
-                    found[f"{label}={kind}", "share"] = ((x == kind).sum() + 0.5) / (len(x) + 1)
-            else:
-                found[label, "median"], found[label, "sd"] = np.median(x), x.std()
-                continuous[label] = np.log(x) if label in logs else x
-                if label in logs:
-                    found[label, "sd_log"] = continuous[label].std()
-    with np.errstate(all="ignore"):
-        for (one, x), (other, y) in combinations(continuous.items(), 2):
-            found[f"{one}, {other}", "correlation"] = np.corrcoef(x, y)[0, 1]
-    return found

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 
-from ..infer.params import belongs_to_module
 from ..infer.result import Fit
-from ..infer.subjects import Data
+from ..model.params import belongs_to_module
+from ..model.subjects import Data
 from .arguments import check_count
 from .posteriors import checked_posterior
 from .refitting import Refit, in_parallel, seeds
@@ -86,14 +87,15 @@ def cross_validate(
 
     check_count("folds", folds, 2)
     check_count("draws", draws, 32)
-    with running(fit, data, 0) as runner:
-        subjects = runner.subjects
+    with running(fit, data, 0) as fitted:
+        fit, subjects = fitted.fit, fitted.bound.subjects
+        weights = [name for name in fit.params if belongs_to_module(name, pyro.param(name))]
     if folds > subjects.count or subjects.count * (folds - 1) // folds < 2:
         raise ValueError(
             f"folds={folds} does not suit {subjects.count} subjects: each fold must hold one out "
             "and leave at least two to fit."
         )
-    if weights := [name for name in fit.params if belongs_to_module(name)]:
+    if weights:
         warnings.warn(
             f"Module weights such as {weights[0]!r} start each fold from their fitted values, "
             "which have seen the held-out subjects, so the score flatters this model.",
@@ -119,10 +121,10 @@ def _held_out(
         fit = refit.cold((fold != index).nonzero()[:, 0], steps)
         held = refit.subjects.take((fold == index).nonzero()[:, 0])
         with (
-            running(replace(fit, model=refit.fit.model), held, None) as runner,
+            running(replace(fit, model=refit.fit.model), held, None) as fitted,
             warnings.catch_warnings(record=True) as caught,
         ):
             warnings.simplefilter("always", UserWarning)
-            terms = checked_posterior(runner, draws).log_likelihood.cpu()
+            terms = checked_posterior(fitted, draws).log_likelihood.cpu()
     unsettled = ["The fit had not settled."] if fit.converged is False else []
     return index, fit, terms, unsettled + [str(warning.message) for warning in caught]

@@ -13,7 +13,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from ..infer import AutoSNN
-from ..infer.plates import Message
+from ..model.plates import Message
 from .applicability import NotApplicableError, require_likelihood
 
 
@@ -33,19 +33,19 @@ class AutoBNN(AutoSNN):
         super().__init__(model, **options)
         self.prior_sd = prior_sd
 
-    def _prepare(self, *args: Any, **kwargs: Any) -> None:
-        if not self._ready:
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        if not self.ready:
             found = require_likelihood(self.model, args, kwargs, self.plate)
             if discrete := [site.name for site in found.sites if site.discrete]:
                 raise NotApplicableError(
                     f"The network's weights give no gradient to the discrete sites {discrete}. "
                     "Use AutoSNN with LocalW2Loss()."
                 )
-        super()._prepare(*args, **kwargs)
+        super().prepare(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self._prepare(*args, **kwargs)
-        with _CancelPriors({site.name for site in self._learned.varying}):
+        self.prepare(*args, **kwargs)
+        with _CancelPriors({site.name for site in self.population.varying}):
             values = super().forward(*args, **kwargs)
         if am_i_wrapped():
             pyro.factor(f"{self._pyro_name}.weights", self._divergence(), has_rsample=True)
@@ -53,14 +53,14 @@ class AutoBNN(AutoSNN):
 
     def _uncertain_weights(self) -> list[tuple[Tensor, Tensor]]:
         """The means and signed SDs of each layer. Biases and scales are plain parameters."""
-        generator: Any = self._learned.generator
+        generator: Any = self.population.generator
         weights = {} if generator is None else generator.unpack()
         layers = [name.removeprefix("sd") for name in weights if name.startswith("sd")]
         return [(weights[f"mean{layer}"], weights[f"sd{layer}"]) for layer in layers]
 
     def _divergence(self) -> Tensor:
         """The Kullback-Leibler divergence of the weights from their prior."""
-        total = self._learned.loc.new_zeros(())
+        total = self.population.loc.new_zeros(())
         for mean, sd in self._uncertain_weights():
             ratio = (sd.square() + 1e-20) / self.prior_sd**2
             total = total + torch.sum(ratio + (mean / self.prior_sd) ** 2 - 1 - ratio.log()) / 2

@@ -11,11 +11,11 @@ import pyro
 import torch
 from torch import Tensor
 
+from .._process import seeded
 from ..data import Trajectories
 from ..infer import fit
-from ..infer.process import seeded
-from ..infer.simulation import Model
-from ..infer.sites import Survey, survey
+from ..model.run import Model
+from ..model.survey import Survey, survey
 from .applicability import NotApplicableError
 from .methods import Fitter, Settings, resolve
 from .resources import metered
@@ -24,7 +24,7 @@ from .scores import Scorer, errors
 
 _DRAWS = 20_000
 _TUNING_SUBJECTS = 256
-_DEFAULT = ("local_w2", "pooled_elbo", "hierarchical_elbo", "hierarchical_nuts")
+_DEFAULT = ("default", "local_w2", "pooled_elbo", "hierarchical_elbo", "hierarchical_nuts")
 
 
 def compare(
@@ -46,15 +46,16 @@ def compare(
 
     Args:
         model, data: A model of one argument, which has a row for each subject.
-        methods: ``"all"``, or some of ``local_w2``, ``w2``, ``mmd``, ``mse``, ``mean_variance``,
+        methods: ``"all"``, or some of ``default`` (`fit` as it is), ``local_w2`` (transport
+            alone), ``w2``, ``mmd``, ``mse``, ``mean_variance``,
             ``wgan``, ``bnn``, ``pooled_elbo``, ``pooled_nuts``, ``hierarchical_elbo`` and
             ``hierarchical_nuts``. A dict maps labels to these names, or to functions
             ``(model, data, seed)`` that return a `Fit`.
         truth: Site names to draws from the true population, where that is known.
         held_out: The share of subjects to keep for scoring, or those subjects themselves.
         tuning: The most fits, up to 3, that a baseline gets at different learning rates. The one
-            that scores best on *training* subjects is kept. ``local_w2`` gets one fit with its
-            defaults, and NUTS tunes itself.
+            that scores best on *training* subjects is kept. ``default`` and ``local_w2`` get one
+            fit each, and NUTS tunes itself.
         options: Keywords by label, as in ``{"hierarchical_nuts": {"draws": 1000}}``. They go to
             `fit` and the loss, or to `fit_bayesian`, and what they fix is not tuned.
         seed: For the split, the fits and the scores.
@@ -69,7 +70,7 @@ def compare(
         raise ValueError(f"tuning={tuning!r} must be a positive number of fits.")
     with seeded(seed), pyro.get_param_store().scope():
         training, testing = _split(data, held_out)
-        found = survey(model, (training,), {}, None, lambda name: True)
+        found = survey(model, (training,), {})
         true = None if truth is None else _checked_truth(truth, found)
         trial = _Trial(model, training, testing, found, Scorer(model, training, found), true, seed)
         trial.warm_up()
@@ -97,7 +98,7 @@ class _Trial:
     def warm_up(self) -> None:
         """Compile the kernels now, so that the first method is not charged for them."""
         with self._isolated(), suppress(Exception):
-            fit(self.model, self.training, steps=1, progress=False)
+            fit(self.model, self.training, steps=1, progress=False, refine=False)
 
     def best_of(self, fitter: Fitter, candidates: list[Settings]) -> Outcome:
         attempts = []
@@ -135,7 +136,7 @@ class _Trial:
     @contextmanager
     def _isolated(self) -> Iterator[list[warnings.WarningMessage]]:
         """Undo what a method does to the params, and to the weights of the model's own modules."""
-        params = [x["value"] for x in self.found.trace.nodes.values() if x["type"] == "param"]
+        params = [x["value"] for x in self.found.nodes.values() if x["type"] == "param"]
         weights = [x for x in params if isinstance(x, torch.nn.Parameter)]
         before = [weight.detach().clone() for weight in weights]
         with pyro.get_param_store().scope(), warnings.catch_warnings(record=True) as caught:
@@ -176,7 +177,7 @@ def _checked_truth(truth: Mapping[str, Any], found: Survey) -> dict[str, Tensor]
     if not isinstance(truth, Mapping):
         raise TypeError(f"truth must map some of the sites {own} to draws, as a dict does.")
     draws = {name: torch.as_tensor(truth[name]).double() for name in own if name in truth}
-    if not draws or any(name not in found.trace for name in truth):
+    if not draws or any(name not in found.nodes for name in truth):
         raise ValueError(f"truth names {list(truth)}, but the per-subject sites are {own}.")
     count = next(iter(draws.values())).shape[:1]
     for name, values in draws.items():

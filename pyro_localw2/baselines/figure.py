@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..infer.columns import columns
+from ..model.columns import columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

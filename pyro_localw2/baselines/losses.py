@@ -5,15 +5,16 @@ Each is a mean over the measured times, in the data's units.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..infer.objective import Distance, SimulationLoss
-from ..infer.simulation import Simulation
-from ..infer.study import Study
-from ..infer.terms import gradient_only
+from ..infer.losses.objective import Distance, Measure, Pilots, SimulationLoss
+from ..infer.losses.terms import gradient_only
+from ..infer.notices import Notices
+from ..model.run import Simulation
+from ..model.study import Study
 from ..transport import local_w2
 from .applicability import require_one_grid
 
@@ -43,9 +44,12 @@ class _PerTimeLoss(SimulationLoss):
     def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
         """The mean over times for ``(T, N, D)`` values, zero where ``measured`` is false."""
 
-    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+    def measure(
+        self, study: Study, pilots: Pilots, earlier: Measure | None, notices: Notices
+    ) -> Measure:
         if self._needs_one_grid:
             require_one_grid(study, type(self).__name__)
+        return partial(self._distance, study)
 
     def _distance(self, study: Study, simulation: Simulation) -> Distance:
         times = study.mask.any(2).any(0).nonzero()[:, 0]

@@ -9,7 +9,7 @@ from typing import Any
 from pyro.infer import Trace_ELBO
 
 from ..infer import LocalW2Loss, fit
-from ..infer.simulation import Model
+from ..model.run import Model
 from .bnn import AutoBNN
 from .losses import MeanVarianceLoss, MMDLoss, MSELoss, TimeDecoupledW2Loss
 from .posterior import fit_bayesian
@@ -52,6 +52,7 @@ def _bayesian(population: str, algorithm: str) -> Method:
 
 
 METHODS = {
+    "default": Method(partial(fit, progress=False)),
     "local_w2": Method(partial(_with_loss, LocalW2Loss)),
     "w2": Method(partial(_with_loss, TimeDecoupledW2Loss, slices=_SLICES), _RATES),
     "mmd": Method(partial(_with_loss, MMDLoss, slices=_SLICES), _RATES),

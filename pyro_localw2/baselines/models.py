@@ -9,11 +9,12 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..infer.hierarchy import check_priors
-from ..infer.plates import Message
-from ..infer.simulation import Model
+from ..model.coordinates import Coordinates
+from ..model.plates import Message
+from ..model.run import Model
+from ..model.sites import arranged
+from ..model.survey import check_priors
 from .applicability import NotApplicableError, require_likelihood
-from .coordinates import Coordinates
 
 SUBJECTS = "subject_parameters"
 MEAN, SD, CORRELATION = "population_mean", "population_sd", "population_corr_cholesky"
@@ -66,11 +67,11 @@ def derive(
             f"The sites {discrete} are discrete, so a Gaussian cannot stand for them. Write the "
             "mixture by hand with Pyro's enumeration, or use LocalW2Loss()."
         )
-    if taken := [name for name in (SUBJECTS, MEAN, SD, CORRELATION) if name in found.trace]:
+    if taken := [name for name in (SUBJECTS, MEAN, SD, CORRELATION) if name in found.nodes]:
         raise ValueError(f"The derived model adds sites named {taken}. Rename the model's own.")
     if hierarchical:
         check_priors(found, conditional=False)
-    first: Message = found.trace.nodes[own[0].name]
+    first: Message = found.nodes[own[0].name]
     return BayesianModel(
         model, found.plate, Coordinates(own, first["value"].detach()), hierarchical
     )
@@ -102,9 +103,8 @@ class _FromVector(Messenger):
         free = pyro.sample(SUBJECTS, self._prior(msg["fn"].size))
         values = own.constrain(free)
         if self.population is None:
-            pyro.factor(f"{SUBJECTS}_volume", own.log_volume(free, values))
-        outer, subjects = tuple(free.shape[:-2]), free.shape[-2]
-        self.values = {x.name: x.arrange(values[x.name], outer, subjects) for x in own.sites}
+            pyro.factor(f"{SUBJECTS}_volume", own.log_volume(free, values).sum())
+        self.values, self.outer = values, tuple(free.shape[:-2])
 
     def _prior(self, subjects: int) -> Any:
         own = self.bayesian.own
@@ -117,7 +117,8 @@ class _FromVector(Messenger):
 
     def _pyro_sample(self, msg: Message) -> None:
         if msg["name"] in self.values:
-            msg["value"], msg["is_observed"] = self.values[msg["name"]], True
+            value = arranged(self.values[msg["name"]], msg, self.bayesian.plate, self.outer)
+            msg["value"], msg["is_observed"] = value, True
             msg["infer"] = {**msg["infer"], "_deterministic": True}
             if self.population is not None:
                 event_dim = len(msg["fn"].event_shape)

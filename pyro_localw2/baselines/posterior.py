@@ -9,15 +9,17 @@ import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from ..infer.params import own_param_store
-from ..infer.process import seeded
-from ..infer.simulation import Model
-from .coordinates import Coordinates
-from .models import CORRELATION, MEAN, SD, derive, gaussian
+from .._process import seeded
+from ..infer import AutoGaussianPopulation, AutoParticles
+from ..infer.guide import PopulationGuide
+from ..model.params import own_param_store
+from ..model.run import Model
+from .models import CORRELATION, MEAN, SD, BayesianModel, derive, gaussian
 from .nuts import Whitening, run_chain
 from .variational import maximise_elbo
 
 _WORST_R_HAT = 1.05
+_GUIDE_DRAWS = 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,8 +36,8 @@ class Posterior:
 
     shared: dict[str, Tensor]
     individuals: dict[str, Tensor]
-    _own: Coordinates
-    _hierarchical: bool
+    _model: BayesianModel
+    _params: dict[str, Tensor]
     diverged: Tensor | None = None
     r_hat: float | None = None
     ess: float | None = None
@@ -48,18 +50,31 @@ class Posterior:
         with seeded(seed):
             rows = torch.randint(chains * draws, (n,))
             shared = {name: x.flatten(0, 1)[rows] for name, x in self.shared.items()}
-            if not self._hierarchical:
+            if not self._model.hierarchical:
                 # Each subject in turn, so that none is over-represented by chance.
                 who = torch.randperm(subjects)[torch.randperm(n) % subjects]
                 return shared | {k: x.flatten(0, 1)[rows, who] for k, x in self.individuals.items()}
             mean, factor = gaussian(shared)
             free = mean + (factor @ torch.randn_like(mean)[..., None])[..., 0]
         kept = {name: x for name, x in shared.items() if name not in (MEAN, SD, CORRELATION)}
-        return kept | self._own.constrain(free)
+        return kept | self._model.own.constrain(free)
+
+    @torch.no_grad()
+    def as_guide(self, *args: Any) -> PopulationGuide:
+        """A guide that draws new subjects as `sample` does, with the shared sites at their medians."""
+        model, draws = self._model, self.sample(_GUIDE_DRAWS)
+        guide: PopulationGuide = AutoGaussianPopulation(model.model, plate=model.plate)
+        if not model.hierarchical:
+            guide = AutoParticles(model.model, plate=model.plate, particles=_GUIDE_DRAWS)
+        with pyro.get_param_store().scope():
+            guide.prepare(*args)
+        guide.population.imitate(draws)
+        guide.model_params = self._params
+        return guide
 
     def __repr__(self) -> str:
         chains, draws, subjects = next(iter(self.individuals.values())).shape[:3]
-        kind = "hierarchical" if self._hierarchical else "pooled"
+        kind = "hierarchical" if self._model.hierarchical else "pooled"
         how = "the ELBO" if self.r_hat is None else f"NUTS, R-hat {self.r_hat:.3f}"
         return f"Posterior({kind}, {subjects} subjects, {chains * draws} draws by {how})"
 
@@ -111,11 +126,12 @@ def fit_bayesian(
             runs = [run_chain(whitening, args, warmup, draws) for _ in range(chains)]
             shared, own, diverged = map(torch.stack, zip(*runs, strict=True))
             diagnostics = _diagnose(torch.cat([shared, own.flatten(2)], 2), diverged)
+        params = {name: x.detach().clone() for name, x in pyro.get_param_store().items()}
     return Posterior(
         guide.shared.constrain(guide.shared.free(shared)),
         bayesian.own.constrain(bayesian.own.free(own)),
-        bayesian.own,
-        bayesian.hierarchical,
+        bayesian,
+        params,
         **diagnostics,
     )
 

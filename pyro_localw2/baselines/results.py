@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..infer.columns import columns
+from ..model.columns import columns
 from .figure import draw
 from .posterior import Posterior
 from .resources import Cost

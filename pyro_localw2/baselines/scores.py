@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..infer.columns import columns
-from ..infer.plates import Message, frame_of, is_latent
-from ..infer.process import seeded
-from ..infer.simulation import Model, Simulation, Simulator
-from ..infer.sites import Site, Survey
-from ..infer.study import Study
+from .._process import seeded
+from ..model.bound import bind
+from ..model.columns import columns
+from ..model.run import Model, Run, Simulation
+from ..model.study import Study
+from ..model.subjects import Subjects
+from ..model.survey import Survey
 from ..transport import scaled_error
 
-_SIMULATIONS = 200
+_SIMULATIONS, _SHARING = 200, 4
+"""So many simulations in all, and so many with each draw of the shared sites."""
 _SUBJECTS_AT_ONCE = 256
 
 
@@ -46,9 +47,9 @@ class Scorer:
     """
 
     def __init__(self, model: Model, training: Any, found: Survey) -> None:
-        self.model, self.plate = model, found.plate
-        self.sites = {site.name: site for site in found.sites}
-        study, _ = self._simulate({}, training, 1)
+        self.bound = bind(model, Subjects.among((training,)), {}, found.plate, {}, None)
+        self.varies = {site.name: site.per_subject for site in found.sites}
+        study = Study(self.bound.plain.sites)
         self.scale = channel_moments(study.observed, study.mask)[1]
 
     def __call__(self, draws: Mapping[str, Tensor], data: Any, seed: int) -> Tensor:
@@ -56,55 +57,33 @@ class Scorer:
         scores = []
         # With the draws in order, one seed gives every method the same quantiles, and so less
         # of the gap between two methods is chance.
-        first = draws[max(draws, key=self._varies)]
+        first = draws[max(draws, key=lambda name: self.varies.get(name, False))]
         order = first.reshape(len(first), -1)[:, 0].argsort()
         draws = {name: x[order] for name, x in draws.items()}
         with seeded(seed):
             for start in range(0, len(data), _SUBJECTS_AT_ONCE):
                 part = data[start : start + _SUBJECTS_AT_ONCE]
-                study, simulation = self._simulate(draws, part, _SIMULATIONS)
+                study, simulation = self._simulate(draws, part)
                 values = (study.observed, simulation.recorded(study))
                 score = energy_score(*((x / self.scale).flatten(-2) for x in values))
                 counts = study.mask.sum((1, 2))
                 scores.append((score / counts.sqrt())[counts > 0])
         return torch.cat(scores).cpu()
 
-    def _varies(self, name: str) -> bool:
-        return name in self.sites and self.sites[name].per_subject
-
-    @torch.no_grad()
-    def _simulate(
-        self, draws: Mapping[str, Tensor], data: Any, count: int
-    ) -> tuple[Study, Simulation]:
-        def predict(data: Any) -> None:
-            with _Resample(draws, self.sites, self.plate):
-                self.model(data)
-
-        runs = Simulator(predict, lambda data: None, self.plate).runs(count, (data,), {})
-        study = Study(runs[0].sites)
-        return study, Simulation.of(runs, study.mask)
-
-
-class _Resample(Messenger):
-    """Give each subject one random row of the draws, and the shared sites another."""
-
-    def __init__(self, draws: Mapping[str, Tensor], sites: dict[str, Site], plate: str) -> None:
-        super().__init__()
-        self.draws, self.sites, self.plate = draws, sites, plate
-        self.count = min(map(len, draws.values()), default=1)
-        self.rows: Tensor | None = None
-        self.row = int(torch.randint(self.count, ()))
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if not is_latent(msg) or msg["name"] not in self.draws:
-            return
-        site, values = self.sites[msg["name"]], self.draws[msg["name"]]
-        if (frame := frame_of(msg, self.plate)) is None:
-            msg["value"] = values[self.row].reshape(site.layout)
-            return
-        if self.rows is None:
-            self.rows = torch.randint(self.count, (frame.size,))
-        msg["value"] = site.arrange(values[self.rows], (), frame.size)
+    def _simulate(self, draws: Mapping[str, Tensor], data: Any) -> tuple[Study, Simulation]:
+        """Each subject gets one random row of the draws, and the shared sites another."""
+        bound, size = self.bound.given((data,), {}), min(map(len, draws.values()), default=1)
+        own = {name: x for name, x in draws.items() if self.varies.get(name)}
+        common = {name: x for name, x in draws.items() if self.varies.get(name) is False}
+        parts = []
+        for _ in range(_SIMULATIONS // _SHARING):
+            row, index = torch.randint(size, ()), torch.randint(size, (_SHARING, len(data)))
+            given = {k: x[row] for k, x in common.items()}, {k: x[index] for k, x in own.items()}
+            parts.append(bound.map(Run.outcomes, *given, _SHARING))
+        outcomes = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        with torch.no_grad():
+            run = bound.run({}, None)
+        return Study(run.sites), Simulation.of(outcomes, [run])
 
 
 def errors(truth: Mapping[str, Tensor], draws: Mapping[str, Tensor]) -> dict[str, float]:

@@ -12,9 +12,9 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import Tensor
 
-from ..infer.plates import frame_of, is_latent
-from ..infer.sites import describe
-from .coordinates import Coordinates
+from ..model.coordinates import Coordinates
+from ..model.plates import frame_of, is_latent
+from ..model.sites import describe
 from .models import SUBJECTS, BayesianModel
 
 _CANDIDATES = 128

@@ -1,14 +1,15 @@
 """A Wasserstein GAN with the guide as its generator."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..infer.objective import Distance, SimulationLoss
-from ..infer.simulation import Simulation
-from ..infer.study import Study
+from ..infer.losses.objective import Distance, Measure, Pilots, SimulationLoss
+from ..infer.notices import Notices
+from ..model.run import Simulation
+from ..model.study import Study
 from .applicability import require_one_grid
 from .scores import channel_moments
 
@@ -29,9 +30,6 @@ class WGANLoss(SimulationLoss):
         critic_rate: Its Adam learning rate.
     """
 
-    _critic: "Critic | None"
-    _optim: torch.optim.Adam | None
-
     def __init__(
         self,
         *,
@@ -50,31 +48,39 @@ class WGANLoss(SimulationLoss):
         self.hidden, self.critic_rate = hidden, critic_rate
         self.critic_steps, self.critic_samples = critic_steps, critic_samples
 
-    def _start(self, study: Study, pilots: Callable[[int], Simulation], continued: bool) -> None:
+    def measure(
+        self, study: Study, pilots: Pilots, earlier: Measure | None, notices: Notices
+    ) -> Measure:
         require_one_grid(study, type(self).__name__)
-        if not continued:
-            self._critic = Critic(study.observed, study.mask, self.hidden)
-            self._optim = torch.optim.Adam(
-                self._critic.parameters(), self.critic_rate, betas=(0.0, 0.9), fused=True
-            )
+        if isinstance(earlier, Contest):
+            return replace(earlier, study=study)
+        critic = Critic(study.observed, study.mask, self.hidden)
+        optim = torch.optim.Adam(critic.parameters(), self.critic_rate, (0.0, 0.9), fused=True)
+        return Contest(study, critic, optim, self.critic_steps, self.critic_samples)
 
-    def _distance(self, study: Study, simulation: Simulation) -> Distance:
-        assert self._critic is not None and self._optim is not None
-        real = self._critic.inputs(study.observed, study.mask)
-        fake = self._critic.inputs(simulation.recorded(study), study.mask)
-        for _ in range(self.critic_steps if torch.is_grad_enabled() else 0):
-            batches = (x[torch.randint(len(x), (self.critic_samples,))] for x in (real, fake))
-            self._optim.zero_grad()
-            self._critic.objective(*(batch.detach() for batch in batches)).backward()
-            self._optim.step()
+
+@dataclass(frozen=True)
+class Contest:
+    """Trains the critic on each simulation, and then gives its verdict."""
+
+    study: Study
+    critic: "Critic"
+    optim: torch.optim.Adam
+    steps: int
+    samples: int
+
+    def __call__(self, simulation: Simulation) -> Distance:
+        real = self.critic.inputs(self.study.observed, self.study.mask)
+        fake = self.critic.inputs(simulation.recorded(self.study), self.study.mask)
+        for _ in range(self.steps if torch.is_grad_enabled() else 0):
+            batches = (x[torch.randint(len(x), (self.samples,))] for x in (real, fake))
+            self.optim.zero_grad()
+            self.critic.objective(*(batch.detach() for batch in batches)).backward()
+            self.optim.step()
         # A copy of the weights, since a later call trains them in place.
-        frozen = {name: x.detach().clone() for name, x in self._critic.named_parameters()}
-        scores = torch.func.functional_call(self._critic, frozen, torch.cat([real, fake]))
+        frozen = {name: x.detach().clone() for name, x in self.critic.named_parameters()}
+        scores = torch.func.functional_call(self.critic, frozen, torch.cat([real, fake]))
         return Distance(scores[: len(real)].mean() - scores[len(real) :].mean())
-
-    def _forget(self) -> None:
-        super()._forget()
-        self._critic = self._optim = None
 
 
 class Critic(nn.Module):

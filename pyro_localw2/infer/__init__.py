@@ -1,10 +1,11 @@
 """Population guides, the losses that train them, and `fit`."""
 
+from ..model.observe import observe
 from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
-from .fitting import fit
+from .estimates import Likelihood
+from .fitting import as_fit, fit
 from .loading import load
-from .loss import LocalKLLoss, LocalW2Loss
-from .observe import observe
+from .losses.local import LocalKLLoss, LocalW2Loss
 from .result import Fit
 
 __all__ = [
@@ -12,8 +13,10 @@ __all__ = [
     "AutoParticles",
     "AutoSNN",
     "Fit",
+    "Likelihood",
     "LocalKLLoss",
     "LocalW2Loss",
+    "as_fit",
     "fit",
     "load",
     "observe",

@@ -8,10 +8,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..population.networks import ACTIVATIONS
+from ..population.particles import Particles
+from ..population.population import Population
 from .guide import PopulationGuide
-from .networks import ACTIVATIONS
-from .particles import Particles
-from .population import Population
 
 
 class AutoSNN(PopulationGuide):
@@ -82,8 +82,8 @@ class AutoSNN(PopulationGuide):
             keep_prior=keep_prior,
             covariates=covariates,
         )
-        guide._options |= {"kind": "published", "weight_sd": weight_sd}
-        guide._options |= {"bias": list(bias), "output_bias": list(output_bias or bias)}
+        guide.options |= {"kind": "published", "weight_sd": weight_sd}
+        guide.options |= {"bias": list(bias), "output_bias": list(output_bias or bias)}
         return guide
 
 
@@ -156,12 +156,12 @@ class AutoParticles(PopulationGuide):
 
         Shared values are averaged in unconstrained space.
         """
-        populations = [guide._learned for guide in guides]
+        populations = [guide.population for guide in guides]
         layouts = [[(x.name, x.shape, x.support) for x in p.sites.values()] for p in populations]
         if not guides or any(layout != layouts[0] for layout in layouts):
             raise ValueError("pool needs one or more trained AutoParticles of the same model.")
         pooled = deepcopy(guides[0])
-        target, width = pooled._learned, populations[0].width
+        target, width = pooled.population, populations[0].width
         generators = [cast(Particles, population.generator) for population in populations]
 
         def convert(standard: Tensor, source: Population, part: slice) -> Tensor:
@@ -172,7 +172,8 @@ class AutoParticles(PopulationGuide):
         positions = torch.cat([convert(g.position, p, slice(width)) for g, p in pairs])
         logits = torch.cat([generator.logits.log_softmax(0) for generator in generators])
         cast(Particles, target.generator).place(positions, logits)
-        target.options = pooled._options = {**pooled._options, "particles": len(positions)}
+        target.shape = None
+        target.options = pooled.options = {**pooled.options, "particles": len(positions)}
         if target.shared is not None:
             shared = [convert(cast(Tensor, p.shared), p, slice(width, None)) for p in populations]
             target.shared.data = torch.stack(shared).mean(0)

@@ -7,14 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._process import seeded
+from ..model.study import design_of, standardised
+from ..model.subjects import Subjects
+from ..settings import SETTINGS
 from ..transport.blocks import nearest_blocks
-from .design import design_of, standardised
-from .process import seeded
-from .subjects import Subjects
-
-_BATCH_FROM, _BATCH = 10_000, 2048
-_LOCAL_FROM = 16
-"""In a study of fewer minibatches than this, a random one has neighbours almost as close."""
 
 
 class Batches:
@@ -23,8 +20,8 @@ class Batches:
     def __init__(self, args: tuple[Any, ...], batch_size: int | None, ranks: int) -> None:
         self.everyone = self.own = Subjects.among(args)
         self.ranks, count = ranks, self.everyone.count
-        if batch_size is None and count > _BATCH_FROM and self.everyone.table is not None:
-            batch_size = _BATCH
+        if batch_size is None and count > SETTINGS.batch_from and self.everyone.table is not None:
+            batch_size = SETTINGS.batch
         if (batch_size is not None or ranks > 1) and not count:
             raise ValueError(
                 "batch_size and distributed need the subjects among the model's positional "
@@ -40,15 +37,17 @@ class Batches:
         return 1 if self.size is None else self.everyone.count // (self.size * self.ranks)
 
     def shard(self, rank: int) -> None:
-        rows = torch.arange(rank, self.everyone.count, self.ranks)
+        """Shuffled first: a file may alternate its groups, and no rank should see only one."""
+        with seeded(0):
+            rows = torch.randperm(self.everyone.count)[rank :: self.ranks]
         self.own = Subjects(self.everyone.take(rows), len(rows))
 
     def draw(self) -> tuple[Any, ...]:
-        if self.size is None:
-            return self.own.args
-        generator = np.random.default_rng(int(torch.randint(2**62, ())))
-        rows = generator.choice(self.own.count, self.size, replace=False)
-        return self.own.take(torch.from_numpy(rows))
+        return _some(self.own, self.size)
+
+    def draw_from_all(self) -> tuple[Any, ...]:
+        """The same on every rank that has the same seed."""
+        return _some(self.everyone, self.size)
 
     def draw_nearby(self) -> tuple[Any, ...]:
         """A minibatch of subjects with like designs, in which each subject is as likely as any.
@@ -66,8 +65,15 @@ class Batches:
         """All subjects, in an order that keeps like designs together."""
         table, count = self.own.table, self.own.count
         design = None if table is None else standardised(design_of(table))
-        if design is None or self.size is None or count < _LOCAL_FROM * self.size:
+        if design is None or self.size is None or count < SETTINGS.nearby_from * self.size:
             return None
         with seeded(0):
             order = nearest_blocks(design.double().numpy(), count, self.size // 2 + 1).ravel()
         return torch.from_numpy(np.append(order, np.setdiff1d(np.arange(count), order)))
+
+
+def _some(subjects: Subjects, size: int | None) -> tuple[Any, ...]:
+    if size is None:
+        return subjects.args
+    generator = np.random.default_rng(int(torch.randint(2**62, ())))
+    return subjects.take(torch.from_numpy(generator.choice(subjects.count, size, replace=False)))

@@ -1,6 +1,5 @@
-"""What all population guides share: how they meet a model, and the sites outside the plate."""
+"""What all population guides share: a population, shown to Pyro as a guide."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -11,18 +10,18 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
-from pyro.infer.autoguide import AutoGuide
-from pyro.poutine.messenger import Messenger
+from pyro.infer.autoguide import AutoGuide, AutoGuideList
 from pyro.poutine.runtime import get_plates
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .covariates import Encoding, covariates_of
-from .hierarchy import check_priors
-from .plates import Message, frame_of, is_latent
-from .population import SUMMARY_DRAWS, Draw, Population
-from .process import seeded
-from .sites import Site, survey
+from .._process import seeded
+from ..model.plates import Message, is_latent
+from ..model.run import Recorder
+from ..model.survey import check_priors, survey
+from ..population.covariates import Encoding, covariates_of
+from ..population.learned import source_of
+from ..population.population import SUMMARY_DRAWS, Population
 
 
 class PopulationGuide(AutoGuide):
@@ -42,17 +41,14 @@ class PopulationGuide(AutoGuide):
         covariates: Iterable[str],
     ) -> None:
         super().__init__(model)
-        self._options = options
-        self.plate = plate
-        self.keep_prior = _names(keep_prior)
-        self.covariates = _names(covariates)
-        self._params: dict[str, Tensor] = {}
+        self.options, self.plate = options, plate
+        self.keep_prior, self.covariates = _names(keep_prior), _names(covariates)
+        self.model_params: dict[str, Tensor] = {}
         """The model's params that go with the population, from which `fit` continues."""
 
     @property
-    def _learned(self) -> Population:
-        """The learned population, which needs no model."""
-        if not self._ready:
+    def population(self) -> Population:
+        if not self.ready:
             raise RuntimeError(
                 f"This {type(self).__name__} has not seen its model's data yet. Train it first, or "
                 "call it once with the model's arguments."
@@ -61,54 +57,60 @@ class PopulationGuide(AutoGuide):
         return self._modules["_population"]  # type: ignore[return-value]
 
     @property
-    def _ready(self) -> bool:
+    def ready(self) -> bool:
         return "_population" in self._modules
 
-    def _prepare(self, *args: Any, **kwargs: Any) -> None:
+    def adopt(self, population: Population) -> None:
+        self.options, self.covariates = population.options, list(population.encoding.columns)
+        self.add_module("_population", population)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Look at the model and start the population at its prior, unless that is done."""
-        if self._ready:
+        if self.ready:
             return
-        root, visible = self._root(), None
+        visible = None
         if self.master is not None:
-            with poutine.block(), pyro.validation_enabled(False), torch.no_grad():
-                visible = poutine.trace(self.model).get_trace(*args, **kwargs).nodes
+            with poutine.block(), torch.no_grad():
+                visible = Recorder(None).record(self.model, args, kwargs)
 
         def learned(name: str) -> bool:
             return name not in self.keep_prior and (visible is None or name in visible)
 
-        found = survey(root, args, kwargs, self.plate, learned)
-        latent = [name for name, site in found.trace.nodes.items() if is_latent(site)]
+        found = survey(self._root(), args, kwargs, self.plate, learned)
+        latent = [name for name, site in found.nodes.items() if is_latent(site)]
         if unknown := [name for name in self.keep_prior if name not in latent]:
             raise ValueError(f"keep_prior names {unknown}, but the latent sites are {latent}.")
         check_priors(found, conditional=bool(self.covariates))
         self.plate = found.plate
         encoding = Encoding.of(covariates_of(args, kwargs, self.covariates), self.covariates)
-        values = [found.trace.nodes[site.name]["value"] for site in found.sites]
+        values = [found.nodes[site.name]["value"] for site in found.sites]
         like = next((value for value in values if value.is_floating_point()), torch.empty(0))
-        population = Population(found.sites, encoding, self._options)
-        self.add_module("_population", population.to(like.device, like.dtype))
+        self.adopt(Population(found.sites, encoding, self.options).to(like.device, like.dtype))
 
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self._prepare(*args, **kwargs)
-        frames = [frame for frame in get_plates() if frame.vectorized]
-        outer = [1] * -min((frame.dim or 0 for frame in frames), default=0)
-        for frame in frames:
-            outer[frame.dim or 0] = frame.size
-        substitute = _GuideRun(self, tuple(outer), args, kwargs)
-        if self._learned.sites:
-            with suppress(_Finished), pyro.validation_enabled(False), substitute:
-                self._root()(*args, **kwargs)
-        return substitute.values
-
-    def _announce(self) -> None:
+    def announce(self) -> list[Tensor]:
         """Show the weights to ``SVI``. They replace whatever the param store has by that name."""
-        store = pyro.get_param_store()
-        for name, weight in self._learned.named_parameters():
+        store, weights = pyro.get_param_store(), dict(self.population.named_parameters())
+        for name, weight in weights.items():
             name = f"{self._pyro_name}.{name}"
             if name in store and store[name] is not weight:
                 del store[name]
             if not pyro.settings.get("module_local_params"):
                 pyro.param(name, weight)
+        return list(weights.values())
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        self.prepare(*args, **kwargs)
+        self.announce()
+        frames = [frame for frame in get_plates() if frame.vectorized]
+        outer = [1] * -min((frame.dim or 0 for frame in frames), default=0)
+        for frame in frames:
+            outer[frame.dim or 0] = frame.size
+        values = source_of([self.population], covariates_of(args, kwargs, self.covariates))
+        run = _GuideRun(self, *values, tuple(outer))
+        if self.population.sites:
+            with suppress(_Finished):
+                run.record(self._root(), args, kwargs)
+        return run.values
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's median over the population, in the shape of one subject's value."""
@@ -117,20 +119,23 @@ class PopulationGuide(AutoGuide):
     def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's quantiles over the population, along a new first axis."""
         if args or kwargs:
-            self._prepare(*args, **kwargs)
+            self.prepare(*args, **kwargs)
         with seeded(0):
-            draws = self._learned.sample(SUMMARY_DRAWS)
+            draws = self.population.sample(SUMMARY_DRAWS)
         ranks = (torch.as_tensor(quantiles) * (SUMMARY_DRAWS - 1)).round().long()
         return {name: x.sort(0).values[ranks] for name, x in draws.items()}
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"plate": self.plate, **self._learned.describe()} if self._ready else {}
+        return {"plate": self.plate, **self.population.describe()} if self.ready else {}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        """A guide that has not been called takes its layout from the state that it loads."""
-        if state and not self._ready:
+        """A guide takes its layout from the state that it loads."""
+        if state and self.ready:
+            if state.get("shape") != self.population.describe()["shape"]:
+                self.population.take_form(state.get("shape"))
+        elif state:
             self.plate = state["plate"]
-            self.add_module("_population", Population.restore(state))
+            self.adopt(Population.restore(state))
 
     def __getstate__(self) -> dict[str, Any]:
         # AutoGuide's own version takes the model away from the live guide.
@@ -148,59 +153,21 @@ class PopulationGuide(AutoGuide):
         return self.model if self.master is None else self.master().model
 
 
+def population_guides(guide: Any) -> list[PopulationGuide]:
+    """The guide itself, or those of its parts, that hold a population."""
+    if isinstance(guide, AutoGuideList):
+        return [found for part in guide for found in population_guides(part)]
+    return [guide] if isinstance(guide, PopulationGuide) else []
+
+
+def only_populations(guide: Any) -> bool:
+    if isinstance(guide, AutoGuideList):
+        return all(map(only_populations, guide))
+    return isinstance(guide, PopulationGuide)
+
+
 def _names(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-class Substitute(Messenger):
-    """Give a guide's sites their values as the model reaches them, in plates of shape ``outer``."""
-
-    def __init__(
-        self,
-        guide: PopulationGuide,
-        outer: tuple[int, ...],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        super().__init__()
-        guide._announce()
-        self.guide, self.population, self.outer = guide, guide._learned, outer
-        self.data = covariates_of(args, kwargs, guide.covariates)
-        self.shared = self.population.shared_values()
-        self.indices: Tensor | None = None
-        self.draw: Draw | None = None
-        self.values: dict[str, Tensor] = {}
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        if msg["name"] == self.guide.plate:
-            self.indices = msg["value"]
-
-    def _pyro_sample(self, msg: Message) -> None:
-        site = self.population.sites.get(msg["name"])
-        if site is None or msg["value"] is not None:
-            return
-        msg["infer"] = {**msg["infer"], "learned": True}
-        if site.per_subject:
-            value = self._of_subjects(site, msg)
-        else:
-            value = self.shared[site.name].reshape(site.layout)
-        msg["value"] = self.values[site.name] = value
-
-    def _of_subjects(self, site: Site, msg: Message) -> Tensor:
-        frame = frame_of(msg, self.guide.plate or "")
-        if frame is None:
-            raise ValueError(
-                f"Site {site.name!r} is no longer inside the plate {self.guide.plate!r}. The guide "
-                "was set up for another model: make a new one."
-            )
-        if self.draw is None:
-            copies, inputs = math.prod(self.outer), None
-            if self.data is not None:
-                rows = self.data if self.indices is None else self.data[self.indices]
-                inputs = self.population.encoding.of_data(rows).repeat(copies, 1)
-            self.draw = self.population.draw(copies * frame.size, inputs)
-            msg["infer"]["log_weight"] = self.draw.log_weight
-        return site.arrange(self.draw.values[site.name], self.outer, frame.size)
 
 
 class _Finished(Exception):
@@ -217,21 +184,28 @@ class _PopulationDraw(Delta):
         return super().score_parts(*args, **kwargs)
 
 
-class _GuideRun(Substitute):
+class _GuideRun(Recorder):
     """Show the caller the guide's sites and the plates, and nothing else of the model."""
+
+    def __init__(self, guide: PopulationGuide, *given: Any) -> None:
+        super().__init__(guide.plate, *given)
+        self.guide = guide
+        self.values: dict[str, Tensor] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
             self._follow_master(msg)
             return
+        sites, open_site = self.guide.population.sites, msg["value"] is None
         super()._pyro_sample(msg)
-        if msg["name"] not in self.values:
+        if not open_site or msg["name"] not in sites:
             msg["stop"] = True
             return
-        event_dim = self.population.sites[msg["name"]].event_dim
-        msg["fn"] = _PopulationDraw(msg["value"], event_dim=event_dim)
-        msg.update(value=None)
-        if len(self.values) == len(self.population.sites):
+        self.values[msg["name"]] = msg["value"]
+        msg.update(
+            fn=_PopulationDraw(msg["value"], event_dim=sites[msg["name"]].event_dim), value=None
+        )
+        if len(self.values) == len(sites):
             msg["continuation"] = _finish
 
     def _follow_master(self, msg: Message) -> None:

@@ -9,12 +9,14 @@ from typing import Any
 from pyro import poutine
 from pyro.infer.autoguide import AutoGuideList
 
+from ..model.run import Model
+from ..population.learned import Learned
+from ..population.population import Population
 from . import storage
 from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
+from .estimates import Estimate, Likelihood
 from .guide import PopulationGuide
-from .population import Population
 from .result import Fit
-from .simulation import Model
 
 
 def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
@@ -23,17 +25,18 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
     It samples and summarises as the saved fit did. Give the ``model`` too, to simulate or to go
     on training with ``fit.guide``, which also restores the params and module weights.
     """
-    header, groups = storage.read(Path(path))
+    header, groups = storage.read(Path(path).expanduser())
     populations = [Population.restore(description) for description in header["populations"]]
     for index, population in enumerate(populations):
         population.load_state_dict(groups.get(f"population{index}", {}))
+    table, supports = dict(sorted(groups.get("table", {}).items())), header.get("supports", {})
+    parts = groups.get("params", {}), table, header["roles"], header["plate"], supports
     fit = Fit(
         **{name: header[name] for name in ("losses", "converged", "notices", "subjects")},
-        params=groups.get("params", {}),
-        _populations=populations,
-        _table=dict(sorted(groups.get("table", {}).items())),
-        _roles=header["roles"],
-        _plate=header["plate"],
+        learned=Learned(populations, *parts),
+        likelihood=Likelihood(*header["likelihood"]) if header.get("likelihood") else None,
+        estimated=[Estimate(*row) for row in header.get("estimates", [])],
+        unrefined=header.get("unrefined", "it was saved by a release that had none"),
     )
     if model is not None:
         literals = storage.literals(model)
@@ -43,32 +46,31 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
                 f"{path} was fitted with another model: this one has no site {missing}. Pass the "
                 "model that was fitted, or none to only sample."
             )
-        fit.model, fit.guide = model, rebuild_guide(fit, model)
+        fit.model, fit.guide = model, rebuild_guide(fit.learned, model)
     return fit
 
 
-def rebuild_guide(fit: Fit, model: Model) -> Any:
-    """A new guide that starts from a copy of the fit's populations, and its params."""
-    owned = {name for population in fit._populations for name in population.sites}
-    kept = [name for name in fit._table if name not in owned and fit._roles[name] != "derived"]
-    if len(fit._populations) == 1:
-        return _guide_of(fit._populations[0], model, fit, kept)
-    guide = AutoGuideList(model)
-    for population in fit._populations:
-        part = poutine.block(model, expose=list(population.sites))
-        guide.append(_guide_of(population, part, fit, kept))
-    return guide
-
-
-def _guide_of(population: Population, model: Model, fit: Fit, kept: list[str]) -> PopulationGuide:
-    options = population.options
-    kind: Callable[..., PopulationGuide] = AutoSNN
-    if options["kind"] == "particles":
-        kind = AutoParticles
-    elif "correlated" in options:
-        kind = AutoGaussianPopulation
-    guide = kind(model, plate=fit._plate, keep_prior=kept)
-    guide._options, guide.covariates = options, list(population.encoding.columns)
-    guide._params = fit.params
-    guide.add_module("_population", deepcopy(population))
-    return guide
+def rebuild_guide(learned: Learned, model: Model, *, fresh: bool = False) -> Any:
+    """A new guide that starts from a copy of the populations and params, or ``fresh``."""
+    drawn = (name for name in learned.table if name not in learned.owned)
+    kept, guides = [name for name in drawn if learned.roles[name] != "derived"], []
+    for population in learned.populations:
+        options, alone = population.options, len(learned.populations) == 1
+        kind: Callable[..., PopulationGuide] = AutoSNN
+        if options["kind"] == "particles":
+            kind = AutoParticles
+        elif "correlated" in options:
+            kind = AutoGaussianPopulation
+        part = model if alone else poutine.block(model, expose=list(population.sites))
+        guide = kind(part, plate=learned.plate, keep_prior=kept)
+        guide.options, guide.covariates = options, list(population.encoding.columns)
+        if not fresh:
+            guide.adopt(deepcopy(population))
+            guide.model_params = learned.params
+        guides.append(guide)
+    if len(guides) == 1:
+        return guides[0]
+    whole = AutoGuideList(model)
+    for guide in guides:
+        whole.append(guide)
+    return whole

@@ -2,26 +2,22 @@
 
 import html
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..data import Trajectories
+from ..model.columns import columns
+from ..population.intervals import check_level
+from ..population.learned import Covariates, Learned
 from . import storage
-from .columns import columns
+from .estimates import Estimate, Likelihood, table_of
 from .notices import Confidential
-from .population import SUMMARY_DRAWS, Population
-from .process import seeded
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-Covariates = Mapping[str, Any] | Trajectories | None
 
 
 @dataclass(eq=False, repr=False)
@@ -29,12 +25,13 @@ class Fit:
     """What `fit` and `load` return.
 
     Attributes:
-        losses: The loss at each step.
-        converged: Whether the population had stopped drifting, and the fit ran to its end. None
-            after a fixed number of ``steps``, where drift is not checked.
+        losses: The loss at each step of transport.
+        converged: Whether the answer can be used: the likelihood's maximum was reached and is not
+            flat; or, for a transport fit, the population had settled and reproduces the data.
+            None for a transport fit of a fixed number of ``steps``, where drift is not checked.
         notices: What the fit warned of.
         subjects: The number of subjects in the study.
-        params: The trained value of each ``pyro.param`` and module weight of the model.
+        likelihood: A `Likelihood`, or None for a transport fit.
         model: The model, the guide and the loss; None in a fit that was loaded without a model.
         kwargs: The keyword arguments that the model was fitted with. They are not saved.
     """
@@ -43,15 +40,20 @@ class Fit:
     converged: bool | None
     notices: list[str]
     subjects: int
-    params: dict[str, Tensor]
-    _populations: list[Population]
-    _table: dict[str, Tensor]
-    _roles: dict[str, str]
-    _plate: str
+    learned: Learned
+    likelihood: Likelihood | None = None
+    estimated: list[Estimate] = field(default_factory=list)
+    unrefined: str | None = None
+    """Why there was no likelihood stage."""
     model: Any = None
     guide: Any = None
     loss: Any = None
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The trained value of each ``pyro.param`` and module weight of the model."""
+        return self.learned.params
 
     def sample(
         self,
@@ -67,14 +69,7 @@ class Fit:
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"n={n!r} must be a positive integer.")
-        if isinstance(covariates, Mapping):
-            known = [name for each in self._populations for name in each.encoding.columns]
-            if unknown := [name for name in covariates if name not in known]:
-                raise ValueError(
-                    f"The population does not depend on {unknown}; its covariates are {known}. To "
-                    "learn such a dependence, fit with AutoSNN(model, covariates=[...])."
-                )
-        return self._draw(n, [p.encoding.of_values(covariates, n) for p in self._populations], seed)
+        return self.learned.sample(n, covariates, seed)
 
     def summary(self, *, covariates: Covariates = None) -> "DataFrame":
         """One row for each site, or component of one. ``sd_log`` is the SD of its logarithm.
@@ -84,14 +79,14 @@ class Fit:
         """
         import pandas as pd
 
-        rows, sites = {}, self._typical(covariates)
+        rows, sites = {}, self.learned.typical(covariates)
         each = [(name, *pair) for name, x in sites.items() for pair in columns({name: x}).items()]
         for name, label, draws in each:
             low, median, high = np.quantile(draws, [0.05, 0.5, 0.95])
-            varies = self._roles[name] != "shared"
+            varies = self.learned.roles[name] != "shared"
             positive = varies and draws.min() > 0
             rows[label] = {
-                "role": self._roles[name],
+                "role": self.learned.roles[name],
                 "median": median,
                 "mean": draws.mean(),
                 "sd": draws.std() if varies else np.nan,
@@ -105,54 +100,77 @@ class Fit:
         """Correlations between the per-subject sites, of the logarithm where one is positive."""
         import pandas as pd
 
-        draws = columns(self._varying(self._typical(None)))
+        draws = columns(self.learned.varying(self.learned.typical(None)))
         return pd.DataFrame({k: np.log(x) if x.min() > 0 else x for k, x in draws.items()}).corr()
+
+    def estimates(self, level: float = 0.9) -> "DataFrame":
+        """The table of `Bootstrap.summary`, with a standard error ``se``, and with no refit.
+
+        They are NaN where the information is singular. A correlation that the chosen shape lacks
+        is 0, with the interval that the correlated shape gives it.
+        """
+        check_level(level)
+        if not self.estimated:
+            raise ValueError(
+                f"This fit has no standard errors, because {self.unrefined or 'it is a refit'}. "
+                "bootstrap gives intervals for any fit."
+            )
+        return table_of(self.estimated, self.subjects, level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that holds no pickle and no subject's data. See `load`."""
-        groups = {"params": self.params, "table": self._table}
-        groups |= {f"population{i}": x.state_dict() for i, x in enumerate(self._populations)}
+        learned = self.learned
+        groups = {"params": learned.params, "table": learned.table}
+        groups |= {f"population{i}": x.state_dict() for i, x in enumerate(learned.populations)}
         header = {
             "losses": self.losses,
             "converged": self.converged,
             "subjects": self.subjects,
             "notices": [notice for notice in self.notices if not isinstance(notice, Confidential)],
-            "populations": [population.describe() for population in self._populations],
-            "roles": self._roles,
-            "plate": self._plate,
-            "spelled_out": sorted(storage.literals(self.model) & set(self._roles)),
+            "populations": [population.describe() for population in learned.populations],
+            "roles": learned.roles,
+            "supports": learned.supports,
+            "plate": learned.plate,
+            "spelled_out": sorted(storage.literals(self.model) & set(learned.roles)),
+            "likelihood": self.likelihood and astuple(self.likelihood),
+            "estimates": self.estimated,
+            "unrefined": self.unrefined,
         }
-        storage.write(Path(path), header, groups)
+        storage.write(Path(path).expanduser(), header, groups)
 
     def __repr__(self) -> str:
-        return "\n".join([self._headline(), self.summary().to_string(na_rep=""), *self.notices])
+        table = self._shown().to_string(na_rep="", float_format="{:.4g}".format)
+        return "\n".join([*self._headlines(), table, *self.notices])
 
     def _repr_html_(self) -> str:
-        table = self.summary().to_html(na_rep="", float_format="{:.4g}".format)
+        table = self._shown().to_html(na_rep="", float_format="{:.4g}".format)
+        heads = "<br>".join(map(html.escape, self._headlines()))
         notes = "".join(f"<li>{html.escape(notice)}</li>" for notice in self.notices)
-        return f"<p>{self._headline()}</p>{table}<ul>{notes}</ul>"
+        return f"<p>{heads}</p>{table}<ul>{notes}</ul>"
 
-    def _headline(self) -> str:
+    def _shown(self) -> "DataFrame":
+        """A modeller's table: one spread for each site, and the correlations that are fitted."""
+        if not self.estimated:
+            return self.summary()
+        table = self.estimates(0.95)
+        rows = [
+            (site, kind)
+            for (site, kind), value in table["estimate"].items()
+            if not (kind == "correlation" and value == 0)
+            and not (kind == "sd" and self.learned.scale_of((site, "median")) == "log")
+            and not (kind == "sd_log" and self.learned.scale_of((site, "median")) != "log")
+        ]
+        table = table.loc[rows].rename(columns={"low": "2.5%", "high": "97.5%"})
+        table["rse %"] = (100 * table["se"] / table["estimate"].abs()).round(1)
+        return table[["estimate", "se", "rse %", "2.5%", "97.5%"]]
+
+    def _headlines(self) -> list[str]:
         states = {True: "converged", False: "not converged", None: "convergence not checked"}
-        state = states[self.converged]
-        return f"Fit to {self.subjects} subjects in {len(self.losses)} steps, {state}"
-
-    def _draw(self, n: int, inputs: list[Tensor | None], seed: int | None) -> dict[str, Tensor]:
-        draws: dict[str, Tensor] = {}
-        with seeded(seed):
-            for population, given in zip(self._populations, inputs, strict=True):
-                draws |= population.sample(n, given)
-            rows = torch.randint(2**31, (n,))
-        draws |= {name: values[rows % len(values)] for name, values in self._table.items()}
-        shown = {name: value for name, value in self.params.items() if name in self._roles}
-        draws |= {name: value.expand(n, *value.shape).clone() for name, value in shown.items()}
-        return {name: draws[name] for name in self._roles}
-
-    def _typical(self, covariates: Covariates) -> dict[str, Tensor]:
-        """The draws behind every summary and plot. Stand-ins replace covariates not given."""
-        if covariates is None:
-            return self._draw(SUMMARY_DRAWS, [None] * len(self._populations), 0)
-        return self.sample(SUMMARY_DRAWS, covariates=covariates, seed=0)
-
-    def _varying(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: x for name, x in draws.items() if self._roles[name] != "shared"}
+        first = (
+            f"Fit to {self.subjects} subjects in {len(self.losses)} steps, {states[self.converged]}"
+        )
+        if (found := self.likelihood) is None:
+            return [first] + [f"No likelihood stage: {self.unrefined}."] * bool(self.unrefined)
+        criteria = f"OFV {found.ofv:.2f}, AIC {found.aic:.1f}, BIC {found.bic:.1f}"
+        value = f"Log-likelihood {found.value:.2f} ± {found.error:.2f}"
+        return [f"{first}. Population: {found.shape}", f"{value}, {criteria}"]

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .population import Population
-from .process import seeded
+from .._process import seeded
+from ..population.population import Population
+from ..settings import SETTINGS
 
 _EVERY = 10
-_WINDOW = 10
-_LONGEST = 1500
-_SHORTEST_ANNEAL, _LONGEST_ANNEAL, _PASSES = 300, 4000, 7
 
 
 @dataclass
@@ -30,16 +28,12 @@ class Schedule:
         """A study that takes many minibatches can tell more, and is annealed for longer."""
         if steps is not None:
             return Schedule(steps, hold=0)
-        return Schedule(min(max(_SHORTEST_ANNEAL, _PASSES * per_pass), _LONGEST_ANNEAL))
+        fewest, most = SETTINGS.anneal
+        return Schedule(min(max(fewest, SETTINGS.passes * per_pass), most))
 
     @property
     def steps(self) -> int | None:
         return None if self.hold is None else self.hold + self.anneal
-
-    @property
-    def midway(self) -> int | None:
-        """When the population is near its end, with time left to adapt. None in a token run."""
-        return None if self.hold is None or self.anneal < 50 else self.hold + self.anneal // 2
 
     def rate(self, step: int) -> float:
         if self.hold is None or step < self.hold:
@@ -48,14 +42,14 @@ class Schedule:
 
     def watch(self, losses: list[float], populations: list[Population]) -> None:
         """Call after each step."""
-        step = len(losses)
+        step, window = len(losses), SETTINGS.drift_window // _EVERY
         if self.hold is not None or step % _EVERY:
             return
-        self.snapshots = [*self.snapshots[-_WINDOW:], _snapshot(populations)]
-        if len(self.snapshots) > _WINDOW and step % (2 * _EVERY) == 0:
+        self.snapshots = [*self.snapshots[-window:], _snapshot(populations)]
+        if len(self.snapshots) > window and step % (2 * _EVERY) == 0:
             waiting = any(p.generator and step < p.generator.patience for p in populations)
             self.settled = not (waiting or _drifts(torch.stack(self.snapshots)) or _falls(losses))
-            if self.settled or step >= _LONGEST:
+            if self.settled or step >= SETTINGS.longest_hold:
                 self.hold = step
 
 
@@ -64,7 +58,7 @@ def _snapshot(populations: list[Population]) -> Tensor:
     rows = [torch.zeros(0, 2)]
     with seeded(0), torch.no_grad():
         for population in populations:
-            draws = population.standard(512).cpu().double()
+            draws = population.standard(512).points.cpu().double()
             if draws.shape[1]:
                 covariance = torch.atleast_2d(draws.T.cov()) + 1e-12 * torch.eye(draws.shape[1])
                 sd = covariance.diag().sqrt()
@@ -72,11 +66,11 @@ def _snapshot(populations: list[Population]) -> Tensor:
                 rows.append(torch.stack([draws.mean(0), 0.2 * sd.clamp(min=0.02)], 1))
                 # A spread that has shrunk to nothing keeps shrinking, to no effect.
                 widths = widths.clamp(min=math.log(0.005))
-                rows.append(torch.stack([widths, torch.full_like(widths, 0.15)], 1))
+                rows.append(torch.stack([widths, torch.full_like(widths, SETTINGS.drift)], 1))
             for weight in population.shared, *population.classes.parameters():
                 if weight is not None:
                     values = weight.flatten().cpu().clamp(-6, 6)
-                    rows.append(torch.stack([values, torch.full_like(values, 0.15)], 1))
+                    rows.append(torch.stack([values, torch.full_like(values, SETTINGS.drift)], 1))
     return torch.cat(rows)
 
 
@@ -88,6 +82,6 @@ def _drifts(snapshots: Tensor) -> bool:
 
 
 def _falls(losses: list[float]) -> bool:
-    earlier, later = torch.tensor(losses[-100:], dtype=torch.float64).chunk(2)
+    earlier, later = torch.tensor(losses[-SETTINGS.drift_window :], dtype=torch.float64).chunk(2)
     error = ((earlier.var() + later.var()) / len(later)).sqrt()
     return bool(earlier.mean() - later.mean() > max(4 * error, 0.02 * later.mean().abs()))

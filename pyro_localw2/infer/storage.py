@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._files import atomically
-from .simulation import Model
+from ..model.run import Model
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "pyro_localw2"
 Groups = dict[str, dict[str, Tensor]]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..dynamics import solve_ode
-from ..infer import observe
+from ..model.observe import observe
 from .problem import Parameters, Problem, Published
 
 _VITREOUS, _AQUEOUS, _INFLOW = 2.05, 0.105, 5.408

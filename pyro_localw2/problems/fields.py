@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..dynamics import HermiteBasis, SineBasis, solve_ode, solve_sde
-from ..infer import observe
+from ..model.observe import observe
 from .problem import Parameters, Problem, Published
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..data import Trajectories
 from ..dynamics import solve_sde
-from ..infer import observe
+from ..model.observe import observe
 from .problem import Parameters, Problem, Published
 
 _NETWORK = {"hidden": (50, 50), "activation": "relu", "bias": (0.01, 0.0)}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..dynamics import solve_ode
-from ..infer import observe
+from ..model.observe import observe
 from .problem import Problem, Published
 
 

@@ -10,9 +10,9 @@ from pyro.infer.autoguide import AutoGuideList
 from pyro.optim import PyroOptim
 from torch import Tensor
 
+from .._process import seeded
 from ..data import Trajectories
 from ..infer import AutoSNN, LocalW2Loss
-from ..infer.process import seeded
 
 Parameters = dict[str, Tensor]
 

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
-from pyro_localw2.analysis.intervals import interval_of
+from pyro_localw2.population.intervals import interval_of
 
 QUICK = {"steps": 3, "progress": False}
 

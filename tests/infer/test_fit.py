@@ -8,9 +8,9 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro_localw2.infer.balancing import Balance
 
 import pyro_localw2 as lw
-from pyro_localw2.infer.balancing import Balance
 from pyro_localw2.infer.batches import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")

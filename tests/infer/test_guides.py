@@ -13,7 +13,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoGuideList
 
 import pyro_localw2 as lw
-from pyro_localw2.infer.networks import Network, uncertain_linear
+from pyro_localw2.population.networks import Network, uncertain_linear
 
 GUIDES = {
     "network": lw.AutoSNN,

@@ -1,0 +1,36 @@
+"""What belongs to the whole process: Pyro's handlers, and torch's random state."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+ONE_AT_A_TIME = threading.RLock()
+"""Held by whatever runs a model, so that calls on several threads take turns."""
+
+
+@contextmanager
+def aside(enabled: bool = True) -> Iterator[None]:
+    """Leave the caller's random state as it was. By default torch would wake every GPU for it."""
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices, enabled=enabled):
+        yield
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Use this seed, and leave the caller's random state as it was. None uses the caller's."""
+    with aside(seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(int(seed))
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def default_device(device: torch.device | str) -> AbstractContextManager[Any]:
+    """Torch's own context slows every call, so it is entered only if it changes something."""
+    device = torch.device(device)
+    return nullcontext() if device == torch.get_default_device() else device

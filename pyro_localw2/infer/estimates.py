@@ -1,0 +1,81 @@
+"""The likelihood of a fit, and its estimates with their standard errors."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..population.intervals import Scale, wald_interval
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The marginal likelihood of a fit's data, at its estimates.
+
+    Attributes:
+        value: The log-likelihood, with every constant.
+        error: Its Monte Carlo SD. It is on the high side, since the draws are stratified.
+    """
+
+    value: float
+    error: float
+    _measurements: int = field(repr=False)
+    _tried: list[dict[str, Any]] = field(repr=False)
+
+    @property
+    def ofv(self) -> float:
+        """NONMEM's objective value: ``-2 value``, less ``ln 2π`` for each uncensored value."""
+        return -2 * self.value - self._measurements * math.log(2 * math.pi)
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion."""
+        return 2 * self._chosen["parameters"] - 2 * self.value
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, with the subjects as its sample size."""
+        return self._chosen["bic"]
+
+    @property
+    def shape(self) -> str:
+        """The name of the population's shape."""
+        return self._chosen["shape"]
+
+    @property
+    def shapes(self) -> "DataFrame":
+        """Each shape tried: its ``parameters``, ``log_likelihood`` and ``bic``, and if ``chosen``."""
+        import pandas as pd
+
+        return pd.DataFrame(self._tried).set_index("shape")
+
+    @property
+    def _chosen(self) -> dict[str, Any]:
+        return next(row for row in self._tried if row["chosen"])
+
+
+class Estimate(NamedTuple):
+    site: str
+    statistic: str
+    estimate: float
+    centre: float
+    """Of the interval, which for a correlation that the shape lacks is not the estimate."""
+    se: float
+    scale: Scale
+
+
+def table_of(estimates: list[Estimate], subjects: int, level: float) -> "DataFrame":
+    import pandas as pd
+
+    rows = [
+        (
+            x.estimate,
+            *wald_interval(x.centre, x.se, subjects, level, x.scale, x.statistic.startswith("sd")),
+            x.se,
+        )
+        for x in estimates
+    ]
+    index = pd.MultiIndex.from_tuples([x[:2] for x in estimates], names=["site", "statistic"])
+    return pd.DataFrame(rows, index=index, columns=["estimate", "low", "high", "se"])

@@ -1,0 +1,1 @@
+"""The losses that compare a study with simulations of it."""

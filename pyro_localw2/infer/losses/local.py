@@ -1,0 +1,182 @@
+"""The local squared Wasserstein-2 loss, and its Kullback-Leibler sibling, for Pyro's ``SVI``."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ...model.run import Simulation
+from ...model.study import Study
+from ...settings import SETTINGS
+from ...transport.debiased import debiased_w2, kernel_kl
+from ...transport.neighbourhoods import check_radius
+from ...transport.published import Transport, local_w2
+from ...transport.views import Paths, Projections, SortedIncrements, TimeSlices, View
+from ..notices import Notices
+from .checks import check_noise
+from .matching import Matching
+from .objective import Distance, Measure, Pilots, SimulationLoss
+
+_PILOT_VALUES = 4_000_000
+
+
+class _LocalLoss(SimulationLoss):
+    """A divergence between residuals, summed over views, in random neighbourhoods."""
+
+    simulations = 2
+    _divergence: ClassVar[Any]
+
+    def __init__(
+        self,
+        *,
+        context: Tensor | None = None,
+        times: Tensor | None = None,
+        plate: str | None = None,
+        radius: float | None = None,
+        views: Sequence[View] | None = None,
+        num_particles: int = 1,
+        prior_weight: float = 0.0,
+    ) -> None:
+        super().__init__(
+            context=context,
+            times=times,
+            plate=plate,
+            num_particles=num_particles,
+            prior_weight=prior_weight,
+        )
+        if radius is not None:
+            check_radius(None, radius)
+        if views is not None and not (views and all(map(callable, views))):
+            raise ValueError(f"views={views!r} must be a list of views, such as [Paths()].")
+        self.radius, self.views = radius, views
+
+    def measure(
+        self, study: Study, pilots: Pilots, earlier: Measure | None, notices: Notices
+    ) -> Measure:
+        pooled = SETTINGS.pooled_from <= len(study) < study.total and len(study.times) == 1
+        known = earlier if isinstance(earlier, Matching) else None
+        if known and pooled and known.study.mask.shape == study.mask.shape:
+            known.adopt(study)
+            return known
+        if self.radius is not None and not known:
+            check_radius(study.context, self.radius)
+        affordable = max(4, _PILOT_VALUES // study.mask.numel())
+        simulation = pilots(min(SETTINGS.pilots // (2 if known else 1), affordable))
+        if not known and torch.is_grad_enabled():
+            check_noise(study, simulation.runs)
+        views = self._default_views(simulation) if self.views is None else self.views
+        steps = known.steps if known else 0
+        return Matching(
+            study, simulation, views, self._divergence, self.radius, pooled, notices, steps
+        )
+
+    @abstractmethod
+    def _default_views(self, simulation: Simulation) -> list[View]: ...
+
+
+class LocalW2Loss(_LocalLoss):
+    """The squared Wasserstein-2 distance between data and simulation, among similar subjects.
+
+    Each step simulates every subject twice, as ``a`` and ``b``, turns all trajectories into
+    residuals, and sums ``(W(data, a) + W(data, b) - W(a, b)) / 2`` over views, in random
+    neighbourhoods. The value is in units of the simulation's own variance, and is noisy.
+
+    Args:
+        context: ``(N, S)``, what "local" means for a model that does not use `observe`.
+        times: ``(T,)`` or ``(N, T)``, for such a model.
+        plate: The name of the subject plate. By default the guide's, or the outermost one.
+        radius: Make neighbourhoods of this radius in the context, in place of nearest neighbours.
+        views: By default `TimeSlices`, `Paths` and `Projections`. For stochastic dynamics,
+            `SortedIncrements` take the place of the paths.
+        num_particles: The number of pairs of simulations in a step.
+        prior_weight: Pull the shared sites and the population towards their priors, about as
+            strongly as this many subjects would.
+    """
+
+    _divergence = staticmethod(debiased_w2)
+
+    @staticmethod
+    def published(
+        radius: float,
+        *,
+        transport: Transport = "exact",
+        context: Tensor | None = None,
+        times: Tensor | None = None,
+        plate: str | None = None,
+        num_particles: int = 1,
+        prior_weight: float = 0.0,
+    ) -> SimulationLoss:
+        """Exactly the loss of Xia et al.: `local_w2` on one simulation, in the data's units.
+
+        ``radius`` and ``transport`` are as for `local_w2`, and the rest as for `LocalW2Loss`.
+        """
+        return _PublishedLoss(
+            radius,
+            transport,
+            context=context,
+            times=times,
+            plate=plate,
+            num_particles=num_particles,
+            prior_weight=prior_weight,
+        )
+
+    def _default_views(self, simulation: Simulation) -> list[View]:
+        if not simulation.runs[0].stochastic:
+            paths = Paths()
+            return [TimeSlices(), paths, Projections(paths)]
+        # A noise-driven path is mostly chance, and its increments say more of the parameters.
+        steps = SortedIncrements()
+        return [
+            TimeSlices(weight=0.25),
+            Projections(Paths(reach=8.0), weight=0.25),
+            steps,
+            Projections(steps),
+        ]
+
+
+class LocalKLLoss(_LocalLoss):
+    """``KL(simulation || data)`` from kernel densities, with the arguments of `LocalW2Loss`.
+
+    Where the model cannot reach all the data, the Wasserstein fit projects the rest onto what it
+    can reach, while this one keeps only the reachable part. It suits paths of few dimensions.
+    """
+
+    _divergence = staticmethod(kernel_kl)
+
+    def _default_views(self, simulation: Simulation) -> list[View]:
+        return [Paths(whitening=0.0, reach=torch.inf, neighbours=256)]
+
+
+class _PublishedLoss(SimulationLoss):
+    def __init__(self, radius: float, transport: Transport, **options: Any) -> None:
+        super().__init__(**options)
+        check_radius(None, radius)
+        self.radius, self.transport = radius, transport
+
+    def measure(
+        self, study: Study, pilots: Pilots, earlier: Measure | None, notices: Notices
+    ) -> Measure:
+        if study.times.shape[-1] > 1:
+            raise ValueError(
+                f"The published loss needs all observed sites on one time grid, which "
+                f"{[site.name for site in study.sites]} are not. Use LocalW2Loss()."
+            )
+        if earlier is None:
+            check_radius(study.context, self.radius)
+        return partial(self._distance, study)
+
+    def _distance(self, study: Study, simulation: Simulation) -> Distance:
+        context = None if study.context is None else study.context.to(study.observed.device)
+        values = local_w2(
+            study.observed,
+            simulation.recorded(study),
+            context,
+            self.radius,
+            times=study.times[..., 0].squeeze(0) if study.has_times else None,
+            mask=study.mask,
+            transport=self.transport,
+        )
+        return Distance(torch.mean(values))

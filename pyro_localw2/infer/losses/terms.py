@@ -1,0 +1,80 @@
+"""What a population loss adds to its distance between data and simulation."""
+
+import torch
+from torch import Tensor
+from torch.distributions import biject_to
+
+from ...model.plates import Message
+from ...model.run import Run
+
+
+def gradient_only(term: Tensor) -> Tensor:
+    return term - term.detach()
+
+
+def hyperparameter_term(run: Run) -> Tensor | float:
+    """Fit ``mu`` and ``tau`` in ``k ~ LogNormal(mu, tau)`` to the learned population of ``k``.
+
+    The draws are detached, so the prior does not pull on them in return.
+    """
+    terms = []
+    for site in run.latent(per_subject=True):
+        if site["infer"].get("learned"):
+            term = site["fn"].log_prob(site["value"].detach())
+            terms += [-term.nan_to_num(neginf=0).mean()] if term.requires_grad else []
+    return gradient_only(torch.stack(terms).sum()) if terms else 0.0
+
+
+def log_weights(run: Run) -> Tensor | None:
+    """``(copies, N)`` log probabilities of the discrete choices behind each simulated subject."""
+    terms = []
+    for site in run.latent(per_subject=True):
+        if site["infer"].get("log_weight") is not None:
+            terms.append(site["infer"]["log_weight"].view(run.copies, -1))
+        elif not site["infer"].get("learned") and not site["fn"].has_rsample:
+            terms.append(run.by_subject(site, site["fn"].log_prob(site["value"]), 0).sum(-1))
+    return torch.stack(terms).sum(0) if terms else None
+
+
+def retreat_term(run: Run, failed: Tensor) -> Tensor | float:
+    """Draw the parameters of failed subjects towards those that could be solved."""
+    total: Tensor | float = 0.0
+    if failed.all():
+        return total
+    for site in run.latent(per_subject=True):
+        if site["value"].requires_grad:
+            values = run.by_subject(site, site["value"], len(site["fn"].event_shape))
+            solved = values.detach()[~failed]
+            centre = solved.median(0).values
+            spread = (solved - centre).abs().median(0).values.clamp(min=1e-20)
+            distance = ((values[failed] - centre) / spread).abs().log1p().nan_to_num(posinf=0)
+            total = total + gradient_only(distance.sum()) / failed.numel()
+    return total
+
+
+def prior_term(run: Run) -> Tensor | float:
+    """How far the shared values and the population are from their priors, in the priors' SDs."""
+    total: Tensor | float = 0.0
+    for site in run.latent(per_subject=False):
+        if site["infer"].get("learned"):
+            onto = biject_to(site["fn"].support)
+            volume = onto.log_abs_det_jacobian(onto.inv(site["value"]), site["value"])
+            total = total - 2 * (site["fn"].log_prob(site["value"]).sum() + volume.sum())
+    for site in run.latent(per_subject=True):
+        if site["infer"].get("learned") and site["value"].requires_grad:
+            total = total + _distance_to_prior(run, site)
+    return total
+
+
+def _distance_to_prior(run: Run, site: Message) -> Tensor:
+    """The squared Wasserstein distance of each marginal, in unconstrained space."""
+    fn, value = site["fn"], site["value"]
+    event_dim = len(fn.event_shape)
+
+    def marginals(draws: Tensor) -> Tensor:
+        free = biject_to(fn.support).inv(draws)
+        trailing = event_dim + free.dim() - draws.dim()
+        return run.by_subject(site, free, trailing).flatten(0, 1).sort(0).values
+
+    prior = marginals(fn.expand(value.shape[: value.dim() - event_dim]).sample())
+    return ((marginals(value) - prior).square().mean(0) / prior.var(0)).sum()

@@ -1,0 +1,66 @@
+"""Tell a mistyped value from an extreme subject, keep it out of the loss, and name it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...model.study import Study
+from ...settings import SETTINGS
+from ...transport.residuals import BOUND, LINEAR
+from ..notices import Notices
+
+
+@dataclass
+class WildValues:
+    threshold: float = torch.inf
+    suspects: dict[int, int] = field(default_factory=dict)
+    """For each flat index that is clipped now, how many times in a row it has been."""
+
+    def calibrate(self, simulated: Tensor, mask: Tensor) -> None:
+        """A wild value stands out twice as far as any of these simulated residuals."""
+        self.threshold = max(SETTINGS.least_spike, 2 * float(_spikes(simulated, mask)[0].max()))
+
+    def tame(self, residual: Tensor, study: Study, notices: Notices | None) -> Tensor:
+        """Give a wild value its subject's usual residual, and name it once it has stayed wild."""
+        if residual.abs().max() <= 4:
+            return residual
+        height, usual = _spikes(residual, study.mask)
+        wild = height > self.threshold
+        clipped = wild | (residual.abs() > BOUND)
+        if int(clipped.sum()) > max(1, SETTINGS.wild_share * int(study.mask.sum())):
+            return residual  # so many are the model's misfit, which the fit has to see
+        self.suspects = {index: self.suspects.get(index, 0) + 1 for index in _indices(clipped)}
+        lasting = [index for index, count in self.suspects.items() if count >= 5]
+        if len(study) < study.total:
+            # A minibatch's subjects do not stay, so only a glaring value can be told from chance.
+            lasting = _indices(height > 5 * self.threshold)
+        if lasting and notices:
+            worst = max(lasting, key=lambda index: float(residual.flatten()[index].abs()))
+            at = [int(x) for x in np.unravel_index(worst, wild.shape)]
+            others = f", as are {len(lasting) - 1} other value(s)" if len(lasting) > 1 else ""
+            notices.say(
+                "wild",
+                f"{study.locate(*at)}, {study.observed[tuple(at)].item():g}, is far from the "
+                f"model and is clipped{others}. Check it for a typing or unit error.",
+            )
+        return torch.where(wild, usual, residual)
+
+
+def _indices(flags: Tensor) -> list[int]:
+    return flags.flatten().nonzero()[:, 0].tolist()
+
+
+def _spikes(residual: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each value stands out from its own subject, and that subject's usual residual.
+
+    An extreme subject is far out at many times in a row; a mistyped value is far out alone.
+    """
+    size = residual.abs() * mask
+    size = torch.where(size > LINEAR, LINEAR + (size - LINEAR).clamp(max=60).expm1(), size)
+    usual = residual.masked_fill(~mask, torch.nan).nanmedian(-2, keepdim=True).values.nan_to_num()
+    usual = usual * (mask.sum(-2, keepdim=True) > 2)
+    padded = torch.nn.functional.pad(size, (0, 0, 1, 1))
+    beside = torch.maximum(padded[..., :-2, :], padded[..., 2:, :])
+    return size / (1 + beside.maximum(usual.abs())), usual

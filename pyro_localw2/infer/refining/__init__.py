@@ -1,0 +1,1 @@
+"""The likelihood stage: transport finds the population, and the likelihood finishes it."""

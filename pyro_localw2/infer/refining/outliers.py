@@ -1,0 +1,73 @@
+"""Keep mistakes in the data out of a likelihood, which one of them could wreck, and name them."""
+
+import torch
+from torch import Tensor
+
+from ...likelihood.marginal import Marginal
+from ...model.study import Study
+from ...settings import SETTINGS
+from ..notices import Notices, listed
+
+_FEWEST = 8
+"""Among fewer subjects, none can be called odd."""
+
+
+def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
+    """``(N, T, D)``: the values to leave out, judged from a fit that they could not pull far."""
+    joint, local, count = marginal.joint, marginal.local, len(marginal.joint)
+    units = marginal.weights[0].view(-1, count).argmax(0) * count + torch.arange(count)
+    deficit = joint.read(local.point[:, None], marginal.shared, parts=True)["deficit"][units, 0]
+    trusted = joint.trusted.cpu()
+    wild = deficit.view(trusted.shape) > SETTINGS.wild_deficit
+    centre = marginal.family.prior(joint)[0].base.merged().mean[:, 0].expand(len(local.point), -1)
+    points = local.point - torch.nn.functional.pad(centre, (0, joint.size - joint.width))
+    measured = trusted.sum((1, 2))
+    distance = _distances(points[units], local.root[units].square().sum(2), measured > 0)
+    named, far = (distance > limit for limit in SETTINGS.odd_subject)
+    far |= (2 * wild.sum((1, 2)) > measured) & (measured > 2)
+    few = max(1, count // 50) * (count >= _FEWEST)
+    if not 0 < int(far.sum()) <= few:
+        far = torch.zeros_like(far)
+    if far.any():
+        notices.say(
+            "odd",
+            f"Subject(s) {_names(study, far)} are far from all the others, and are left out of the "
+            "likelihood. Check their units, doses and covariates.",
+        )
+    elif 0 < int(named.sum()) <= few:
+        notices.say(
+            "odd",
+            f"Subject(s) {_names(study, named)} are far from all the others, and widen the "
+            "population. Check their units, doses and covariates.",
+        )
+    wild &= ~far[:, None, None]
+    if int(wild.sum()) > max(1, SETTINGS.wild_share * int(measured.sum())):
+        wild = torch.zeros_like(wild)
+    if wild.any():
+        places = wild.nonzero()[deficit.view(wild.shape)[wild].argsort(descending=True)].tolist()
+        others = [
+            f"{study.observed[tuple(x)]:g} of subject {study.subject(x[0])}" for x in places[1:12]
+        ]
+        notices.say(
+            "wild",
+            f"{study.locate(*places[0])}, {study.observed[tuple(places[0])]:g}, is far from the "
+            "model and is clipped: it is left out of the likelihood"
+            + f", as are {len(places) - 1} other value(s): {listed(others)}" * bool(others)
+            + ". Check it for a typing or unit error.",
+        )
+    return (wild | far[:, None, None]).to(joint.trusted.device)
+
+
+def _distances(points: Tensor, variances: Tensor, present: Tensor) -> Tensor:
+    """How far each subject is from the bulk, in its SDs, along the site where it is farthest."""
+    if not points.shape[1]:
+        return points.new_zeros(len(points))
+    offset = (points - points[present].median(0).values).abs() * present[:, None]
+    bulk = (offset <= 6 * offset[present].median(0).values) & present[:, None]
+    # Modes are shrunk, so their posteriors' variance counts as spread too.
+    spread = ((offset.square() + variances) * bulk).sum(0) / (bulk.sum(0) - 1).clamp(min=1)
+    return (offset / spread.sqrt()).amax(1)
+
+
+def _names(study: Study, flags: Tensor) -> str:
+    return listed(map(study.subject, flags.nonzero()[:11, 0].tolist()))

@@ -1,0 +1,140 @@
+"""What the likelihood stage hands to a fit: its record, and the table of estimates."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from ..._process import default_device, seeded
+from ...likelihood.marginal import Marginal
+from ...likelihood.maximising import ascend
+from ...model.run import Values
+from ...population.intervals import SCALES, SLOPES
+from ...population.learned import Learned, Statistic, positive_labels, source_of
+from ..derived import tabulate
+from ..estimates import Estimate, Likelihood
+from .errors import Singular, standard_errors
+from .ladder import Rung
+from .stage import Refinement, populations_at
+
+_DRAWS = 8192
+
+
+def record(refinement: Refinement, chosen: Rung) -> Likelihood:
+    study, trusted, marginal = refinement.study, refinement.joint.trusted, chosen.marginal
+    if study.limits is not None:
+        trusted = trusted & (study.observed > study.limits[0]) & (study.observed < study.limits[1])
+    tried: list[dict[str, Any]] = [
+        {"shape": x.name, "parameters": x.parameters, "log_likelihood": x.marginal.value}
+        | {"bic": x.bic, "chosen": x is chosen}
+        for x in refinement.ladder.rungs
+    ]
+    return Likelihood(marginal.value, marginal.error, int(trusted.sum()), tried)
+
+
+def estimate(refinement: Refinement, chosen: Rung, learned: Learned) -> list[Estimate]:
+    """Every statistic of ``learned``, with its standard error unless the information is singular."""
+    conditional = any(x.encoding.width for x in learned.populations)
+    study = refinement.joint.bound.subjects.table if conditional else None
+    draws = learned.typical(study)
+    logs = positive_labels(draws)
+    values = learned.statistics(draws, logs)
+    scales = [learned.scale_of(key) for key in values]
+
+    def statistics(marginal: Marginal) -> np.ndarray:
+        moved = _learned_at(marginal, learned)
+        found = moved.statistics(moved.typical(study, _DRAWS), logs, _smooth_median)
+        with np.errstate(all="ignore"):
+            return np.array(
+                [SCALES[s][0](found[key]) for key, s in zip(values, scales, strict=True)]
+            )
+
+    centres = np.array([*values.values()])
+    try:
+        errors = standard_errors(chosen.marginal, refinement.seen, statistics)
+    except Singular as flat:
+        errors = np.full(len(values), np.nan)
+        refinement.notices.withdraw("tie")
+        refinement.notices.say(
+            "singular",
+            f"The information matrix is singular, so there are no standard errors: moving {flat}, "
+            "in SDs of their priors, hardly changes the likelihood. The data do not pin that down. "
+            "Fix one of them, or sample the combination that the model uses.",
+        )
+    errors[errors == 0] = np.nan  # a hyperparameter, which only describes the population
+    for index in _held_at_zero(chosen.marginal, learned, [*values]):
+        values[[*values][index]] = centres[index] = 0.0
+        errors[index] *= 0
+    # A correlation that BIC left out is not known to be 0. The shape that has it says how far off.
+    rivals = [x for x in refinement.ladder.rungs if _correlates(x.marginal, chosen.marginal)]
+    if rivals and (errors == 0).any():
+        absent, rival = errors == 0, rivals[0].marginal
+        centres[absent] = np.tanh(statistics(rival)[absent])
+        try:
+            errors[absent] = standard_errors(rival, refinement.seen, statistics)[absent]
+        except Singular:
+            errors[absent] = np.nan
+    return [
+        Estimate(*key, float(value), float(centre), float(error * SLOPES[scale](centre)), scale)
+        for (key, value), centre, error, scale in zip(
+            values.items(), centres, errors, scales, strict=True
+        )
+    ]
+
+
+def _smooth_median(draws: np.ndarray) -> float:
+    """The median of few draws jumps as they change places, which a difference would pick up."""
+    return float(np.sort(draws)[len(draws) * 9 // 20 : len(draws) * 11 // 20 + 1].mean())
+
+
+def _correlates(rival: Marginal, chosen: Marginal) -> bool:
+    form = chosen.family.form
+    return form is not None and rival.family.form is not None and rival.family.form.correlated
+
+
+def _held_at_zero(marginal: Marginal, learned: Learned, keys: list[Statistic]) -> list[int]:
+    """The correlations between learned sites that their shape does not have."""
+    form, names = marginal.family.form, set(marginal.family.locations().values())
+    conditional = any(x.encoding.width for x in learned.populations)
+    if form is None or form.correlated or form.by_class or form.components > 1 or conditional:
+        return []
+    pairs = {(f"{one}, {other}", "correlation") for one in names for other in names}
+    return [index for index, key in enumerate(keys) if key in pairs]
+
+
+def _learned_at(marginal: Marginal, learned: Learned) -> Learned:
+    joint, bound = marginal.joint, marginal.joint.bound
+    with joint.shared.at(marginal.shared), default_device(joint.device), seeded(0):
+        populations, table = populations_at(marginal), learned.table
+        params = {name: pyro.get_param_store()[name].detach().clone() for name in learned.params}
+        if table:
+            some = bound.on(torch.arange(_DRAWS) % len(bound)) if len(bound) > _DRAWS else bound
+            table = tabulate(
+                some, *source_of(populations, some.subjects.table), learned.roles, _DRAWS // 2
+            )
+    return replace(learned, populations=populations, params=params, table=table)
+
+
+def describe_population(marginal: Marginal, seen: Tensor) -> Tensor:
+    """The shared values, with ``mu`` and ``tau`` of ``k ~ LogNormal(mu, tau)`` fitted to ``k``."""
+    joint, bound = marginal.joint, marginal.joint.bound
+    if seen.all():
+        return marginal.shared
+    own = source_of(populations_at(marginal), bound.subjects.table)[1]
+
+    def log_prior(vector: Tensor) -> tuple[Tensor, Tensor]:
+        with joint.shared.at(vector), default_device(joint.device), seeded(0), torch.enable_grad():
+            shared: Values = {k: x for p in joint.populations for k, x in p.shared_values().items()}
+            runs = bound.simulate(shared, own, math.ceil(_DRAWS / 2 / len(bound))).runs
+            sites = [x for run in runs for x in run.latent(True) if x["infer"].get("learned")]
+            terms = [x["fn"].log_prob(x["value"].detach()).mean() / len(runs) for x in sites]
+            total = 100 * torch.stack([*terms, joint.shared.leaves[0].sum() * 0]).sum()
+            grads = torch.autograd.grad(total, joint.shared.leaves, materialize_grads=True)
+        gradient = torch.cat([x.flatten().cpu().double() for x in grads]) * joint.shared.units
+        return total.detach().cpu(), gradient * ~seen
+
+    return ascend(log_prior, marginal.shared, torch.eye(len(seen)).double() / 1000, 40)[0]

@@ -1,0 +1,230 @@
+"""The course of a fit: transport, then the likelihood where there is one, then the verdict."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pyro
+import torch
+
+from .._process import ONE_AT_A_TIME, default_device, seeded
+from ..likelihood.joint import Joint, OutOfReach
+from ..model.bound import bind
+from ..model.params import belongs_to_module, own_param_store
+from ..population.learned import Learned, source_of
+from ..population.population import Population
+from ..settings import SETTINGS
+from . import training
+from .checkpoints import Checkpoint
+from .derived import learn
+from .losses.objective import LossState, SimulationLoss
+from .notices import Notices
+from .refining.reporting import describe_population, estimate, record
+from .refining.stage import Refinement, joint_of, populations_at, quietly
+from .result import Fit
+from .schedule import Schedule
+from .training import State, Task
+
+_CHECKPOINT_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int | None = None
+    refine: bool | None = None
+    checkpoint: Path | None = None
+    progress: bool = False
+    warm: bool = False
+    """A refit, which keeps the basin and the shape that it starts with, and needs no errors."""
+
+
+def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
+    from tqdm.auto import tqdm
+
+    with ONE_AT_A_TIME, seeded(seed), own_param_store(), torch.enable_grad():
+        state = training.start(task, Schedule.of(plan.steps, task.batches.per_pass))
+        with tqdm(disable=not plan.progress) as bar:
+            return _Course(task, plan, state, bar).run()
+
+
+@dataclass(eq=False)
+class _Course:
+    task: Task
+    plan: Plan
+    state: State
+    bar: Any
+    checkpoint: Checkpoint | None = None
+
+    def run(self) -> Fit:
+        joint, reason = None, "refine=False, or a loss= of your own, asks for transport alone"
+        try:
+            joint = None if self.plan.refine is False else self._joint()
+        except OutOfReach as error:
+            reason = self._accept(error)
+        if self.plan.checkpoint is not None:
+            self.checkpoint = Checkpoint(self.plan.checkpoint, self.task, self.state)
+            if self.plan.checkpoint.exists():
+                self.checkpoint.resume(self.state)
+        try:
+            if joint is not None:
+                try:
+                    return self._refined(joint)
+                except OutOfReach as error:
+                    reason = self._accept(error)
+            self._train()
+        except KeyboardInterrupt:
+            if self.task.batches.ranks > 1 or self.plan.warm:
+                raise
+            steps = len(self.state.losses)
+            message = f"The fit was interrupted after {steps} steps, and is not final."
+            self.state.loss.notices.say("interrupted", message)
+            return self._fit(self._learn(), False, unrefined="the fit was interrupted")
+        return self._fit(self._learn(), self._judge_transport(), unrefined=reason)
+
+    def _accept(self, error: OutOfReach) -> str:
+        if self.plan.refine:
+            said = self.state.loss.notices.by_kind.get("impossible", "")
+            raise ValueError(
+                f"refine=True, but the likelihood stage does not apply: {error}. Leave refine out "
+                f"to get the transport fit. {said}".strip()
+            ) from None
+        return str(error)
+
+    def _train(self, most: float = torch.inf) -> None:
+        state, bar = self.state, self.bar
+        bar.set_description("Transport")
+        while not state.finished and len(state.losses) < most:
+            training.step(self.task, state)
+            done = len(state.losses)
+            if self.checkpoint is not None and done % _CHECKPOINT_EVERY == 0:
+                self.checkpoint.save(state)
+            if self.plan.progress:
+                bar.total = min(state.schedule.steps or done + state.schedule.anneal, most)
+                bar.set_postfix_str(f"loss {fmean(state.losses[-20:]):.3g}", refresh=False)
+                bar.update(done - bar.n)
+
+    def _joint(self) -> Joint:
+        task, state, everyone = self.task, self.state, self.task.batches.everyone
+        if not state.loss.direct or not isinstance(task.loss, SimulationLoss):
+            raise OutOfReach("the guide or the loss is one of Pyro's own")
+        if everyone.count > SETTINGS.most_subjects and not self.plan.refine:
+            raise OutOfReach(f"above {SETTINGS.most_subjects:,} subjects it needs refine=True")
+        assert state.loss.bound is not None
+        with seeded(0), torch.no_grad():
+            bound = state.loss.bound
+            if task.batches.size or task.batches.ranks > 1:
+                values = source_of(state.populations, everyone.table)
+                bound = bind(task.model, everyone, task.kwargs, bound.plate, *values)
+            joint = joint_of(bound, state.populations)
+        joint.ranks = task.batches.ranks
+        for population in () if self.plan.warm else state.populations:
+            population.shape = None  # transport trains the generator, and the shape is chosen anew
+        return joint
+
+    def _refined(self, joint: Joint) -> Fit:
+        state, warm, notices = self.state, self.plan.warm, self.state.loss.notices
+        if not (warm and all(x.shape is not None for x in state.populations)):
+            self._train(SETTINGS.rough_steps if self.plan.steps is None else torch.inf)
+        self.bar.set_description("Likelihood")
+        notices.withdraw("wild")
+        with quietly():
+            refinement = Refinement(joint, notices)
+            refinement.climb(warm=warm)
+        if not (state.finished or warm) and refinement.wants_transport:
+            said = dict(notices.by_kind)
+            self._train()
+            self.bar.set_description("Likelihood")
+            notices.by_kind = said
+            with quietly():
+                refinement.add_generators()
+        # What went wrong on transport's way here says nothing of the answer.
+        notices.withdraw("gradient", "failed")
+        with quietly():
+            chosen = refinement.finish()
+            joint.shared.write(describe_population(chosen.marginal, refinement.seen))
+            with default_device(joint.device):
+                learned = self._learn(populations_at(chosen.marginal))
+            estimated = [] if warm else estimate(refinement, chosen, learned)
+            likelihood = record(refinement, chosen)
+            chosen.marginal.family.install(state.populations)
+        if not chosen.converged:
+            notices.say(
+                "unconverged",
+                "The likelihood's maximum was not reached, so neither the estimates nor their "
+                "errors are final. Look for parameters that trade with each other, with "
+                "identifiability, and for a likelihood that jumps.",
+            )
+        if not warm:
+            self._judge_afresh()
+        usable = chosen.converged and "singular" not in notices.by_kind
+        return self._fit(learned, usable, likelihood=likelihood, estimated=estimated)
+
+    def _learn(self, populations: list[Population] | None = None) -> Learned:
+        task, loss = self.task, self.state.loss
+        with seeded(0):
+            bound, *values = loss.bind(task.batches.draw_from_all(), task.kwargs)
+            if populations is not None:
+                values = [*source_of(populations, bound.subjects.table)]
+            return learn(task.model, populations or self.state.populations, bound, *values)
+
+    def _judge_transport(self) -> bool | None:
+        state, notices = self.state, self.state.loss.notices
+        if state.schedule.settled is False:
+            notices.say(
+                "drifting",
+                "The fit has not settled: the population was still drifting after "
+                f"{len(state.losses)} steps. Centre the priors nearer the data, or pass this "
+                "guide to fit again to continue.",
+            )
+        if state.loss.failed > 0.01 * state.loss.drawn:
+            notices.say(
+                "failures",
+                f"{state.loss.failed:,} of the {state.loss.drawn:,} simulated subjects failed or "
+                "diverged.",
+            )
+        misfit = bool(state.losses) and _misfit(state.losses[-50:], state.chances[-50:], notices)
+        return state.schedule.settled and not misfit
+
+    def _judge_afresh(self) -> None:
+        """Whether the reported population reproduces the data, which no likelihood says."""
+        task, old = self.task, self.state.loss
+        fresh = LossState(task.model, task.guide, old.plate, old.whole, Notices(held=True))
+        fresh.bound = old.bound
+        with seeded(0), torch.no_grad():
+            args = task.batches.draw_from_all()
+            found = [task.loss.evaluate(fresh, args, task.kwargs) for _ in range(10)]
+        _misfit([float(x.value) for x in found], [x.chance for x in found], old.notices)
+
+    def _fit(self, learned: Learned, converged: bool | None, **more: Any) -> Fit:
+        task, loss = self.task, self.state.loss
+        for part in loss.parts:
+            # A module keeps its own weights, and the user may go on to change them.
+            pairs = learned.params.items()
+            part.model_params = {k: x for k, x in pairs if not belongs_to_module(k, pyro.param(k))}
+        assert loss.bound is not None
+        subjects = loss.whole or loss.bound.plain.nodes[learned.plate]["fn"].size
+        return Fit(
+            self.state.losses,
+            converged,
+            loss.notices.release(stacklevel=6),
+            subjects,
+            learned,
+            **more,
+            model=task.model,
+            guide=task.guide,
+            loss=task.loss,
+            kwargs=task.kwargs,
+        )
+
+
+def _misfit(losses: list[float], chances: list[float], notices: Notices) -> bool:
+    ratio = fmean(losses) / max(fmean(chances), 1e-30)
+    if ratio > SETTINGS.poor_fit:
+        notices.say(
+            "misfit",
+            f"The fitted population does not reproduce the data: the loss is {ratio:.0f} times "
+            "what chance would give. Either the model is wrong for these data, or the fit started "
+            "in the wrong basin, and priors centred elsewhere will give another answer.",
+        )
+    return ratio > SETTINGS.poor_fit

@@ -1,0 +1,197 @@
+"""The density of each subject's data, as a function of plain vectors."""
+
+import math
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.distributions import LogNormal, constraints
+
+from .._process import default_device
+from ..model.bound import BoundModel
+from ..model.coordinates import Coordinates
+from ..model.observations import Observation, gap_and_scale, unwrapped
+from ..model.plates import Message
+from ..model.run import Run, Values
+from ..model.sites import Site, describe
+from ..model.study import join
+from ..model.supports import describe_support
+from ..population.population import Population
+from ..settings import SETTINGS
+from .shared import Shared
+
+
+class OutOfReach(ValueError):
+    """The model has a likelihood, but not one that can be integrated here."""
+
+
+class Joint:
+    """``log p(data, kept sites | point, classes, shared)``, which is all but the population.
+
+    A point holds the populations' ``width`` coordinates, and then those of the continuous sites
+    that the model draws itself. Discrete sites are enumerated.
+
+    Attributes:
+        labels: ``(C, ...)``, the classes of each combination: the populations', then the model's.
+        covariates: For each population, its ``(N, ...)`` inputs.
+        trusted: ``(N, T, D)``, the values that count.
+        robust: Whether a value far from the model counts only by the log of its distance.
+    """
+
+    def __init__(self, bound: BoundModel, populations: list[Population], fixed: Values) -> None:
+        self.bound, self.populations, self.fixed = bound, populations, fixed
+        self.shared, self.device = (
+            Shared(populations, bound.plain.nodes),
+            torch.get_default_device(),
+        )
+        owned = {name for each in populations for name in each.sites}
+        with torch.enable_grad():
+            shared = {k: x for each in populations for k, x in each.shared_values().items()}
+            run = bound.run(fixed | shared, None)
+        self.kept = [_kept(x, bound.plate) for x in run.latent(True) if x["name"] not in owned]
+        like = run.sites[0].simulated.detach()
+        self.own = Coordinates([site for site in self.kept if not site.discrete], like)
+        self.width = sum(each.width for each in populations)
+        self.size = self.width + len(self.own)
+        self.discrete = [x for each in populations for x in each.discrete]
+        self.discrete += [site for site in self.kept if site.discrete]
+        counts = [x.free_shape[-1] for x in self.discrete for _ in range(math.prod(x.shape))]
+        if math.prod(counts) > SETTINGS.most_classes:
+            raise OutOfReach(f"a subject's discrete sites have {math.prod(counts)} combinations")
+        self.labels = torch.tensor([*product(*map(range, counts))], device="cpu").long()
+        table, count = bound.subjects.table, len(bound)
+        inputs = [each.encoding.of_values(table, count) for each in populations]
+        empty = torch.zeros(count, 0, dtype=torch.float64, device="cpu")
+        self.covariates = [empty if x is None else x.cpu().double() for x in inputs]
+        self.trusted = join([site.measured for site in run.sites], False)
+        self.robust, self.ranks = False, 1
+
+    def __len__(self) -> int:
+        return len(self.trusted)
+
+    def on(self, rows: Tensor) -> "Joint":
+        twin = copy(self)
+        twin.bound, twin.trusted = self.bound.on(rows), self.trusted[rows]
+        twin.covariates = [inputs[rows] for inputs in self.covariates]
+        return twin
+
+    def log_density(self, points: Tensor, shared: Tensor) -> Tensor:
+        """``(U, K)``, of ``(U, K, size)`` points. ``U`` may run through the units several times."""
+        return self.read(points, shared)["density"]
+
+    def read(self, points: Tensor, shared: Tensor, *, parts: bool = False) -> Values:
+        """The ``density`` and the cost of a wrong ``stop``, both ``(U, K)``.
+
+        With ``parts`` also, for each value and each kept site, its ``gap`` and ``scale``, and the
+        ``weight`` that it has in the information; and for each value its ``deficit`` in nats.
+        """
+        count, copies = points.shape[1], len(points) // len(self)
+        points = points.transpose(0, 1).reshape(count * copies, len(self), self.size)
+        with self.shared.at(shared) as values, default_device(self.device):
+            own, volume = self.values(points, torch.arange(len(points), device="cpu")[:, None])
+            found = self._map(
+                partial(self._read, parts=parts), self.fixed | values, own, len(points)
+            )
+        found = {name: x.cpu().double() for name, x in found.items()}
+        found["density"] = (found["density"] + volume).nan_to_num(-math.inf, -math.inf, -math.inf)
+        shape = count, copies * len(self)
+        return {k: x.reshape(*shape, *x.shape[2:]).transpose(0, 1) for k, x in found.items()}
+
+    def values(self, points: Tensor, combination: Tensor) -> tuple[Values, Tensor]:
+        """The sites at ``(K, N, size)`` points and classes, and the kept ones' log Jacobian."""
+        *parts, rest = points.split([*(x.width for x in self.populations), len(self.own)], -1)
+        values: Values = {}
+        for population, part in zip(self.populations, parts, strict=True):
+            own = population.coordinates[0]
+            values |= own.constrain(own.free(part))
+        kept = self.own.constrain(free := self.own.free(rest))
+        volume = self.own.log_volume(free, kept).cpu() + self.own.scale.log().sum().item()
+        labels = self.labels[combination % len(self.labels)].expand(*points.shape[:2], -1)
+        sizes = [math.prod(site.shape) for site in self.discrete]
+        for site, label in zip(self.discrete, labels.split(sizes or [0], -1), strict=False):
+            dtype = self.own.loc.dtype if site.support["kind"] == "bernoulli" else torch.long
+            values[site.name] = label.reshape(*label.shape[:2], *site.shape).to(free.device, dtype)
+        return values | kept, volume
+
+    def _map(
+        self, read: Callable[[Run], Values], shared: Values, own: Values, count: int
+    ) -> Values:
+        """Ranks share the copies, and all get the whole result."""
+        if self.ranks == 1 or count < self.ranks:
+            return self.bound.map(read, shared, own, count)
+        mine = torch.arange(count).tensor_split(self.ranks)[torch.distributed.get_rank()]
+        found = self.bound.map(read, shared, {k: x[mine] for k, x in own.items()}, len(mine))
+        parts: list[Values] = [{}] * self.ranks
+        torch.distributed.all_gather_object(parts, {name: x.cpu() for name, x in found.items()})
+        return {name: torch.cat([part[name] for part in parts]) for name in found}
+
+    def _read(self, run: Run, parts: bool) -> Values:
+        trusted = self.trusted.repeat(run.subjects // len(self), 1, 1)
+        each = [_terms(site, self.robust, parts) for site in run.sites]
+        found = {name: join([x[name] for x in each]) for name in each[0]}
+        found = {name: torch.where(trusted, x, 0.0).flatten(2) for name, x in found.items()}
+        density = found.pop("terms").sum(2, dtype=torch.float64)
+        for site in (run.nodes[kept.name] for kept in self.kept):
+            fn, value, event = site["fn"], site["value"], len(site["fn"].event_shape)
+            density = density + run.by_subject(site, fn.log_prob(value), 0).sum(2)
+            if parts and not fn.support.is_discrete:
+                gap, scale = (x.expand(value.shape) for x in gap_and_scale(unwrapped(fn), value))
+                for name, x in (("gap", gap), ("scale", scale), ("weight", torch.ones_like(gap))):
+                    found[name] = torch.cat([found[name], run.by_subject(site, x, event)], 2)
+        found["density"] = density.masked_fill(run.failed(), -math.inf)
+        found["stop"] = sum(map(_wrong_stop, run.sites), torch.zeros_like(density))
+        return found
+
+
+def _kept(site: Message, plate: str) -> Site:
+    fn, support = site["fn"], describe_support(site["fn"].support)
+    bounds = [x for x in (support or {"bounds": []})["bounds"] if isinstance(x, Tensor)]
+    if any(x.requires_grad or (x != x[:1]).any() for x in map(torch.atleast_1d, bounds)):
+        raise OutOfReach(f"the support of site {site['name']!r} is not the same for everyone")
+    try:
+        return describe(site, plate)
+    except ValueError:
+        raise OutOfReach(
+            f"site {site['name']!r}, a {type(fn).__name__}, can be neither enumerated nor moved"
+        ) from None
+
+
+def _terms(site: Observation, robust: bool, parts: bool) -> Values:
+    terms = site.log_terms()
+    if not (robust or parts):
+        return {"terms": terms}
+    gap, scale = site.gaps()
+    # What a value would be worth at the centre of its distribution.
+    peak = -scale.log() - (site.recorded.log() if isinstance(site.base, LogNormal) else 0) - 0.92
+    weight = torch.ones_like(gap)
+    for limit, sign in ((site.lower, 1), (site.upper, -1)):
+        if limit is not None:
+            censored = sign * site.recorded <= sign * limit
+            peak = peak.masked_fill(censored, 0.0)
+            weight = torch.where(censored, torch.special.ndtr(sign * gap / scale + 0.5), weight)
+    deficit = (peak - terms).nan_to_num(1e30, 1e30, 0).masked_fill(scale.isinf(), 0.0)
+    if robust:
+        excess = (deficit / SETTINGS.robust_deficit).clamp(min=1)
+        tamed = peak.nan_to_num(0, 0, 0) - SETTINGS.robust_deficit * (1 + excess.log())
+        terms, weight = torch.where(excess > 1, tamed, terms), weight / excess
+    found = {"gap": gap, "scale": scale, "weight": weight, "deficit": deficit} if parts else {}
+    return found | {"terms": terms}
+
+
+def _wrong_stop(site: Observation) -> Tensor | float:
+    """A rule on the measurements is ignorable, but one on the states says when a draw must end."""
+    if not isinstance(site.until, Tensor) or site.stops is None:
+        return 0.0
+    wrong = (site.stops.simulated > site.stops.observed).all(-1)[..., 0]
+    early = (site.stops.simulated < site.stops.observed.amax(-1, keepdim=True)).any(-1)[..., 0]
+    return -SETTINGS.wrong_stop * ((wrong | early) & site.measured.flatten(1).any(1))
+
+
+def unsupported(run: Run) -> Tensor:
+    """``(N, T, D)``: values that no parameters could make, as a 0 under log-normal noise."""
+    positive = [x.base.support is constraints.positive for x in run.sites]
+    pairs = zip(run.sites, positive, strict=True)
+    return join([x.measured & (x.recorded <= 0) & flag for x, flag in pairs], False)

@@ -1,0 +1,134 @@
+"""Maximise a marginal likelihood: on one set of solves, and then from set to set."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..settings import SETTINGS
+from .marginal import Marginal, banked, follow
+
+_NEARNESS = 0.02
+"""A pull towards the last point, in nats at a prior SD, which holds a flat direction still."""
+
+
+class Maximum(NamedTuple):
+    marginal: Marginal
+    converged: bool
+
+
+def objective(marginal: Marginal, vector: Tensor, barrier: float) -> tuple[Tensor, Tensor]:
+    """The penalised log-likelihood and its gradient, for a ``(P,)`` vector."""
+    with torch.enable_grad():
+        vector = vector.detach().requires_grad_()
+        penalty = marginal.family.penalty(vector[: len(marginal.family.free)], barrier)
+        value = marginal.terms(vector[None]).sum() - penalty
+        return value.detach(), torch.autograd.grad(value, vector)[0]
+
+
+def scores(marginal: Marginal) -> Tensor:
+    """``(N, P)``: the gradient of each subject's log-likelihood."""
+    with torch.enable_grad():
+        each = marginal.vector.repeat(len(marginal.joint), 1).requires_grad_()
+        return torch.autograd.grad(marginal.terms(each).sum(), each)[0].nan_to_num(0, 0, 0)
+
+
+def penalised(marginal: Marginal, barrier: float) -> float:
+    return marginal.value - float(marginal.family.penalty(marginal.family.vector, barrier))
+
+
+def improve(marginal: Marginal, barrier: float, steps: int = 25) -> tuple[Marginal, float]:
+    """The best point that needs no new solve, and how much better it is."""
+    start = marginal.vector
+    if not len(start):
+        return marginal, 0.0
+
+    def pulled(vector: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = objective(marginal, vector, barrier)
+        away = vector - start
+        return value - _NEARNESS * away.square().sum(), gradient - 2 * _NEARNESS * away
+
+    each = scores(marginal)
+    each = each - each.mean(0)
+    curvature = each.T @ each
+    curvature += torch.diag(0.1 + curvature.diagonal() * len(start) / len(each) / 10)
+    found, gain = ascend(pulled, start, torch.linalg.pinv(curvature, hermitian=True), steps)
+    return marginal.at(found), gain
+
+
+def ascend(
+    function: Callable[[Tensor], tuple[Tensor, Tensor]], point: Tensor, inverse: Tensor, steps: int
+) -> tuple[Tensor, float]:
+    """BFGS from a given inverse curvature. Unlike SciPy's, it backs away from a NaN."""
+    value, gradient = function(point)
+    first = value
+    for count in range(steps):
+        step = inverse @ gradient
+        expected = float(step @ gradient) / 2
+        if not expected > (1e-9 if count == 0 else max(1e-3, 3e-3 * float(value - first))):
+            break
+        step = step / max(1.0, float(step.abs().max()))
+        for _ in range(8):
+            new, slope = function(point + step)
+            if new > value + 1e-4 * step @ gradient and slope.isfinite().all():
+                break
+            step = step / 3
+        else:
+            break
+        change = gradient - slope
+        if (bend := step @ change) > 0:
+            mix = torch.eye(len(step), dtype=step.dtype) - step[:, None] * change / bend
+            inverse = mix @ inverse @ mix.T + step[:, None] * step / bend
+        else:
+            inverse = 2 * inverse
+        point, value, gradient = point + step, new, slope
+    return point, float((value - first).nan_to_num(0))
+
+
+def maximise(
+    marginal: Marginal,
+    draws: int,
+    barrier: float,
+    tolerance: float,
+    give_up: Callable[[Marginal], bool] = lambda marginal: False,
+) -> Maximum:
+    """Improve, solve again, and repeat. With no ``draws`` the likelihood is Laplace's."""
+    steps, radius, stalls = None, SETTINGS.largest_step, 0
+    for _ in range(SETTINGS.most_rounds):
+        marginal, steps = marginal.differentiable(steps)
+        better, gain = improve(marginal, barrier)
+        # Each new bank has its own Monte Carlo error, which passes for a gain.
+        noise = len(marginal.vector) * marginal.error**2 / len(marginal.joint)
+        if gain < tolerance + noise:
+            return Maximum(better, True)
+        step = better.vector - marginal.vector
+        reach = float(torch.cat([better.move, step.new_zeros(1)]).abs().max())
+        share = min(1.0, radius / max(reach, 1e-9))
+        for _ in range(3):
+            trial = visit(marginal.at(marginal.vector + share * step), draws)
+            rise = penalised(trial, barrier) - penalised(marginal, barrier)
+            if rise > -2 * max(marginal.error, trial.error) - tolerance:
+                break
+            share /= 3
+        else:
+            return Maximum(marginal, gain < 1)
+        radius = min(SETTINGS.largest_step, max(2 * share * reach, radius / 2))
+        marginal, stalls = trial, stalls + 1 if rise < tolerance else 0
+        if stalls > (1 if draws else 0) or give_up(marginal):
+            marginal = marginal.differentiable(steps)[0] if draws else marginal
+            return Maximum(marginal, gain < 1)
+    return Maximum(marginal, False)
+
+
+def visit(marginal: Marginal, draws: int) -> Marginal:
+    """Solve again, at the point where ``marginal`` is read."""
+    found = follow(marginal, both=bool(draws))
+    return banked(found, draws, marginal) if draws else found
+
+
+def draws_for(units: int) -> int:
+    """A power of 2, as Sobol points need."""
+    fewest, most = SETTINGS.draws
+    return min(max(2 ** math.ceil(math.log2(SETTINGS.bank_size / units)), fewest), most)

@@ -1,0 +1,91 @@
+"""A model's arguments, seen as subjects that can be selected, repeated and resampled."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Trajectories
+
+Data = Trajectories | Tensor | tuple[Any, ...]
+"""The model's one argument, or a tuple of all its positional ones."""
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects:
+    args: tuple[Any, ...]
+    count: int
+    common: tuple[int, ...] = ()
+    """The positions of arguments that only happen to be as long as the subjects are many."""
+
+    @staticmethod
+    def among(args: tuple[Any, ...]) -> "Subjects":
+        """Those of the first `Trajectories`, else the rows of the tensor with most axes, if any."""
+        tables = [x for x in args if isinstance(x, Trajectories)]
+        tensors = [x for x in args if isinstance(x, Tensor) and x.dim()]
+        return Subjects(
+            args, len(tables[0] if tables else max(tensors, key=Tensor.dim, default=()))
+        )
+
+    @staticmethod
+    def of(data: Data) -> "Subjects":
+        """From the ``data`` argument of an analysis, which must hold some."""
+        found = Subjects.among(data if isinstance(data, tuple) else (data,))
+        if not found.rowwise:
+            raise TypeError(
+                f"data is a {type(data).__name__}, which holds no subjects. Pass Trajectories, as "
+                "read_table gives, or a tuple of the model's arguments in which each tensor of "
+                "the subjects has one row for each."
+            )
+        if not found.count:
+            raise ValueError("data has no subjects. Pass at least one.")
+        return found
+
+    @property
+    def table(self) -> Trajectories | None:
+        return next((x for x in self.args if isinstance(x, Trajectories)), None)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.arange(self.count) if self.table is None else self.table.ids
+
+    def take(self, rows: Tensor) -> tuple[Any, ...]:
+        """The arguments for these subjects. One that has no row per subject stays as it is."""
+        return tuple(
+            x[rows.cpu()] if self._has_rows(x) and position not in self.common else x
+            for position, x in enumerate(self.args)
+        )
+
+    def digest(self) -> str:
+        """A checksum of the subjects' measurements and designs."""
+        digest = hashlib.sha256()
+        for arg in self.args:
+            fields = [arg]
+            if isinstance(arg, Trajectories):
+                fields = [arg.times, arg.values, arg.initial, arg.lower, arg.upper]
+                fields += [*arg.covariates.values(), *(arg.doses.events if arg.doses else ())]
+                fields += [x.values for x in arg.varying.values()]
+            for tensor in (x for x in fields if isinstance(x, Tensor)):
+                digest.update(tensor.detach().to("cpu", torch.float64).numpy().tobytes())
+        return digest.hexdigest()
+
+    @property
+    def doubtful(self) -> list[int]:
+        """The tensors whose first axis might be times or channels, since these are as many."""
+        shapes = [
+            x.mask.shape if isinstance(x, Trajectories) else np.shape(x) for x in self.rowwise
+        ]
+        if not any(self.count in shape[1:] for shape in shapes):
+            return []
+        return [i for i, x in enumerate(self.args) if isinstance(x, Tensor) and self._has_rows(x)]
+
+    @property
+    def rowwise(self) -> list[Any]:
+        return [x for x in self.args if self._has_rows(x)]
+
+    def _has_rows(self, arg: Any) -> bool:
+        indexed = isinstance(arg, Trajectories) or (isinstance(arg, Tensor) and arg.dim() > 0)
+        return indexed and len(arg) == self.count

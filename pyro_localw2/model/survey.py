@@ -1,0 +1,128 @@
+"""A first look at a model: its subject plate, its sites, and priors that cannot be kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from .params import weights_in
+from .plates import Message, Nodes, frame_of, is_latent, subject_dim, subject_plate
+from .run import Model, Recorder
+from .sites import Site, arranged, by_subject, describe
+from .supports import describe_support, transform_onto
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The learned sites of a model, and a run in which all subjects had the same parameters."""
+
+    plate: str
+    sites: list[Site]
+    nodes: Nodes
+
+
+def survey(
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    plate: str | None = None,
+    learned: Callable[[str], bool] = lambda name: True,
+) -> Survey:
+    """Run the model twice: to find the subject plate, then to describe the sites."""
+    with poutine.block():
+        with torch.no_grad():
+            plate = subject_plate(_Typical(None, learned).record(model, args, kwargs), plate)
+        with torch.enable_grad():
+            typical = _Typical(plate, learned)
+            nodes = typical.record(model, args, kwargs)
+    return Survey(plate, typical.sites, nodes)
+
+
+class _Typical(Recorder):
+    """Give each latent site a value near its prior's median, the same for every subject."""
+
+    def __init__(self, plate: str | None, learned: Callable[[str], bool]) -> None:
+        super().__init__(plate)
+        self.learned = learned
+        self.sites: list[Site] = []
+
+    def _pyro_sample(self, msg: Message) -> None:
+        super()._pyro_sample(msg)
+        if not is_latent(msg) or msg["value"] is not None:
+            return
+        if self.plate is None or not self.learned(msg["name"]):
+            value = msg["fn"].sample((1 if msg["fn"].event_shape else 9,)).median(0).values
+            if self.plate and frame_of(msg, self.plate):
+                each = by_subject(msg, self.plate, value)
+                value = arranged(each[:1].expand_as(each), msg, self.plate, ())
+            msg["value"] = value
+            return
+        site, like = describe(msg, self.plate), msg["fn"].sample()
+        self.sites.append(site)
+        if site.discrete:
+            value = torch.tensor(site.loc).view(site.free_shape).argmax(-1).to(like)
+        else:
+            # A little off the median, where the prior's score is not zero by symmetry.
+            free = like.new_tensor(site.loc) + 0.1 * site.per_subject * like.new_tensor(site.scale)
+            value = transform_onto(site.support, like)(free.view(site.free_shape))
+        if site.per_subject:
+            subjects = len(by_subject(msg, self.plate, like))
+            msg["value"] = arranged(value.expand(subjects, *site.shape), msg, self.plate, ())
+        else:
+            msg["value"] = value.reshape(site.layout).requires_grad_()
+
+
+def check_priors(found: Survey, conditional: bool) -> None:
+    """Refuse a prior that says something which one population for all subjects cannot keep."""
+    leaves = [site["value"] for site in found.nodes.values() if is_latent(site)]
+    leaves += weights_in(found.nodes)
+    leaves = [leaf for leaf in leaves if leaf.requires_grad]
+    for described in found.sites:
+        site, name = found.nodes[described.name], described.name
+        support = describe_support(site["fn"].support) or {"bounds": []}
+        bounds = [x for x in support["bounds"] if isinstance(x, Tensor)]
+        if any(x.requires_grad for x in bounds) or any(
+            described.per_subject
+            and _varies(by_subject(site, found.plate, x.expand(site["fn"].shape())))
+            for x in bounds
+        ):
+            raise ValueError(
+                f"The support of site {name!r} depends on another site or on the subject. Sample "
+                f"a fraction instead, as in {name} = low + (high - low) * pyro.sample('fraction', "
+                f"dist.Uniform(0, 1)), or pass keep_prior=[{name!r}]."
+            )
+        if described.per_subject and not conditional and _differs(site, found.plate, leaves):
+            raise ValueError(
+                f"The prior of site {name!r} differs between subjects, as with a covariate, "
+                "but the guide would replace it with one population for all. Move the covariate "
+                f"out of the prior, as in {name} = pyro.sample('{name}_base', prior) * torch.exp("
+                f"effect * covariate); or pass keep_prior=[{name!r}] to fit the model's own "
+                "distribution; or pass covariates=[...] to learn the dependence."
+            )
+
+
+def _varies(values: Tensor) -> bool:
+    return not torch.allclose(values, values[:1], rtol=1e-4, atol=0, equal_nan=True)
+
+
+def _differs(site: Message, plate: str, leaves: list[Tensor]) -> bool:
+    """Whether the prior varies by subject now, or would once a coefficient left zero."""
+    with torch.enable_grad():
+        terms = site["fn"].log_prob(site["value"]).movedim(subject_dim(site, plate), 0)
+        terms = terms.reshape(len(terms), -1).sum(1)
+        if not torch.allclose(terms, terms[:1], rtol=1e-4, atol=1e-5):
+            return True
+        if not terms.requires_grad:
+            return False
+        weights = torch.rand_like(terms) ** 8
+
+        def slopes(weights: Tensor) -> Tensor:
+            grads = torch.autograd.grad(
+                terms, leaves, weights / weights.sum(), retain_graph=True, materialize_grads=True
+            )
+            return torch.cat([grad.flatten() for grad in grads])
+
+        return not torch.allclose(slopes(weights), slopes(1 - weights), rtol=1e-3, atol=1e-5)

@@ -1,0 +1,1 @@
+"""Populations of parameters, which can be drawn from without a model."""

@@ -1,0 +1,139 @@
+"""Covariates as a network's input: numbers are standardised, categories are one-hot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Trajectories
+
+
+def covariates_of(
+    args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]
+) -> Trajectories | None:
+    """The first of a model's arguments that has all the named covariates."""
+    if not names:
+        return None
+    found = [x for x in (*args, *kwargs.values()) if isinstance(x, Trajectories)]
+    for data in found:
+        if set(names) <= set(data.covariates):
+            return data
+    raise ValueError(
+        f"The guide needs the covariates {names}, but the model's arguments have "
+        f"{[name for data in found for name in data.covariates]}. Pass Trajectories that has "
+        "them, as read_table(..., covariates=[...]) gives."
+    )
+
+
+def _plain(label: Any) -> Any:
+    """A label that JSON can hold: anything but a number or text, such as an interval, as text."""
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, str | int | float) else str(label)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """For each covariate, its ``mean`` and ``sd``, or its ``labels`` and their ``shares``."""
+
+    columns: dict[str, dict[str, Any]]
+
+    @staticmethod
+    def of(data: Trajectories | None, names: list[str]) -> "Encoding":
+        columns: dict[str, dict[str, Any]] = {}
+        for name in names:
+            assert data is not None
+            values = data.covariates[name]
+            if name in data.levels:
+                labels = [_plain(label) for label in data.levels[name]]
+                counts = values.bincount(minlength=len(labels))
+                columns[name] = {"labels": labels, "shares": (counts / len(data)).tolist()}
+            else:
+                values = values.double()
+                sd = values.std(correction=0).item()
+                columns[name] = {"mean": values.mean().item(), "sd": sd or 1.0}
+        return Encoding(columns)
+
+    @property
+    def width(self) -> int:
+        return sum(len(column.get("labels", [0])) for column in self.columns.values())
+
+    @property
+    def informative(self) -> list[bool]:
+        """Which inputs a linear model can use: all but a first and any absent category."""
+        flags = []
+        for column in self.columns.values():
+            present = [share > 0 for share in column.get("shares", [1, 1])]
+            present[present.index(True)] = False
+            flags += present if "labels" in column else [True]
+        return flags
+
+    def of_data(self, data: Trajectories) -> Tensor:
+        parts = []
+        for name, column in self.columns.items():
+            values = data.covariates[name]
+            if "labels" in column:
+                present, values = values.unique(return_inverse=True)
+                labels = [
+                    data.levels[name][i] if name in data.levels else i for i in present.tolist()
+                ]
+                values = self._codes(name, labels).to(values.device)[values]
+            parts.append(self._encode(name, values))
+        return torch.cat(parts, 1)
+
+    def of_values(
+        self, given: Mapping[str, Any] | Trajectories | None, count: int
+    ) -> Tensor | None:
+        """``(count, width)`` from one value for each covariate, or from ``count`` of them."""
+        named = given.covariates if isinstance(given, Trajectories) else given
+        if not self.columns:
+            return None
+        if missing := [name for name in self.columns if named is None or name not in named]:
+            raise ValueError(
+                f"This population is conditional on {list(self.columns)}, and got no value for "
+                f"{missing}. Pass covariates={{{missing[0]!r}: ...}}."
+            )
+        assert given is not None
+        if isinstance(given, Trajectories):
+            return self.of_data(given)[torch.arange(count) % len(given)]
+        return torch.cat([self._column(name, given[name], count) for name in self.columns], 1)
+
+    def typical(self, count: int) -> Tensor | None:
+        """Independent stand-ins for the study's covariates, whose own values are not kept."""
+        parts = [
+            self._encode(name, torch.tensor(column["shares"]).multinomial(count, replacement=True))
+            if "labels" in column
+            else torch.randn(count, 1)
+            for name, column in self.columns.items()
+        ]
+        return torch.cat(parts, 1) if parts else None
+
+    def _column(self, name: str, given: Any, count: int) -> Tensor:
+        values = np.ravel(given.cpu() if isinstance(given, Tensor) else given)
+        if len(values) not in (1, count):
+            raise ValueError(
+                f"Covariate {name!r} has {len(values)} values. Give one, or one for each of the "
+                f"{count} draws."
+            )
+        if "labels" in self.columns[name]:
+            return self._encode(name, self._codes(name, values.tolist())).expand(count, -1)
+        if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+            raise ValueError(f"Covariate {name!r} must be finite numbers, but got {given!r}.")
+        return self._encode(name, torch.tensor(values.astype(float))).expand(count, -1)
+
+    def _codes(self, name: str, labels: list[Any]) -> Tensor:
+        known, labels = self.columns[name]["labels"], [_plain(label) for label in labels]
+        if unseen := [label for label in labels if label not in known]:
+            raise ValueError(
+                f"Covariate {name!r} is {unseen[0]!r}, but the study has only {known}."
+            )
+        return torch.tensor([known.index(label) for label in labels])
+
+    def _encode(self, name: str, values: Tensor) -> Tensor:
+        column = self.columns[name]
+        if "labels" not in column:
+            return ((values.double() - column["mean"]) / column["sd"])[:, None]
+        shares = torch.tensor(column["shares"], dtype=torch.float64, device=values.device)
+        return 2 * (torch.nn.functional.one_hot(values, len(shares)) - shares)

@@ -1,0 +1,152 @@
+"""All that a fit has learned, which needs neither the model nor its data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._process import seeded
+from ..data import Trajectories
+from ..model.columns import columns
+from ..model.run import Draw, Source, Values
+from ..model.supports import Support, is_positive
+from .gate import Gate
+from .intervals import Scale
+from .population import SUMMARY_DRAWS, Population
+
+Covariates = Mapping[str, Any] | Trajectories | None
+Statistic = tuple[str, str]
+"""A site's label, and what is said of it."""
+
+_SCALES: dict[str, Scale] = {
+    "sd": "log",
+    "sd_log": "log",
+    "share": "logit",
+    "correlation": "correlation",
+}
+
+
+def source_of(
+    populations: Sequence[Population], data: Trajectories | None, gates: Sequence[Gate] = ()
+) -> tuple[Values, Source]:
+    """The shared values, and fresh draws for the subjects of ``data``, as a bound model takes."""
+    inputs = [x.encoding.of_values(data, 0 if data is None else len(data)) for x in populations]
+
+    def source(rows: Tensor, copies: int) -> Draw:
+        values, weights = {}, []
+        for index, (population, given) in enumerate(zip(populations, inputs, strict=True)):
+            given = given if given is None else given[rows.cpu() % len(given)].repeat(copies, 1)
+            draw = population.rsample(copies * len(rows), given, gates[index] if gates else None)
+            values |= draw.values
+            weights += [] if draw.log_weight is None else [draw.log_weight]
+        return Draw(values, torch.stack(weights).sum(0) if weights else None)
+
+    return {k: x for each in populations for k, x in each.shared_values().items()}, source
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    populations: list[Population]
+    params: Values
+    """The model's params and module weights."""
+    table: Values
+    """Joint draws, if there are sites that only the model can make."""
+    roles: dict[str, str]
+    """Each reported site is ``"population"``, ``"shared"`` or ``"derived"``."""
+    plate: str
+    supports: dict[str, Support] = field(default_factory=dict)
+    """Of the params and of the sites that the model draws itself, where they are known."""
+
+    @property
+    def owned(self) -> list[str]:
+        return [name for population in self.populations for name in population.sites]
+
+    def source(self, data: Trajectories | None) -> tuple[Values, Source]:
+        """As `source_of`, with the shared sites of other guides too."""
+        shared, source = source_of(self.populations, data)
+        return {
+            k: x[0] for k, x in self.table.items() if self.roles[k] == "shared"
+        } | shared, source
+
+    def sample(self, n: int, covariates: Covariates, seed: int | None) -> Values:
+        if isinstance(covariates, Mapping):
+            known = [name for each in self.populations for name in each.encoding.columns]
+            if unknown := [name for name in covariates if name not in known]:
+                raise ValueError(
+                    f"The population does not depend on {unknown}; its covariates are {known}. To "
+                    "learn such a dependence, fit with AutoSNN(model, covariates=[...])."
+                )
+        return self._draw(n, [x.encoding.of_values(covariates, n) for x in self.populations], seed)
+
+    def typical(self, covariates: Covariates, n: int = SUMMARY_DRAWS) -> Values:
+        """The draws behind every summary and plot. Stand-ins replace covariates not given."""
+        if covariates is None:
+            return self._draw(n, [None] * len(self.populations), 0)
+        return self.sample(n, covariates, 0)
+
+    def varying(self, draws: Values) -> Values:
+        return {name: x for name, x in draws.items() if self.roles[name] != "shared"}
+
+    def statistics(
+        self, draws: Values, logs: set[str], median: Callable[[np.ndarray], float] = np.median
+    ) -> dict[Statistic, float]:
+        """What intervals are given for. Labels in ``logs`` are also described by their logs."""
+        discrete = {x.name: x.free_shape[-1] for each in self.populations for x in each.discrete}
+        found, continuous = {}, {}
+        with np.errstate(all="ignore"):
+            for name, values in draws.items():
+                for label, x in columns({name: values}).items():
+                    if self.roles[name] == "shared":
+                        found[label, "value"] = x[0]
+                    elif name in discrete:
+                        counts = np.bincount(x.astype(int), minlength=discrete[name]) + 0.5
+                        for kind, count in enumerate(counts):
+                            found[f"{label}={kind}", "share"] = count / (len(x) + 1)
+                    else:
+                        found[label, "median"], found[label, "sd"] = median(x), x.std()
+                        continuous[label] = np.log(np.abs(x)) if label in logs else x
+                        if label in logs:
+                            found[label, "sd_log"] = continuous[label].std()
+            for (one, x), (other, y) in combinations(continuous.items(), 2):
+                found[f"{one}, {other}", "correlation"] = np.corrcoef(x, y)[0, 1]
+        return found
+
+    def scale_of(self, statistic: Statistic) -> Scale:
+        """Where its interval is symmetric, which for a value or a median follows the support."""
+        label, kind = statistic
+        if kind in _SCALES:
+            return _SCALES[kind]
+        name = label if label in self.roles else label.rpartition("[")[0]
+        known = {k: x.support for each in self.populations for k, x in each.sites.items()}
+        support = (self.supports | known).get(name)
+        if support is None:  # only its draws can tell
+            varies = name in self.table and self.roles[name] != "shared"
+            return "log" if varies and bool(self.table[name].min() > 0) else "linear"
+        if support["kind"] == "simplex" or support.get("bounds") == [0.0, 1.0]:
+            return "logit"
+        return "log" if is_positive(support) else "linear"
+
+    def _draw(self, n: int, inputs: list[Tensor | None], seed: int | None) -> Values:
+        draws: Values = {}
+        with seeded(seed):
+            for population, given in zip(self.populations, inputs, strict=True):
+                draws |= population.sample(n, given)
+            rows = torch.randint(2**31, (n,))
+        table = self.table
+        if any(given is not None for given in inputs):  # the table is of the study's covariates
+            table = {
+                k: x for k, x in table.items() if k not in draws and self.roles[k] != "derived"
+            }
+        draws |= {name: values[rows % len(values)] for name, values in table.items()}
+        shown = {name: value for name, value in self.params.items() if name in self.roles}
+        draws |= {name: value.expand(n, *value.shape).clone() for name, value in shown.items()}
+        return {name: draws[name] for name in self.roles if name in draws}
+
+
+def positive_labels(*samples: Values) -> set[str]:
+    each = [columns(values) for values in samples]
+    return {label for label in each[0] if all(x[label].min() > 0 for x in each)}

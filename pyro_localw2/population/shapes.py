@@ -1,0 +1,155 @@
+"""Populations with a density: Gaussians, a skewed one, and mixtures."""
+
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..settings import SETTINGS
+from .gaussians import Gaussians
+from .generator import Packed
+
+
+class Density(NamedTuple):
+    """Gaussian mixtures, of which a single one may be bent along each axis.
+
+    The bend is the sinh-arcsinh of Jones and Pewsey, Biometrika 96 (2009) 761, here with the
+    median and the density there held: with ``v`` in SDs from the median, the Normal variable is
+    ``(sinh(tail * asinh(v / tail) - skew) + sinh(skew)) / cosh(skew)``.
+    """
+
+    base: Gaussians
+    skew: Tensor | None = None
+    tail: Tensor | None = None
+
+    def log_prob(self, points: Tensor) -> Tensor:
+        """``(U, K)``, of ``(U, K, d)`` points."""
+        if self.skew is None or self.tail is None:
+            return self.base.log_prob(points)
+        mean, sd = self.base.mean, self.base.root.norm(dim=-1)
+        v = (points - mean) / (sd * self.tail)
+        angle = (self.tail * v.asinh() - self.skew).clamp(-30, 30)
+        normal = (angle.sinh() + self.skew.sinh()) / self.skew.cosh()
+        volume = (angle.cosh() / self.skew.cosh()).log() - v.square().log1p() / 2
+        return self.base.log_prob(mean + sd * normal) + volume.sum(-1)
+
+    def bend(self, points: Tensor) -> Tensor:
+        """From ``(U, K, d)`` draws of ``base`` to draws of the density."""
+        if self.skew is None or self.tail is None:
+            return points
+        mean, sd = self.base.mean, self.base.root.norm(dim=-1)
+        angle = ((points - mean) / sd * self.skew.cosh() - self.skew.sinh()).asinh()
+        return mean + sd * self.tail * ((angle + self.skew) / self.tail).sinh()
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a `Shape` is free to learn, beyond means that are linear in the covariates, and SDs."""
+
+    correlated: bool = False
+    by_class: bool = False
+    """The means depend on the discrete sites."""
+    fanned: bool = False
+    """The log SDs are linear in whatever the means are."""
+    skewed: bool = False
+    components: int = 1
+    """Those of a mixture have their own means and SDs, and share their correlations."""
+
+    def __str__(self) -> str:
+        kind = "skewed" if self.skewed else "Gaussian"
+        kind = f"mixture of {self.components}" if self.components > 1 else kind
+        extras = ["correlated" if self.correlated else "independent"]
+        extras += ["by class"] * self.by_class + ["varying spread"] * self.fanned
+        return ", ".join([kind, *extras])
+
+    def describe(self) -> dict[str, int]:
+        return asdict(self)
+
+
+class Parametric(Packed):
+    """A generator with a density, as a function of its weights or of a batch of others."""
+
+    def density(self, inputs: Tensor, weights: Tensor) -> Density:
+        """At ``(U, inputs)``, for ``(1 or U, size)`` weights."""
+        raise NotImplementedError
+
+    def free(self, covariates: Tensor, classes: Tensor) -> Tensor:
+        """Which weights are learned, given masks of the inputs of each kind that can be."""
+        raise NotImplementedError
+
+    def penalty(self, weights: Tensor, barrier: float) -> Tensor:
+        """What keeps a maximum of the likelihood away from shapes that cannot be drawn from."""
+        return weights.new_zeros(())
+
+
+class Shape(Parametric):
+    """Starts as the prior, a standard Normal."""
+
+    def __init__(self, width: int, inputs: int, form: Form) -> None:
+        super().__init__()
+        self.width, self.form, more = width, form, form.components - 1
+        sizes = dict.fromkeys(("mean", "log_sd", "skew", "log_tail"), (width,))
+        initial = {name: torch.zeros(size) for name, size in sizes.items()}
+        initial |= {name: torch.zeros(inputs, width) for name in ("slope", "fan")}
+        initial |= {name: torch.zeros(more, width) for name in ("offset", "stretch")}
+        self.pack(**initial, mix=torch.zeros(width, width), logit=torch.zeros(more))
+
+    def density(self, inputs: Tensor, weights: Tensor) -> Density:
+        w, form = self.unpack(weights), self.form
+        mean, log_weight = w["mean"][:, None], weights.new_zeros(1, 1)
+        root = torch.diag_embed(w["log_sd"].exp())
+        root = (root + w["mix"].tril(-1) if form.correlated else root)[:, None]
+        if inputs.shape[1]:
+            mean = mean + inputs[:, None] @ w["slope"]
+        if form.fanned:
+            root = root * (inputs[:, None] @ w["fan"] / 2).exp()[..., None]
+        if form.components > 1:
+            pad = torch.nn.functional.pad
+            log_weight = pad(w["logit"], (1, 0)).log_softmax(-1)
+            mean = mean + pad(w["offset"], (0, 0, 1, 0))
+            root = root * pad(w["stretch"], (0, 0, 1, 0)).exp()[..., None]
+        base = Gaussians(log_weight, mean, root)
+        if form.skewed:
+            return Density(base, w["skew"][:, None], w["log_tail"].exp()[:, None])
+        return Density(base)
+
+    def rsample(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        density = self.density(inputs, self.weights[None])
+        normal = torch.randn(len(inputs), 1, self.width, dtype=inputs.dtype, device=inputs.device)
+        component = density.base.choose(torch.rand_like(normal[..., 0]))
+        drawn = density.bend(density.base.place(component, normal))[:, 0]
+        return drawn, density.base.log_weight[
+            0, component[:, 0]
+        ] if self.form.components > 1 else None
+
+    def free(self, covariates: Tensor, classes: Tensor) -> Tensor:
+        mask, form = torch.ones_like(self.weights, dtype=torch.bool), self.form
+        parts, inputs = self.unpack(mask), (covariates | (classes & form.by_class))[:, None]
+        parts["mix"].copy_(parts["mix"].tril(-1) & form.correlated)
+        parts["slope"] &= inputs
+        parts["fan"] &= inputs & form.fanned
+        parts["skew"] &= form.skewed
+        parts["log_tail"] &= form.skewed
+        return mask
+
+    def penalty(self, weights: Tensor, barrier: float) -> Tensor:
+        w = self.unpack(weights)
+        shaping = torch.cat([w[name].flatten() for name in ("skew", "log_tail", "stretch")])
+        vanishing = barrier * (torch.nn.functional.softplus(-w["log_sd"]).sum())
+        fanning = barrier * w["fan"].square().sum()
+        return vanishing + fanning + (shaping / SETTINGS.shape_prior).square().sum() / 2
+
+    def with_form(self, form: Form) -> "Shape":
+        """A shape that starts as near this one as it can. A new mixture is yet to be spread out."""
+        twin = Shape(self.width, len(self.unpack()["slope"]), form).to(self.weights)
+        with torch.no_grad():
+            own, new = self.unpack(), twin.unpack()
+            for name in (name for name in own if own[name].shape == new[name].shape):
+                new[name].copy_(own[name])
+            if self.form.correlated and not form.correlated:
+                new["log_sd"].copy_(
+                    (own["mix"].tril(-1) + own["log_sd"].exp().diag()).norm(dim=1).log()
+                )
+                new["mix"].zero_()
+        return twin

@@ -1,0 +1,108 @@
+"""Every value that changes an estimate, with its reason. One set serves every problem.
+
+What users may choose, such as a view's size or the learning rate, is an argument instead.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Residuals.
+    linear_residual: float = 3.0
+    """Residuals grow logarithmically beyond so many SDs, or one huge draw would own the loss."""
+    largest_residual: float = 8.0
+    """Compressed residuals are clipped here, about 150 SDs out, so that failing has a price."""
+    pilots: int = 16
+    """The simulations that first set each subject's centre and scale, to within a quarter SD."""
+    pooled_from: int = 512
+    """Minibatches this large are local enough to share one residual map, with no pilot runs."""
+    least_spike: float = 10.0
+    """A wild value stands out from its neighbours in time by at least this factor."""
+    wild_share: float = 0.05
+    """More wild values than this share are the model's misfit, which a fit has to see."""
+    wild_from: int = 64
+    """Before this step, a value may seem wild only because the population is still far off."""
+
+    # The network.
+    knee: float = 1.25
+    """With this much room, ``tanh`` makes a standard Normal nearly uniform."""
+    sharpness: float = 3.0
+    """The units' first slope. Flat ones keep the population Gaussian for hundreds of steps."""
+    first_weight_sd: float = 0.02
+    """Small, so that the population starts at its prior."""
+
+    # The transport stage.
+    betas: tuple[float, float] = (0.9, 0.99)
+    """Adam forgets in 100 steps, since gradients shrink as the population narrows."""
+    gradient_norm: float = 1.0
+    """Gradients are clipped here: the first are huge, and would silence Adam for long."""
+    balance_memory: float = 0.95
+    """The whitening of gradients averages over 20 steps, in which the population moves little."""
+    balance_damping: float = 0.01
+    """No direction gains more than ten times on another."""
+    drift_window: int = 100
+    """The steps over which a drift shows above the noise of the gradient."""
+    drift: float = 0.15
+    """A change of a log spread or a shared value, in prior SDs, that would matter."""
+    longest_hold: int = 1500
+    """At the full rate a weight travels 30 prior SDs in these steps; more is a wrong prior."""
+    anneal: tuple[int, int] = (300, 4000)
+    """The fewest and most steps of annealing. With 200, errors on clean data grow by half."""
+    passes: int = 7
+    """Through a large study while annealing, which brings a million subjects to their floor."""
+    batch_from: int = 10_000
+    """Larger studies get minibatches, since more subjects no longer improve a step."""
+    batch: int = 2048
+    """Where a step's cost per subject has levelled off."""
+    nearby_from: int = 16
+    """In a study of fewer minibatches, a random one has neighbours almost as close."""
+    poor_fit: float = 5.0
+    """A loss this many times that of chance is a misfit. Sound real studies reach 2 to 3."""
+
+    # The likelihood stage.
+    rough_steps: int = 80
+    """The transport steps before the likelihood takes over, which only have to find the basin."""
+    most_subjects: int = 100_000
+    """Beyond this, a bank of draws for each subject outgrows a laptop's memory."""
+    most_own: int = 24
+    """Continuous values in a subject. Importance sampling fails in many more dimensions."""
+    most_shared: int = 40
+    """Shared values. Each costs one more solve of the whole bank."""
+    most_classes: int = 16
+    """Combinations of a subject's discrete sites. Each has a bank of its own."""
+    starts: int = 4
+    """Transport's answer, the priors, and two points around them."""
+    search_subjects: int = 100
+    """Enough to tell basins apart, which differ by nats for each subject."""
+    search_draws: int = 128
+    """From the population, to start a subject's modes. They find a peak that holds 1% of it."""
+    draws: tuple[int, int] = (16, 256)
+    """The fewest and most in a subject's bank, between which `bank_size` chooses."""
+    bank_size: int = 8192
+    """Draws over all subjects. More subjects average out the error of fewer draws each."""
+    largest_step: float = 1.0
+    """Of a shared value between two banks, in prior SDs; its effect is only known nearby."""
+    tolerance: float = 0.02
+    """A gain in log-likelihood below this is a move of under a fifth of a standard error."""
+    rough: float = 0.004
+    """A Monte Carlo variance for each subject that would show in an estimate. It costs 4 times the draws."""
+    most_rounds: int = 20
+    """Banks for one shape. A fit that needs more is wandering, and says so."""
+    barrier: float = 0.02
+    """Keeps a variance from exactly 0, where no bank can be drawn, for at most so many nats."""
+    shape_prior: float = 1.0
+    """The SD of a mixture's log widths and of a skew, so that none collapses on one subject."""
+    tie: float = 2.0
+    """Solutions closer than this in log-likelihood fit equally well."""
+    robust_deficit: float = 8.0
+    """While searching, a value that costs more nats than one 4 SDs out counts only by its log."""
+    wild_deficit: float = 32.0
+    """A value that still costs as much as one 8 SDs out is a mistake, and is left out."""
+    odd_subject: tuple[float, float] = (6.0, 10.0)
+    """SDs from all other subjects at which one is named, and at which it is left out."""
+    wrong_stop: float = 10.0
+    """The nats that a draw loses if its stopping rule ends it at another time than the data."""
+
+
+SETTINGS = Settings()
