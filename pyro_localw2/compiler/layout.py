@@ -25,13 +25,29 @@ LANES = 8
 
 # How a subject's solve ended.
 SOLVED, STIFF, NOT_FINITE, DIVERGED, STEP_LIMIT, EARLY_DOSE, OVERLAP, UNSTEADY = range(8)
-NEGATIVE_RATE = 8
+NEGATIVE_RATE, SINGULAR = 8, 9
 
-# The columns of an event table. An event happens at
-# AT + inputs[SHIFT] + DURATION * inputs[SCALE] - PERIOD, where an index of -1 means none.
-AT, KIND, TARGET, AMOUNT, SHIFT, SCALE, DURATION, PERIOD, OBSERVED_FIRST, DOSE = range(10)
-EVENT_COLUMNS = 10
-NOTHING, START, BOLUS, INFUSE, RESET, SET, REWIND, CYCLE = range(8)
+# The columns of an event table. SHIFT, SCALE and PACE are indices of inputs, or -1 for none.
+(
+    AT,
+    KIND,
+    TARGET,  # the state or input that is changed
+    AMOUNT,
+    SHIFT,  # the lag
+    SCALE,  # the bioavailability
+    PACE,  # an infusion's rate or length, in place of STATED
+    STATED,
+    TIMED,  # whether that is the length
+    PERIOD,  # of a steady state
+    OBSERVED_FIRST,
+    DOSE,  # the position in the schedule, by which a reset knows what it cancels
+    ROLE,
+    EVENT_COLUMNS,
+) = range(14)
+NOTHING, START, BOLUS, INFUSE, CEASE, RESET, SET, OFF, ON, REWIND, CYCLE = range(11)
+# A CYCLED row is part of the interval that is repeated to find a steady state. An ECHOED row also
+# happens for each earlier dose of that steady state for which it is still due.
+ONCE, REPEAT, CYCLED, ECHOED = range(4)
 
 
 class Layout(NamedTuple):

@@ -11,8 +11,9 @@ from torch import Tensor
 from .arrays import ArrayLike, Index, Target, as_floats, as_rows, first, unchecked
 
 MAX_ADDITIONAL = 100_000
-_FLAGS = ("steady_state", "reset", "observed_first")
-_COUNTS = ("compartment", "additional")
+MODELLED_RATE, MODELLED_DURATION = -1, -2
+_FLAGS = ("steady_state", "reset", "observed_first", "superposed")
+_COUNTS = ("compartment", "additional", "switch")
 
 
 class Events(NamedTuple):
@@ -30,11 +31,11 @@ class Events(NamedTuple):
     times: Tensor
     """float64."""
     amounts: Tensor
-    """float64; 0 only for a reset that gives no dose."""
+    """float64; 0 only for a reset, a switch or a constant infusion."""
     compartment: Tensor
     """int64 index of the state that receives the dose."""
     rate: Tensor
-    """float64; 0 for a bolus, else an infusion that lasts ``amounts / rate``."""
+    """float64; 0 for a bolus, -1 or -2 as in `Doses`, else an infusion's rate."""
     interval: Tensor
     """float64 period of the regimen where ``steady_state`` is set, else 0."""
     steady_state: Tensor
@@ -45,6 +46,16 @@ class Events(NamedTuple):
     """bool: an observation at this very time sees the state before the event."""
     count: Tensor  # type: ignore[assignment]
     """``(R,)`` int64."""
+    duration: Tensor
+    """float64; 0 unless the infusion is stated by its duration."""
+    superposed: Tensor
+    """bool: the steady state is added to the state, and does not replace it."""
+    switch: Tensor
+    """int64: -1 empties the compartment and switches it off, and 1 switches it on."""
+    origin: Tensor
+    """float64 time from which the right-hand side's clock counts, after a reset."""
+    repeated: Tensor
+    """bool: this is one of a dose's ``additional`` repeats."""
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -58,13 +69,19 @@ class Doses:
         times: When each dose is given, in any order.
         amounts: How much is added to the state.
         compartment: The index of that state, from 0. A file's CMT 1 is 0.
-        rate: Amount per unit of time for an infusion; 0 for a bolus.
+        rate: Amount per unit of time for an infusion; 0 for a bolus. -1 leaves the rate to the
+            solver's ``rate=``, and -2 the duration to its ``duration=``.
         additional: How many times the dose is repeated after the first.
         interval: The time between repeats, and the period of a steady state.
-        steady_state: Whether this dose has already been given every ``interval`` forever.
+        steady_state: Whether this dose has already been given every ``interval`` forever. With a
+            rate, no amount and no interval, an infusion has run forever and ends here.
         reset: Whether the state returns to its initial value just before the dose.
         observed_first: Whether an observation at the very time of the dose, or of one of its
             repeats, is taken before it (a trough). By default it is taken after.
+        duration: Of an infusion, in place of its rate. Bioavailability then scales the rate.
+        superposed: Whether a steady state is added to the state (SS 2), and does not replace it.
+        switch: -1 empties the compartment and holds it at 0, until a 1, a dose into it or a reset.
+        origin: For a reset, the time from which the right-hand side's ``t`` counts afterwards.
 
     >>> doses = Doses(times=0.0, amounts=100.0, additional=2, interval=12.0)
     >>> doses.events.times.tolist()
@@ -82,6 +99,10 @@ class Doses:
     steady_state: Tensor
     reset: Tensor
     observed_first: Tensor
+    duration: Tensor
+    superposed: Tensor
+    switch: Tensor
+    origin: Tensor
 
     def __init__(
         self,
@@ -95,6 +116,10 @@ class Doses:
         steady_state: ArrayLike = False,
         reset: ArrayLike = False,
         observed_first: ArrayLike = False,
+        duration: ArrayLike = 0.0,
+        superposed: ArrayLike = False,
+        switch: ArrayLike = 0,
+        origin: ArrayLike = 0.0,
     ) -> None:
         given = _broadcast(
             times=times,
@@ -106,8 +131,14 @@ class Doses:
             steady_state=steady_state,
             reset=reset,
             observed_first=observed_first,
+            duration=duration,
+            superposed=superposed,
+            switch=switch,
+            origin=origin,
         )
         _check(given)
+        if (timed := given["duration"] > 0).any():
+            given["rate"] = torch.where(timed, given["amounts"] / given["duration"], given["rate"])
         self.__dict__.update(given)
         self.__dict__.update({name: given[name].long() for name in _COUNTS})
         self.__dict__.update({name: given[name].bool() for name in _FLAGS})
@@ -124,7 +155,7 @@ class Doses:
         It has the fields of `Doses` but ``additional``, each ``(1 or N, events)``. Row ``r`` holds
         ``count[r]`` events, and then padding at an infinite time.
         """
-        return _unroll({name: torch.atleast_2d(field) for name, field in self._fields().items()})
+        return unroll(self)
 
     def __getitem__(self, index: Index) -> "Doses":
         if self.subjects is None:
@@ -179,8 +210,22 @@ def _check(given: dict[str, Tensor]) -> None:
 
     for name, field in given.items():
         refuse(name, ~field.isfinite(), "It must be finite: pad a short row with amounts of 0.")
-        if name != "times":
+        if name not in ("times", "origin", "rate", "switch"):
             refuse(name, field < 0, "It cannot be negative.")
+    rate, amounts, duration = given["rate"], given["amounts"], given["duration"]
+    refuse(
+        "rate",
+        (rate < 0) & (rate != MODELLED_RATE) & (rate != MODELLED_DURATION),
+        "It cannot be negative, but for -1 and -2, which leave the rate or duration to the model.",
+    )
+    refuse(
+        "duration",
+        (duration * rate * amounts != 0) & ~torch.isclose(rate * duration, amounts, atol=0),
+        "That disagrees with its rate. Give one of the two.",
+    )
+    refuse("switch", given["switch"].abs() > 1, "It must be -1 (off), 0 or 1 (on).")
+    refuse("origin", (given["origin"] != 0) & (given["reset"] == 0), "Only a reset has one.")
+    refuse("superposed", given["superposed"] > given["steady_state"], "It needs steady_state.")
     for name in _COUNTS:
         refuse(name, given[name] % 1 != 0, "It must be a whole number.")
         refuse(name, given[name] > MAX_ADDITIONAL, f"It can be at most {MAX_ADDITIONAL:,}.")
@@ -194,11 +239,16 @@ def _check(given: dict[str, Tensor]) -> None:
     )
 
 
-def _unroll(given: dict[str, Tensor]) -> Events:
-    rows, width = given["times"].shape
-    flat = {name: field.reshape(-1) for name, field in given.items()}
+def unroll(doses: Doses, until: float = np.inf) -> Events:
+    """The events, without the repeats that come well after ``until``."""
+    rows, width = torch.atleast_2d(doses.times).shape
+    flat = {field.name: getattr(doses, field.name).reshape(-1) for field in fields(doses)}
     dosed = flat["amounts"] > 0
-    copies = torch.where(dosed, flat["additional"] + 1, flat["reset"].long())
+    flowing = (flat["rate"] > 0) | (flat["rate"] == MODELLED_RATE)
+    acts = dosed | (flat["steady_state"] & flowing & (flat["interval"] == 0))
+    due = ((until - flat["times"]) / flat["interval"]).nan_to_num(0).clamp(0, MAX_ADDITIONAL)
+    repeats = torch.minimum(flat["additional"], due.long() + 1) * dosed
+    copies = repeats + (acts | flat["reset"] | (flat["switch"] != 0))
     source = torch.repeat_interleave(copies)
     position = torch.arange(len(source), device=source.device)
     repeat = position - (copies.cumsum(0) - copies)[source]
@@ -206,9 +256,12 @@ def _unroll(given: dict[str, Tensor]) -> Events:
     events = {name: field[source] for name, field in flat.items() if name != "additional"}
     events["times"] = events["times"] + repeat * events["interval"]
     events["reset"] &= repeat == 0
-    events["steady_state"] &= (repeat == 0) & dosed[source]
+    events["steady_state"] &= (repeat == 0) & acts[source]
+    events["repeated"] = repeat > 0
+    events["switch"] *= repeat == 0
+    events["duration"] *= dosed[source]
     events["interval"] *= events["steady_state"]
-    events["rate"] *= dosed[source]
+    events["rate"] *= acts[source]
 
     row = source // max(width, 1)
     order = events["times"].argsort(stable=True)

@@ -20,11 +20,19 @@ from .arrays import (
 )
 
 
+def check_hold(hold: str) -> None:
+    if hold not in ("previous", "next"):
+        raise ValueError(
+            f"hold={hold!r} must be 'previous' or 'next': the record whose value holds between two."
+        )
+
+
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Stepwise:
     """A piecewise-constant covariate, which a solver accepts as one of its ``args``.
 
-    Each value holds from its own time until the next; the first also holds before its time.
+    Each value holds from its own time until the next; the first also holds before its time. With
+    ``hold="next"``, as in NONMEM, each holds up to and at its own time, and the last also after.
     ``times`` and ``values`` broadcast to ``(K,)``, shared by all subjects, or to ``(N, K)``, and
     are stored in that shape. Pad a short row by repeating its last time and value.
 
@@ -35,8 +43,10 @@ class Stepwise:
 
     times: Tensor
     values: Tensor
+    hold: str = "previous"
 
-    def __init__(self, times: ArrayLike, values: ArrayLike) -> None:
+    def __init__(self, times: ArrayLike, values: ArrayLike, *, hold: str = "previous") -> None:
+        check_hold(hold)
         knots, levels = as_times(times, "times"), as_floats(values, "values")
         if (
             not {knots.dim(), levels.dim()} <= {1, 2}
@@ -55,7 +65,7 @@ class Stepwise:
                 "be finite: fill a gap by repeating the value before it."
             )
         knots, levels = torch.broadcast_tensors(knots.to(levels.device), levels)
-        self.__dict__.update(times=knots, values=levels)
+        self.__dict__.update(times=knots, values=levels, hold=hold)
 
     @property
     def subjects(self) -> int | None:
@@ -75,14 +85,16 @@ class Stepwise:
         knots, query = move_times(self.times, dtype), move_times(query, dtype)
         rows = np.broadcast_shapes(knots.shape[:-1], query.shape[:-1])
         knots, query = (x.double().expand(*rows, -1).contiguous() for x in (knots, query))
-        step = (torch.searchsorted(knots, query, right=True) - 1).clamp(min=0)
+        earlier = self.hold == "previous"
+        step = torch.searchsorted(knots, query, right=earlier) - int(earlier)
+        step = step.clamp(0, knots.shape[-1] - 1)
         return self.values.expand(*rows, -1).gather(-1, step)
 
     def __getitem__(self, index: Index) -> "Stepwise":
         if self.subjects is None:
             return self
         rows = as_rows(index)
-        return unchecked(Stepwise, times=self.times[rows], values=self.values[rows])
+        return unchecked(Stepwise, times=self.times[rows], values=self.values[rows], hold=self.hold)
 
     # Without this, Python would iterate over a shared covariate forever through __getitem__.
     __iter__ = None
@@ -90,7 +102,7 @@ class Stepwise:
     def to(self, target: Target) -> "Stepwise":
         """The covariate on another device or in another dtype."""
         times = move_times(self.times, target)
-        return unchecked(Stepwise, times=times, values=self.values.to(target))
+        return unchecked(Stepwise, times=times, values=self.values.to(target), hold=self.hold)
 
     def __repr__(self) -> str:
         who = "shared" if self.subjects is None else f"{self.subjects} subjects"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .stepwise import check_hold
 from .trajectories import Trajectories
 
 if TYPE_CHECKING:
@@ -41,13 +42,16 @@ def read_table(
     encoding: str = "utf-8-sig",
     sheet: str | None = None,
     dtype: torch.dtype | None = None,
+    hold: str = "previous",
+    start: float | None = None,
 ) -> Trajectories:
     """Read delimited text, an ``.xlsx`` workbook or a DataFrame, of up to 100 MB.
 
-    NONMEM's columns (ID, TIME, DV, AMT, EVID, CMT, RATE, ADDL, II, SS, MDV, DVID, CENS) need no
-    arguments, and all names match in any letter case. Rows may come in any order: subjects are
-    sorted by id, and rows at the same time keep the file's order. ``times`` is ``(T,)`` if the
-    subjects follow a common schedule, with NaN values in the gaps, and ``(N, T)`` otherwise.
+    NONMEM's columns (ID, TIME, DV, AMT, EVID, CMT, RATE, ADDL, II, SS, MDV, DVID, CENS) and
+    Pmetrics' need no arguments, and all names match in any letter case. Rows may come in any order:
+    subjects are sorted by id, and rows at the same time keep the file's order. ``times`` is
+    ``(T,)`` if the subjects follow a common schedule, with NaN values in the gaps, and ``(N, T)``
+    otherwise.
 
     Args:
         path_or_dataframe: The table.
@@ -70,7 +74,8 @@ def read_table(
             column LLOQ or LOQ, or what CENS or cells like ``<0.5`` state.
         upper: The same from above, by default from ULOQ.
         missing: What marks a missing value, besides an empty cell, ``.``, NA, N/A, NaN and NULL.
-        date: The column of dates that goes with clock times. By default DATE.
+        date: The column of dates that goes with times of day. By default DATE, DAT1 to DAT3
+            or DAY.
         date_format: A ``strptime`` format, for dates that are unusual or ambiguous.
         time_unit: For dates and clock times, which count from each subject's first row: ``"s"``,
             ``"min"``, ``"h"`` (the default) or ``"d"``. For plain numbers, one to divide them
@@ -81,6 +86,9 @@ def read_table(
         sheet: Of a workbook, where several could hold the table.
         dtype: Of values and covariates, by default torch's. Times have it too, unless only
             float64 can hold them.
+        hold: Whose value a ``varying`` covariate has between two records: the ``"previous"``
+            record's, or as in NONMEM the ``"next"`` one's.
+        start: When every subject's initial state holds. By default at its first row, of any kind.
 
     Raises:
         ValueError: For a table that cannot be read as asked, with the row, column and cause.
@@ -91,10 +99,11 @@ def read_table(
     >>> data.times.tolist(), data.values[..., 0].tolist()
     ([1.0, 2.0], [[5.0, 0.5], [4.0, nan]])
     """
-    from .reader import assembly, cells, layout, selection
+    from .reader import assembly, cells, layout, names, selection
 
     dtype = dtype or torch.get_default_dtype()
     _check_options(time_unit, decimal, delimiter, dtype, where, rename)
+    check_hold(hold)
     request = assembly.Request(
         covariates=_listed(covariates),
         varying=_listed(varying),
@@ -106,22 +115,30 @@ def read_table(
         lower=lower,
         upper=upper,
         dtype=dtype,
+        hold=hold,
+        start=start,
     )
     values = None if value is None else _listed(value)
     named = [id, time, *(values or ()), *request.columns, *(rename or ()), *layout.KNOWN]
     wanted = {cells.fold(name) for name in named if name is not None}
     table = _load(path_or_dataframe, wanted, encoding, delimiter, sheet)
     table = table.with_notation(decimal, _listed(missing))
-    table = selection.select(table, where or {}, _listed(ignore), rename or {})
+    asked = [name for name in (id, time, *(values or ()), *request.columns) if name is not None]
+    table = selection.select(table, where or {}, _listed(ignore), rename or {}, asked)
     claimed = [table.require(name, argument) for name, argument in request.columns.items()]
-    data = assembly.assemble(layout.find_layout(table, id, time, values, wide, claimed), request)
+    table = names.with_roles(table, claimed)
+    found = layout.find_layout(table, id, time, values, wide, claimed)
+    data = assembly.assemble(found, request)
+    if found.table is table:
+        chosen = [column for name in where or () if (column := table.find(name)) is not None]
+        names.notice_unread(table, [found.id, found.time, *found.values, *claimed, *chosen])
     for notice in dict.fromkeys(table.notices):
         warnings.warn(notice, stacklevel=2)
     return data
 
 
-def _listed(names: Any) -> list[Any]:
-    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def _check_options(

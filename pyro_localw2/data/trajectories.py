@@ -23,6 +23,7 @@ from .arrays import (
     unchecked,
 )
 from .doses import Doses
+from .start import Start, settle_start, start_of, with_start
 from .stepwise import Stepwise
 
 
@@ -49,6 +50,11 @@ class Trajectories:
             They are stored in that shape, and a value at or below its limit is stored at it.
         upper: The same from above, with ``+inf`` where there is none.
         subjects: ``N``, for a design in which nothing else gives it.
+        start: When the initial state holds: one time, or ``(N,)``. By default each subject's first
+            time. A solver that is given ``data.times`` starts there, or at an earlier dose.
+        limit: The far end of interval censoring, which broadcasts to ``(N, T, D)``, NaN where there
+            is none. A value stored at ``lower`` lies between ``limit`` and ``lower``, and one
+            stored at ``upper`` between ``upper`` and ``limit``.
 
     >>> data = Trajectories([0, 1], [[[1.0], [2.0]], [[3.0], [float("nan")]]], ids=["a", "b"])
     >>> data
@@ -68,6 +74,7 @@ class Trajectories:
     levels: dict[str, tuple[Any, ...]]
     lower: Tensor | None
     upper: Tensor | None
+    limit: Tensor | None
 
     def __init__(
         self,
@@ -84,6 +91,8 @@ class Trajectories:
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
         subjects: int | None = None,
+        start: ArrayLike | Start | None = None,
+        limit: ArrayLike | None = None,
     ) -> None:
         self.__dict__.update(
             times=as_times(times, "times"),
@@ -105,7 +114,20 @@ class Trajectories:
         floor = validation.as_limit(lower, "lower", self._shape, like)
         ceiling = validation.as_limit(upper, "upper", self._shape, like)
         censored = validation.censor(self.values, floor, ceiling, self.ids)
-        self.__dict__.update(values=censored, lower=floor, upper=ceiling)
+        far = validation.as_far_limit(limit, censored, floor, ceiling, self.ids)
+        self.__dict__.update(values=censored, lower=floor, upper=ceiling, limit=far)
+        begin = settle_start(start, self.times, self.values, self.ids)
+        begin = begin._replace(assumed=begin.assumed and initial is None)
+        self.__dict__.update(times=with_start(self.times, begin))
+
+    @property
+    def start(self) -> Tensor:
+        """When the initial state holds: ``()`` or ``(N,)``, in float64. Copies keep it."""
+        return self._start.times
+
+    @property
+    def _start(self) -> Start:
+        return start_of(self.times) or settle_start(None, self.times, None, self.ids)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -122,13 +144,15 @@ class Trajectories:
         rows = as_rows(index)
         ids = self.ids[rows if isinstance(rows, slice) else rows.numpy()]
         times = self.times[rows] if self.times.dim() == 2 else self.times
-        return self._map(lambda field: field[rows], times=times, ids=ids)
+        start = self.start[rows] if self.start.dim() else self.start
+        return self._map(lambda field: field[rows], times=times, start=start, ids=ids)
 
     def to(self, target: Target) -> "Trajectories":
         """The data on another device or in another dtype. Times never lose their resolution."""
         return self._map(
             lambda field: move(field, target) if isinstance(field, Tensor) else field.to(target),
             times=move_times(self.times, target),
+            start=self.start if isinstance(target, torch.dtype) else self.start.to(target),
             ids=self.ids,
         )
 
@@ -142,7 +166,12 @@ class Trajectories:
             kept["levels"] = {name: x for name, x in self.levels.items() if name in names}
         for name in ("lower", "upper"):
             kept[name] = _squeeze_constant_axes(kept[name])
-        return Trajectories(**(kept | changes))
+        if changes.keys() & {"times", "values", "lower", "upper"}:
+            kept["limit"] = None  # it describes the measurements that are being replaced
+        copy = Trajectories(**({"start": self._start} | kept | changes))
+        if not changes.keys() & {"times", "start", "initial"} and len(copy) == len(self):
+            copy.__dict__.update(times=with_start(copy.times, self._start))
+        return copy
 
     def __repr__(self) -> str:
         parts = [f"{len(self)} subjects", f"{self.times.shape[-1]} times"]
@@ -150,7 +179,7 @@ class Trajectories:
         parts += ["no values" if self.values is None else f"{int(self.mask.sum())} measurements"]
         for name in ("covariates", "varying"):
             parts += [f"{name}={tuple(getattr(self, name))}"] if getattr(self, name) else []
-        optional = ("initial", "doses", "lower", "upper")
+        optional = ("initial", "doses", "lower", "upper", "limit")
         parts += [name for name in optional if getattr(self, name) is not None]
         return f"Trajectories({', '.join(parts)})"
 
@@ -158,12 +187,14 @@ class Trajectories:
     def _shape(self) -> tuple[int, int, int]:
         return len(self), self.times.shape[-1], max(len(self.channels), 1)
 
-    def _map(self, function: Any, *, times: Tensor, ids: np.ndarray) -> "Trajectories":
-        optional = ("values", "initial", "doses", "lower", "upper")
+    def _map(
+        self, function: Any, *, times: Tensor, start: Tensor, ids: np.ndarray
+    ) -> "Trajectories":
+        optional = ("values", "initial", "doses", "lower", "upper", "limit")
         present = {name: getattr(self, name) for name in optional}
         return unchecked(
             Trajectories,
-            times=times,
+            times=with_start(times, self._start._replace(times=start)),
             ids=ids,
             channels=self.channels,
             levels=self.levels,

@@ -146,6 +146,32 @@ def as_limit(
         ) from None
 
 
+def as_far_limit(
+    limit: ArrayLike | None,
+    values: Tensor | None,
+    lower: Tensor | None,
+    upper: Tensor | None,
+    ids: np.ndarray,
+) -> Tensor | None:
+    """The far ends of censored values as ``(N, T, D)``, NaN for all others, or None for none."""
+    if limit is None or values is None:
+        return None
+    try:
+        far = as_floats(limit, "limit", values.dtype).to(values).expand(values.shape)
+    except RuntimeError:
+        raise ValueError(
+            f"limit must broadcast to (subjects, times, channels) = {tuple(values.shape)}."
+        ) from None
+    below, above = (values == (torch.nan if x is None else x) for x in (lower, upper))
+    if at := first((below & (far >= values)) | (above & (far <= values))):
+        raise ValueError(
+            f"limit={far[at].item():g} leaves no room for the value of subject {ids[at[0]]} that "
+            f"is censored at {values[at].item():g}. It must lie below lower, or above upper."
+        )
+    far = torch.where((below | above) & far.isfinite(), far, torch.nan)
+    return None if far.isnan().all() else far
+
+
 def censor(
     values: Tensor | None, lower: Tensor | None, upper: Tensor | None, ids: np.ndarray
 ) -> Tensor | None:

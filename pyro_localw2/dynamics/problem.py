@@ -1,6 +1,7 @@
 """Check and broadcast what the ODE and SDE solvers are given."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from .._devices import common_device
 from ..data import Doses, Stepwise
+from ..data.start import start_of, with_start
 
 _CPU = torch.device("cpu")
 
@@ -163,7 +165,20 @@ def pose(
     device = _CPU
     if not all(x.is_cpu for x in tensors.values()):  # as in torch, a CPU scalar goes with anything
         device = common_device(**{k: x for k, x in tensors.items() if x.dim() or not x.is_cpu})
-    return Problem(initial, times, args, _batch_shape(shapes), like.dtype, device)  # type: ignore[arg-type]
+    batch = _batch_shape(shapes)  # type: ignore[arg-type]
+    if others.get("doses") is None:
+        times = _from_start(times, batch, others.get("t0"))
+    return Problem(initial, times, args, batch, like.dtype, device)
+
+
+def _from_start(times: Tensor, batch: tuple[int, ...], t0: Any) -> Tensor:
+    """Move up the times of a shared grid that come before a subject's own start."""
+    study = start_of(times)
+    if study is None or not (study.times > times[..., 0]).any():
+        return times
+    start = study.times if study.times.shape in ((), batch[-1:]) else study.times.min()
+    start = start if t0 is None else torch.minimum(start, t0.detach().to(start.device))
+    return with_start(torch.maximum(times, start[..., None].to(times)), study)
 
 
 def time_like(value: Any, name: str) -> Tensor | None:
@@ -178,9 +193,35 @@ def round_like(times: np.ndarray, like: Tensor) -> np.ndarray:
     return times.astype(np.float32 if like.dtype == torch.float32 else np.float64, copy=False)
 
 
-def start_times(problem: Problem, t0: Tensor | None, first_dose: np.ndarray | None) -> np.ndarray:
-    """Where each subject's solve starts, in a shape that broadcasts against the batch."""
+def _study_start(problem: Problem, doubt: bool) -> np.ndarray | None:
+    """The start of the study whose times these are, if any."""
+    study = start_of(problem.times)
+    if study is None:
+        return None
+    start = round_like(to_numpy(study.times), problem.times)
+    if doubt and study.assumed:
+        warnings.warn(
+            "Nothing says when this study starts, so each subject's initial state is put at its "
+            "first sample, which is after time 0 for some. If it holds at time 0, pass t0=0 to "
+            "the solver, or start=0 to read_table or Trajectories. If the first sample is right, "
+            "pass t0=data.start.",
+            stacklevel=2,
+        )
+    # A shared grid may also serve other subjects than the study's.
+    return start if start.shape in ((), problem.batch[-1:]) else start.min(initial=np.inf)
+
+
+def start_times(
+    problem: Problem, t0: Tensor | None, first_dose: np.ndarray | None, waits: bool = False
+) -> np.ndarray:
+    """Where each subject's solve starts, in a shape that broadcasts against the batch.
+
+    ``waits`` says that nothing happens before an onset, so that the start does not matter.
+    """
     earliest = to_numpy(problem.times)[..., 0]
+    study = _study_start(problem, t0 is None and first_dose is None and not waits)
+    if study is not None:
+        earliest = study if t0 is None else np.maximum(earliest, study)
     if first_dose is not None:
         earliest = np.minimum(earliest, first_dose)
     if t0 is None:

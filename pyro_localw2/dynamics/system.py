@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..compiler.derivatives import magnitudes, tangents
-from ..compiler.expression import COMPARISONS, ONE, ZERO, Expr, in_order, load, rows, where
+from ..compiler.expression import ONE, Expr, in_order, load, rows, where
 from ..compiler.layout import CLOCK, GATE, INPUTS, Layout, plan
 from ..compiler.program import Block, function
 
@@ -23,6 +23,9 @@ class System:
     stop: Expr | None
     inputs: int
     directions: Sequence[dict[Expr, Expr]]
+    thresholds: Sequence[Expr] = ()  # comparisons and floors of the state at which the rates jump
+    valves: int = -1  # the first of the inputs that say which states are on
+    feeds: int = -1  # the first of the inputs that hold the infusions' tangents
 
     @cached_property
     def layout(self) -> Layout:
@@ -36,6 +39,9 @@ class System:
         size, changes = len(self.rates), []
         for column, direction in enumerate(self.directions, 1):
             moves = dict(zip(self.state, rows("a", column * size, size), strict=True))
+            if self.feeds >= 0:
+                fed = rows("work", INPUTS + self.feeds + (column - 1) * size, size)
+                moves |= zip(rows("work", self.layout.infusion, size), fed, strict=True)
             changes.append(tangents(outputs, moves | direction))
         return changes
 
@@ -45,6 +51,8 @@ class System:
         running = load("work", GATE) > 0
         infusion = rows("work", self.layout.infusion, len(self.rates))
         own = [where(running, f, 0) + u for f, u in zip(self.rates, infusion, strict=True)]
+        if self.valves >= 0:
+            own = [where(input_leaf(self.valves + i) > 0, f, 0) for i, f in enumerate(own)]
         return own + [slope for column in self.along_tangents(own) for slope in column]
 
     @cached_property
@@ -55,18 +63,47 @@ class System:
     def noise_block(self) -> Block:
         return function(magnitudes(self.slopes))
 
+    @cached_property
+    def outlets(self) -> dict[int, int]:
+        """For each depot or transit state, the state at the end of its chain.
+
+        Such a state is fed by others of its kind at most, and passes all that it loses to one
+        state, which has a loss of its own.
+        """
+        state, found = self.state, dict[int, int]()
+        reads = [set(in_order([rate])) for rate in self.rates]
+        for i, leaf in enumerate(state):
+            readers = [j for j, read in enumerate(reads) if j != i and leaf in read]
+            if len(readers) != 1 or state[readers[0]] not in reads[readers[0]]:
+                continue
+            loss, gain = tangents([self.rates[i], self.rates[readers[0]]], {leaf: ONE})
+            if -loss is gain and all(
+                j in found or j == i or x not in reads[i] for j, x in enumerate(state)
+            ):
+                found = {j: readers[0] if end == i else end for j, end in found.items()}
+                found[i] = readers[0]
+        return found
+
+    def delays(self, level: Expr) -> list[Expr]:
+        """Along each tangent, how much later ``level`` reaches the value that it has now."""
+        flow = dict(zip(self.state, self.slopes, strict=False))
+        (speed,) = tangents([level], flow | {_CLOCK: ONE})
+        return [where(abs(speed) > 0, -x / speed, 0) for (x,) in self.along_tangents([level])]
+
     def stopped(self) -> list[Expr]:
         """The stop function, then the state and tangents of a subject that stops right here."""
         if self.stop is None:
             return []
-        flow = dict(zip(self.state, self.slopes, strict=False))
-        (speed,) = tangents([self.stop], flow | {_CLOCK: ONE})
-        moved = list(self.state)
-        for column, (change,) in enumerate(self.along_tangents([self.stop]), 1):
-            delay = where(abs(speed) > 0, -change / speed, 0)
-            tangent = rows("a", column * len(flow), len(flow))
-            moved += [s + f * delay for s, f in zip(tangent, flow.values(), strict=True)]
+        moved, size = list(self.state), len(self.rates)
+        for column, delay in enumerate(self.delays(self.stop), 1):
+            tangent = rows("a", column * size, size)
+            moved += [s + f * delay for s, f in zip(tangent, self.slopes, strict=False)]
         return [self.stop, *moved]
+
+
+def gap_of(node: Expr) -> Expr:
+    """What flips a comparison by passing 0, or a floor by passing a whole number."""
+    return node.operands[0] if node.op == "floor" else node.operands[0] - node.operands[1]
 
 
 def input_leaf(index: int) -> Expr:
@@ -81,17 +118,3 @@ def may_pulse(rates: Sequence[Expr]) -> bool:
     """Could a forcing be flat but for a moment? One that is rational in time could not."""
     rational = ("add", "sub", "mul", "div", "neg", "load", "constant")
     return depends_on_time([node for node in in_order(rates) if node.op not in rational])
-
-
-def switch_times(rates: Sequence[Expr]) -> list[Expr]:
-    """The times at which comparisons such as ``t > lag`` flip, so that no step jumps a pulse."""
-    found = []
-    for node in in_order(rates):
-        if node.op not in COMPARISONS:
-            continue
-        gap = node.operands[0] - node.operands[1]
-        (speed,) = tangents([gap], {_CLOCK: ONE})
-        on_state = any(n.op == "load" and n.value[0] == "a" for n in in_order([gap]))
-        if speed is not ZERO and not on_state and not depends_on_time([speed]):
-            found.append(_CLOCK - gap / speed)
-    return list(dict.fromkeys(found))

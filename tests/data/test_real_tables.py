@@ -38,6 +38,23 @@ def test_long_files(shared_data, name, options, observations, subjects):
         assert not events.compartment.any()
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "subjects", "measurements"),
+    [
+        ("censored_2cpt.csv", {"value": "LOGC"}, 100, 500),
+        ("two_classes.csv", {}, 300, 2400),
+        ("infusion_covariates.csv", {"covariates": ["WT", "AGE", "SEX"]}, 60, 240),
+        ("lagged_oral.csv", {"covariates": ["WT"]}, 20, 139),
+        ("replicates/sparse.csv", {"where": {"REP": 1}}, 120, 480),
+        ("replicates/propofol.csv", {"where": {"REP": 1}, "covariates": ["WT"]}, 24, 1006),
+    ],
+)
+def test_studies_in_other_programs_formats(shared_data, name, options, subjects, measurements):
+    data = read_table(shared_data / name, **options)
+    assert (len(data), int(data.mask.sum())) == (subjects, measurements)
+    assert (data.doses.events.amounts.sum(-1) > 0).all()
+
+
 def test_a_placeholder_for_steady_state_is_refused_with_the_fix(shared_data):
     path = shared_data / "oral_1cpt.csv"
     with pytest.raises(ValueError, match=r"'SS' holds '99'.*ignore=\['SS', 'II'\]"):

@@ -9,12 +9,14 @@ import pandas as pd
 import torch
 
 from ..arrays import cast_times
+from ..start import Start
 from ..trajectories import Trajectories
 from . import cells, covariates, packing, timeline
-from .clock import read_times
-from .events import read_events
+from .clock import find_date, read_times
+from .events import read_events, with_closures
 from .layout import CHANNELS, Layout
 from .measurements import Limit, read_measurements
+from .subjects import split_reused_ids
 from .table import Table
 
 
@@ -32,6 +34,8 @@ class Request:
     lower: Limit
     upper: Limit
     dtype: torch.dtype
+    hold: str
+    start: float | None
 
     @property
     def columns(self) -> Mapping[str, str]:
@@ -49,11 +53,14 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     table = layout.table
     subject, ids = _read_subjects(layout)
     records = _read_records(layout, request, subject, ids)
+    if request.occasion is None and (split := split_reused_ids(table, layout.id, records, ids)):
+        subject, ids = split
+        records = _read_records(layout, request, subject, ids)
     limits = request.lower, request.upper
     measured, channels = read_measurements(table, layout.values, request.channel, records, limits)
     _check_measurements(layout, measured, request.dtype)
     occasion = table.choose(request.occasion, "occasion", ())
-    records = timeline.order_records(table, layout.time, records, ids, occasion)
+    records = timeline.order_records(table, layout.time, with_closures(records), ids, occasion)
     records, time_dtype = _settle_times(records, request.dtype)
 
     rows = records["row"].to_numpy()
@@ -61,18 +68,28 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
         name: covariates.read_varying(table, table.require(name, "varying"), subject, ids)[rows]
         for name in request.varying
     }
+    steps = {name: (values, request.hold) for name, values in varying.items()}
     if request.occasion is not None:
-        varying.setdefault(request.occasion, records["occasion"].to_numpy())
+        steps.setdefault(request.occasion, (records["occasion"].to_numpy(), "previous"))
     return Trajectories(
         **_pack_measurements(records, measured, channels, time_dtype, request.dtype),
         **_read_covariates(table, request, subject, ids),
         doses=packing.pack_doses(records, len(ids), time_dtype),
         varying={
-            str(name): covariates.to_stepwise(records, values, time_dtype, request.dtype)
-            for name, values in varying.items()
+            str(name): covariates.to_stepwise(records, values, time_dtype, request.dtype, hold)
+            for name, (values, hold) in steps.items()
         },
         ids=ids,
+        start=_find_start(records) if request.start is None else request.start,
     )
+
+
+def _find_start(records: pd.DataFrame) -> Start:
+    """Each subject's first row. One that is no sample leaves no doubt."""
+    first = records.groupby("subject")["time"].transform("min")
+    samples = records["observed"][records["time"] == first].groupby(records["subject"]).all()
+    times = first.groupby(records["subject"]).first()
+    return Start(torch.tensor(times.to_numpy()), bool((samples & (times > 0)).any()))
 
 
 def _read_subjects(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
@@ -103,6 +120,8 @@ def _read_records(
 ) -> pd.DataFrame:
     table = layout.table
     date = table.choose(request.date, "date", ())
+    used = {table.find(name) for name in request.columns} | {layout.time, *layout.values}
+    date = find_date(table, layout.time, subject, request.time_unit, used) if date is None else date
     clock = read_times(table, layout.time, date, subject, request.time_unit, request.date_format)
     table.refuse(layout.time, ~(np.abs(clock.times) < 1e30), "this is too large for a time.")
     # A file may list one channel after the other, each from time 0.
@@ -156,6 +175,8 @@ def _pack_measurements(
         values = packing.scatter(frame, "value", place, shape, np.nan)
         packed |= {"values": torch.from_numpy(values).to(dtype), "channels": channels}
         packed |= {x: packing.pack_limit(frame, x, place, shape) for x in ("lower", "upper")}
+        if "limit" in frame:
+            packed["limit"] = packing.scatter(frame, "limit", place, shape, np.nan)
     return packed
 
 

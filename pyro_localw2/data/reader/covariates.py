@@ -46,15 +46,23 @@ def read_varying(table: Table, column: int, subject: np.ndarray, ids: np.ndarray
 
 
 def to_stepwise(
-    records: pd.DataFrame, values: np.ndarray, time_dtype: torch.dtype, dtype: torch.dtype
+    records: pd.DataFrame,
+    values: np.ndarray,
+    time_dtype: torch.dtype,
+    dtype: torch.dtype,
+    hold: str,
 ) -> Stepwise:
     """Only the changes are kept, since each one makes a solver stop."""
     steps = records[["subject", "time"]].assign(value=values).dropna()
-    steps = steps.drop_duplicates(["subject", "time"], keep="last")
-    steps = steps[steps.groupby("subject")["value"].diff() != 0]
+    steps = steps.drop_duplicates(
+        ["subject", "time"], keep="last" if hold == "previous" else "first"
+    )
+    steps = steps[steps.groupby("subject")["value"].diff(1 if hold == "previous" else -1) != 0]
     subject, count = steps["subject"].to_numpy(), records["subject"].max() + 1
     times, levels = (pad(subject, steps[name].to_numpy(), count) for name in ("time", "value"))
-    return Stepwise(torch.tensor(times, dtype=time_dtype), torch.tensor(levels, dtype=dtype))
+    return Stepwise(
+        torch.tensor(times, dtype=time_dtype), torch.tensor(levels, dtype=dtype), hold=hold
+    )
 
 
 def _first_values(

@@ -3,8 +3,23 @@
 import numpy as np
 import pandas as pd
 
-from ..doses import MAX_ADDITIONAL
+from ..doses import MAX_ADDITIONAL, MODELLED_DURATION, MODELLED_RATE
 from .table import Table
+
+# What a row that gives no dose has in place of one.
+NO_DOSE = dict.fromkeys(
+    (
+        "amounts",
+        "rate",
+        "duration",
+        "additional",
+        "interval",
+        "steady_state",
+        "superposed",
+        "switch",
+    ),
+    0.0,
+)
 
 
 def read_events(table: Table, ids: np.ndarray, unit: float) -> pd.DataFrame:
@@ -24,19 +39,74 @@ def read_events(table: Table, ids: np.ndarray, unit: float) -> pd.DataFrame:
     given = {
         "amounts": amounts[dose],
         "compartment": _read_compartments(doses, coded[dose]),
-        "rate": _read_rates(doses, amounts[dose]) * unit,
+        **_read_infusions(doses, amounts[dose], unit),
         **_read_repeats(doses, amounts[dose], unit),
     }
     events = pd.DataFrame(given, index=np.flatnonzero(dose), dtype=float)
     events = events.reindex(range(len(table)), fill_value=0.0)
-    return events.assign(observed=evid == 0, event=dose | reset, reset=reset)
+    # The steady state of nothing at all is a fresh start.
+    empty = (events["steady_state"] > events["superposed"]) & (
+        events[["amounts", "rate"]] == 0
+    ).all(axis=1)
+    if (ss := table.find("ss")) is not None:
+        table.notice(
+            ss, empty.to_numpy(), "with no AMT or RATE, this returns to the initial state."
+        )
+    reset |= empty.to_numpy()
+    switch, state = _read_switches(table, evid, ids)
+    return events.assign(
+        compartment=np.where(switch != 0, state, events["compartment"]),
+        switch=switch,
+        observed=evid == 0,
+        event=dose | reset | ((switch != 0) & (evid != 0)),
+        reset=reset,
+        origin=0.0,
+    )
+
+
+def with_closures(records: pd.DataFrame) -> pd.DataFrame:
+    """A sample with a negative CMT is taken first. An event of its own then empties the state."""
+    closing = records[records["observed"] & (records["switch"] != 0)]
+    if closing.empty:
+        return records
+    closures = closing.assign(observed=False, event=True).set_axis(closing.index + len(records))
+    return pd.concat([records, closures]).sort_values("row", kind="stable")
+
+
+def _read_switches(
+    table: Table, evid: np.ndarray, ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """-1 where a row switches a state off and 1 where it switches one on again, and that state."""
+    column = table.find("cmt")
+    cmt = np.zeros(len(table)) if column is None else np.nan_to_num(table.parse(column)[0])
+    off = cmt < 0
+    if not off.any():
+        return np.zeros(len(table)), cmt
+    reason = "a negative CMT is not supported on a dose or a reset. Put it on a row with EVID 2."
+    table.refuse(column, off & ~np.isin(evid, (0, 2)), reason)
+    table.refuse(column, off & ((cmt % 1 != 0) | (cmt < -10_000)), "CMT counts the states from 1.")
+    ever_off = pd.Series(off).groupby([ids, np.abs(cmt)]).transform("any").to_numpy()
+    return np.where(off, -1.0, ever_off & (evid == 2)), np.abs(cmt) - 1
+
+
+def _is_constant(table: Table) -> np.ndarray:
+    """Whether SS and a RATE, with no II, speak of an infusion that has always run."""
+    ss, rate, ii = (
+        np.zeros(len(table)) if (column := table.find(name)) is None else table.parse(column)[0]
+        for name in ("ss", "rate", "ii")
+    )
+    return (ss > 0) & ((rate > 0) | (rate == MODELLED_RATE)) & ~(ii > 0)
 
 
 def _read_evid(table: Table, amounts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """EVID from 0 to 4, and the compartment that one of rxode's codes names, else 0."""
     column, amt = table.find("evid"), table.find("amt")
     evid = table.numbers(column)
-    evid = np.where(np.isnan(evid), amounts > 0, evid)
+    constant = _is_constant(table) & (amounts == 0) & (amt is not None)
+    # Beside a measurement, the same cells are those of a dose above, copied down.
+    dv = table.find("dv")
+    unmeasured = dv is None or np.nan_to_num(table.parse(dv)[0]) == 0
+    evid = np.where(np.isnan(evid), (amounts > 0) | (constant & unmeasured), evid)
     classic = (evid > 100) & (evid < 10_000) & (evid % 100 == 1)
     table.refuse(
         column,
@@ -48,7 +118,7 @@ def _read_evid(table: Table, amounts: np.ndarray) -> tuple[np.ndarray, np.ndarra
     table.refuse(amt, ~dose & (amounts > 0), "EVID says that this row is no dose. Correct one.")
     if amt is None:
         table.refuse(column, dose, "a dose needs a column AMT. Pass rename={'yours': 'AMT'}.")
-    table.refuse(amt, dose & np.isnan(table.numbers(amt)), "a dose needs an amount.")
+    table.refuse(amt, dose & ~constant & np.isnan(table.numbers(amt)), "a dose needs an amount.")
     return np.where(classic, 1, evid), np.where(classic, evid // 100, 0)
 
 
@@ -58,7 +128,6 @@ def _read_compartments(doses: Table, coded: np.ndarray) -> np.ndarray:
         reason = "named compartments are not supported. Number them, with 1 for the first state."
         doses.refuse(column, doses.parse(column)[1], reason)
     cmt = doses.numbers(column, 0.0)
-    doses.refuse(column, cmt < 0, "switching a compartment off is not supported.")
     doses.refuse(column, (cmt % 1 != 0) | (cmt > 10_000), "CMT counts the states from 1.")
     doses.refuse(
         column,
@@ -71,19 +140,18 @@ def _read_compartments(doses: Table, coded: np.ndarray) -> np.ndarray:
     return np.maximum(np.maximum(cmt, coded), 1) - 1
 
 
-def _read_rates(doses: Table, amounts: np.ndarray) -> np.ndarray:
+def _read_infusions(doses: Table, amounts: np.ndarray, unit: float) -> dict[str, np.ndarray]:
     column, dur = doses.find("rate"), doses.find("dur", "tinf")
     rate, duration = doses.numbers(column, 0.0), doses.numbers(dur, 0.0)
     doses.refuse(
         column,
-        rate < 0,
-        "a RATE of -1 or -2, which leaves the rate or duration to the model, is not supported. "
-        "Give the rate itself.",
+        (rate < 0) & ~np.isin(rate, (MODELLED_RATE, MODELLED_DURATION)),
+        "a negative RATE is -1 or -2, which leave the rate or the duration to the model.",
     )
     doses.refuse(
         column,
-        (rate > 0) & (amounts == 0),
-        "an infusion without an amount, as at a constant steady state, is not supported.",
+        (rate > 0) & (amounts == 0) & ~_is_constant(doses),
+        "an infusion needs an amount, unless it is a constant one at steady state: SS 1 and II 0.",
     )
     doses.refuse(dur, duration < 0, "a duration cannot be negative.")
     doses.refuse(
@@ -91,7 +159,16 @@ def _read_rates(doses: Table, amounts: np.ndarray) -> np.ndarray:
         (rate > 0) & (duration > 0) & ~np.isclose(rate * duration, amounts, rtol=0.01, atol=0),
         "this disagrees with AMT / RATE. Correct it, or list one of the columns in ignore=[...].",
     )
-    return np.divide(amounts, duration, out=rate, where=(rate == 0) & (duration > 0))
+    if dur is not None:
+        doses.notice(
+            dur,
+            (rate < 0) & (duration > 0),
+            "this is not read, since RATE leaves the infusion to the solver's rate= or duration=.",
+        )
+    return {
+        "rate": np.where(rate > 0, rate * unit, rate),
+        "duration": np.where(rate == 0, duration / unit, 0.0),
+    }
 
 
 def _read_repeats(doses: Table, amounts: np.ndarray, unit: float) -> dict[str, np.ndarray]:
@@ -100,17 +177,24 @@ def _read_repeats(doses: Table, amounts: np.ndarray, unit: float) -> dict[str, n
     placeholders = [doses.names[column] for column in (ss, ii) if column is not None]
     doses.refuse(
         ss,
-        ~np.isin(steady, (0, 1)),
-        "only SS 0 and 1 are supported, not 2 (superposition) or other codes. If it is a "
-        f"placeholder, pass ignore={placeholders}.",
+        ~np.isin(steady, (0, 1, 2, 3)),
+        "SS is 0, 1 or 3 (a steady state), or 2 (its superposition). If it is a placeholder, pass "
+        f"ignore={placeholders}.",
     )
+    if doses.roles:  # Pmetrics writes a steady state as ADDL -1
+        steady, additional = np.where(additional == -1, 1, steady), additional + (additional == -1)
     doses.refuse(
         addl,
         (additional < 0) | (additional % 1 != 0) | (additional > MAX_ADDITIONAL),
         f"ADDL counts further doses, from 0 to {MAX_ADDITIONAL:,}.",
     )
     doses.refuse(ii, interval < 0, "the time between doses cannot be negative.")
-    for column, count in ((addl, additional), (ss, steady)):
+    for column, count in ((addl, additional), (addl if ss is None else ss, steady)):
         lacking = (count > 0) & (interval == 0) & (amounts > 0)
         doses.refuse(column, lacking, "this needs the time between doses, in a column II.")
-    return {"additional": additional, "interval": interval / unit, "steady_state": steady}
+    return {
+        "additional": additional,
+        "interval": interval / unit,
+        "steady_state": steady > 0,
+        "superposed": steady == 2,
+    }

@@ -8,7 +8,7 @@ from .table import Table
 
 IDS = ("id", "subject")
 TIMES = ("time",)
-DATES = ("date",)
+DATES = tuple(f"{name}{end}" for name in ("date", "dat1", "dat2", "dat3") for end in ("", "=drop"))
 VALUES = ("dv",)
 CHANNELS = ("dvid", "ytype")
 EVENTS = ("amt", "evid", "cmt", "rate", "dur", "tinf", "addl", "ii", "ss", "mdv")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -27,7 +28,7 @@ def read_measurements(
     records: pd.DataFrame,
     limits: tuple[Limit, Limit],
 ) -> tuple[pd.DataFrame, list[str]]:
-    """A frame of ``row``, ``channel``, ``value``, ``lower`` and ``upper``, and channel names."""
+    """A frame of ``row``, ``channel``, ``value`` and the limits, and the channels' names."""
     observed = records["observed"].to_numpy()
     measured = observed & ~_flags(table, table.find("mdv"), "1 for a missing value, else 0")
     _notice_unused(table, columns, ~observed)
@@ -70,6 +71,9 @@ def _read_channels(
     """Each row's channel, -1 where it has none, and the names."""
     column = table.choose(channel, "channel", CHANNELS)
     cmt = table.find("cmt")
+    if cmt is not None and (signed := table.parse(cmt)[0] < 0).any():
+        plain = np.where(signed, -table.parse(cmt)[0], table.columns[cmt].astype(object))
+        table = replace(table, columns=[*table.columns[:cmt], plain, *table.columns[cmt + 1 :]])
     # Without DVID, a NONMEM file tells its outputs apart by their compartment.
     if column is None and cmt is not None and len(columns) == 1:
         column = cmt if len(table.take(measured).labels(cmt)[1]) > 1 else None
@@ -121,6 +125,11 @@ def _read_values(
             f"{usual[0].upper()}.",
         )
         value = np.where(side == sign, limits[name], value)
+    if (far := table.find("limit")) is not None and side.any():
+        ends = np.where(side != 0, table.parse(far)[0], np.nan)
+        reason = "LIMIT is the far end of a censored value: below DV for CENS 1, above it for -1."
+        table.refuse(far, side * (ends - value) <= 0, reason)
+        limits["limit"] = ends
     return pd.DataFrame({"value": value, **limits})
 
 
@@ -153,7 +162,7 @@ def _censored(cell: object, decimal: str) -> tuple[float, int]:
 
 
 def _read_flags(table: Table, side: np.ndarray, alone: bool) -> np.ndarray:
-    cens, limit = table.find("cens"), table.find("limit")
+    cens = table.find("cens")
     flag = table.numbers(cens, 0.0)
     table.refuse(cens, ~np.isin(flag, (-1, 0, 1)), "CENS is 1 below a limit, -1 above, else 0.")
     for column in () if alone else (cens, table.find("blq", "bql")):
@@ -161,13 +170,6 @@ def _read_flags(table: Table, side: np.ndarray, alone: bool) -> np.ndarray:
             column,
             table.numbers(column, 0.0) != 0,
             "with several value columns, this could mean any of them. Write '<0.5' in the cell.",
-        )
-    if limit is not None:
-        table.refuse(
-            limit,
-            (flag != 0) & np.isfinite(table.parse(limit)[0]),
-            f"interval censoring is not supported. Pass ignore=[{table.names[limit]!r}] to censor "
-            "on one side only.",
         )
     return np.where(flag != 0, -flag, side)
 

@@ -5,12 +5,10 @@ import pandas as pd
 import torch
 
 from ..doses import Doses
+from .events import NO_DOSE
 from .sources import check_size
 
-_DOSE_FIELDS = (
-    *("amounts", "compartment", "rate", "additional", "interval"),
-    *("steady_state", "reset", "observed_first"),
-)
+_DOSE_FIELDS = (*NO_DOSE, "compartment", "reset", "origin", "observed_first")
 
 
 def pad(
@@ -88,8 +86,9 @@ def pack_doses(records: pd.DataFrame, count: int, time_dtype: torch.dtype) -> Do
 
 
 def _repeats_before_reset(events: pd.DataFrame) -> pd.Series:
-    """A reset cancels the repeats that are still due."""
-    resets = events["time"].where(events["reset"]).groupby(events["subject"]).shift(-1)
+    """A reset, or a steady state that is not superposed, cancels the repeats that are still due."""
+    replaces = events["reset"] | (events["steady_state"] > events["superposed"])
+    resets = events["time"].where(replaces).groupby(events["subject"]).shift(-1)
     wait = resets.groupby(events["subject"]).bfill() - events["time"]
     due = (np.ceil(wait / events["interval"] - 1e-9) - 1).clip(lower=0)
     return events["additional"].clip(upper=due.fillna(np.inf))
@@ -102,6 +101,8 @@ def _split_repeats(events: pd.DataFrame, rounded: np.ndarray) -> pd.DataFrame:
         time=repeated["time"] + repeated["interval"],
         additional=repeated["additional"] - 1,
         steady_state=0.0,
+        superposed=0.0,
+        origin=0.0,
         reset=False,
         observed_first=True,
     )

@@ -33,6 +33,8 @@ class Table:
     origins: dict[int, np.ndarray] = field(default_factory=dict)
     """For a column stacked from several, the name of the one that each cell came from."""
     notices: list[str] = field(default_factory=list)
+    roles: dict[str, int] = field(default_factory=dict)
+    """Further names that columns answer to."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -176,9 +178,12 @@ class Table:
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
-        positions: dict[str, list[int]] = {}
-        for column, name in enumerate(self.names):
-            positions.setdefault(cells.fold(name), []).append(column)
+        positions = {role: [column] for role, column in self.roles.items()}
+        for column, name in enumerate(map(cells.fold, self.names)):
+            # NONMEM's CONC=DV gives a column two names, and WT=DROP none.
+            both = {part.strip() for part in name.split("=")}
+            for alias in {name} if both & {"drop", "skip"} else {name, *both}:
+                positions.setdefault(alias, []).append(column)
         return positions
 
     def _parse_distinct(self, unique: np.ndarray, decimal: str) -> np.ndarray:

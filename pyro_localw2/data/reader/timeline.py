@@ -6,6 +6,7 @@ The records are a frame with a line for each row of the table, indexed by its po
 import numpy as np
 import pandas as pd
 
+from .events import NO_DOSE
 from .table import Table
 
 
@@ -14,9 +15,9 @@ def order_records(
 ) -> pd.DataFrame:
     """Sort by subject and time, after laying the occasions end to end."""
     if occasion is None:
-        records = records.assign(occasion=_occasions_from_resets(records))
+        records = records.assign(occasion=_occasions_from_resets(table, time, records))
     else:
-        records = records.assign(occasion=_read_occasions(table, occasion))
+        records = records.assign(occasion=_read_occasions(table, occasion)[records["row"]])
     _check_restarts(table, time, records, ids)
     if records["occasion"].any():
         records = _join_occasions(records)
@@ -44,16 +45,26 @@ def _read_occasions(table: Table, column: int) -> np.ndarray:
     return codes
 
 
-def _occasions_from_resets(records: pd.DataFrame) -> pd.Series:
+def _occasions_from_resets(table: Table, time: int, records: pd.DataFrame) -> pd.Series:
     """A reset may restart the clock, provided that the subject's rows are otherwise in order."""
     subject = records["subject"]
     back = records["time"].groupby(subject).diff() < 0
     if not (back & records["reset"]).any():
         return subject * 0
     occasion = back.groupby(subject).cumsum()
-    has_data = records["observed"].groupby([subject, occasion]).transform("any")
-    plausible = has_data & (records["reset"] | ~back)
-    return occasion.where(plausible.groupby(subject).transform("all"), 0)
+    # Doses that are listed below all the samples step back too.
+    mixed = (
+        records["observed"].where(occasion > 0, records["event"]).groupby(subject).transform("any")
+    )
+    ordered = (records["reset"] | ~back).groupby(subject).transform("all")
+    doubtful = records["row"][back & records["reset"] & mixed & ~ordered]
+    table.notice(
+        time,
+        np.isin(np.arange(len(table)), doubtful),
+        "this reset is not taken to restart the clock, since other rows of the subject step back "
+        "in time too. If it does, sort the rows, or name the column of occasions with occasion=.",
+    )
+    return occasion.where(mixed & ordered, 0)
 
 
 def _check_restarts(table: Table, time: int, records: pd.DataFrame, ids: np.ndarray) -> None:
@@ -63,7 +74,7 @@ def _check_restarts(table: Table, time: int, records: pd.DataFrame, ids: np.ndar
     if not back.any():
         return
     runs = records.assign(run=back.groupby([records[key] for key in keys]).cumsum())
-    doses = runs[runs["event"]]
+    doses = runs[runs["event"] & (runs["switch"] == 0)]
     certain = doses["run"] != doses.groupby([*keys, "time", "compartment"])["run"].transform("min")
     repeated, overlapping = _restarted_series(records[records["observed"]], [*keys, "series"])
     fix = (
@@ -74,7 +85,7 @@ def _check_restarts(table: Table, time: int, records: pd.DataFrame, ids: np.ndar
         if flags.any():
             row = flags.idxmax()
             whose = f"the clock of subject {ids[records['subject'][row]]} {verb} again"
-            message = f"{table.describe(time, row)}: {whose}, it seems. {fix}"
+            message = f"{table.describe(time, records['row'][row])}: {whose}, it seems. {fix}"
             if flags is not overlapping:
                 raise ValueError(message)
             table.notices.append(message)
@@ -105,7 +116,8 @@ def _join_occasions(records: pd.DataFrame) -> pd.DataFrame:
     lengths = limits["max"].shift() - limits["min"].clip(upper=0)
     shifts = lengths.map(_round_up, na_action="ignore").fillna(0.0).cumsum()
     joined = pd.concat([_resets(records), records])
-    return joined.assign(time=joined["time"] + joined["period"].map(shifts))
+    shift = joined["period"].map(shifts)
+    return joined.assign(time=joined["time"] + shift, origin=shift * joined["reset"])
 
 
 def _resets(records: pd.DataFrame) -> pd.DataFrame:
@@ -115,7 +127,7 @@ def _resets(records: pd.DataFrame) -> pd.DataFrame:
     started = first["reset"] | ((first["period"] == 0) & (first["time"] <= 0))
     first = first[~started]
     return first.assign(
-        time=first["time"].clip(upper=0), amounts=0.0, observed=False, event=True, reset=True
+        time=first["time"].clip(upper=0), **NO_DOSE, observed=False, event=True, reset=True
     ).set_axis(-1 - np.arange(len(first)))
 
 

@@ -1,6 +1,8 @@
 """Solve a traced ODE: choose the method and the kind of gradient, and run the kernels."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from threading import Event
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from ...compiler.tracing import Node
 from ..gradients import PullBack, Wanted, gather
 from ..problem import Problem, to_numpy
 from . import adjoint, cuda, events, lanes
+from .desk import Job, make_desk
 from .model import Code, Model, find_model
 from .settings import Settings
 
@@ -22,36 +25,41 @@ _NO_TAPE = np.empty((0, 0, 0))
 
 def _make_job(
     model: Model, problem: Problem, plan: events.Plan, shared: list[float], settings: Settings
-) -> lanes.Job:
-    count, table, spare = problem.count, plan.table, len(model.switches)
-    if spare:
-        table = events.join(
-            table, events.waiting_for(L.NOTHING, range(model.given, model.given + spare))
-        )
-    initial, inputs = gather(problem, plan.inputs, spare)
-    kept = 1 if model.probing else 1 + len(model.system.directions)
-    return lanes.Job(
-        at=model.system.layout,
+) -> Job:
+    count, system = problem.count, model.system
+    initial, inputs = gather(problem, plan.inputs, system.inputs - model.given)
+    kept = 1 if model.probing else 1 + len(system.directions)
+    return Job(
+        at=system.layout,
         attempt=0,
         refresh=0,
         stopped=int(model.stop is not None),
-        switches=spare,
+        locate=0,
+        switches=len(model.switches),
+        curved=any(switch.curved for switch in model.switches),
+        moving=model.moving,
+        singular=model.breaks.singular,
         given=model.given,
+        origin=model.extras.origin,
+        valves=system.valves,
+        feeds=system.feeds,
         gates=plan.gates,
         seeded=-model.wanted.initial if model.probing else int(model.wanted.initial),
+        probing=model.probing,
         max_steps=settings.max_steps,
         watch=settings.stiff is None,
         onto_outputs=False,
         max_step=settings.max_step,
         max_fraction=model.max_fraction,
         largest=problem.largest,
+        resolution=events.resolution(problem),
         shared=np.array(shared, np.float64),
         initial=initial,
         inputs=inputs,
         columns=model.columns,
         times=problem.cyclic(to_numpy(problem.times), 1),
         start=problem.cyclic(plan.start),
-        events=np.ascontiguousarray(table),
+        events=np.ascontiguousarray(plan.table),
         out=np.empty((kept, count, problem.times.shape[-1], problem.size)),
         status=np.full(count, L.STIFF),
         steps=np.zeros(count, np.int64),
@@ -59,45 +67,72 @@ def _make_job(
     )
 
 
-def _bind(job: lanes.Job, code: Code, **changes: object) -> lanes.Job:
-    attempt, refresh, stopped, switches = code.library.addresses
+def _bind(job: Job, code: Code, **changes: object) -> Job:
+    attempt, refresh, stopped, locate = code.library.addresses
     return job._replace(
         attempt=attempt,
         refresh=refresh,
         stopped=job.stopped and stopped,
-        switches=job.switches and switches,
+        locate=locate,
         **changes,  # type: ignore[arg-type]
     )
 
 
+def _in_chunks(work: Callable[[int, int], Iterator[None]], count: int, grain: int) -> None:
+    """``work`` yields often, so that Python sees a Ctrl-C and every thread then gives up."""
+    abandoned = Event()
+
+    def chunk(first: int, stop: int) -> None:
+        try:
+            for _ in work(first, stop):
+                if abandoned.is_set():
+                    return
+        except BaseException:
+            abandoned.set()
+            raise
+
+    try:
+        run_in_chunks(chunk, count, grain=grain)
+    finally:
+        abandoned.set()
+
+
 def _integrate(
-    job: lanes.Job, code: Code, settings: Settings, subjects: np.ndarray, first: int, stop: int
-) -> None:
-    desk = lanes.make_desk(code.height, job.at.size, job.events.shape[1])
+    job: Job,
+    model: Model,
+    code: Code,
+    settings: Settings,
+    subjects: np.ndarray,
+    first: int,
+    stop: int,
+) -> Iterator[None]:
+    desk = make_desk(code.height, job.at, job.events.shape[1], model.extras.steady)
     desk.work[L.RTOL], desk.work[L.ATOL] = settings.rtol, settings.atol
-    lanes.integrate(job, desk, subjects, first, stop)
+    while (first := lanes.integrate(job, desk, subjects, first, stop, model.budget)) >= 0:
+        yield
 
 
-def _run(job: lanes.Job, code: Code, settings: Settings, subjects: np.ndarray) -> None:
+def _run(job: Job, model: Model, code: Code, settings: Settings, subjects: np.ndarray) -> None:
     # Waking a thread costs as much as a few hundred steps of a small system.
     grain = max(L.LANES, 1024 // job.at.width)
-    run_in_chunks(partial(_integrate, job, code, settings, subjects), len(subjects), grain=grain)
+    work = partial(_integrate, _bind(job, code), model, code, settings, subjects)
+    _in_chunks(work, len(subjects), grain)
 
 
-def _solve_forward(model: Model, job: lanes.Job, settings: Settings) -> None:
+def _solve_forward(model: Model, job: Job, settings: Settings) -> None:
     """Try the explicit method, and start those subjects over that it finds stiff."""
     if not settings.stiff:
-        _run(_bind(job, model.explicit), model.explicit, settings, np.arange(len(job.status)))
+        _run(job, model, model.explicit, settings, np.arange(len(job.status)))
     if settings.stiff is False or not job.status.any():
         return
     hard = np.flatnonzero((job.status == L.STIFF) | (job.status == L.STEP_LIMIT))
     if len(hard):
         code = model.stiff or model.explicit
         # RODAS4's interpolant is not as accurate as its steps.
-        _run(_bind(job, code, watch=False, onto_outputs=bool(model.stiff)), code, settings, hard)
+        _run(job._replace(watch=False, onto_outputs=bool(model.stiff)), model, code, settings, hard)
 
 
-def _contract(job: lanes.Job, gradient: Tensor) -> Tensor:
+def _contract(job: Job, gradient: Tensor) -> Tensor:
     count = len(gradient)
     weights = np.asarray(to_numpy(gradient), np.float64).reshape(count, -1)
     columns = np.einsum("cbk,bk->cb", job.out[1:].reshape(-1, *weights.shape), weights)
@@ -105,27 +140,29 @@ def _contract(job: lanes.Job, gradient: Tensor) -> Tensor:
     return torch.from_numpy(columns)
 
 
-def _pull_back(model: Model, job: lanes.Job, settings: Settings, gradient: Tensor) -> Tensor:
+def _pull_back(model: Model, job: Job, settings: Settings, gradient: Tensor) -> Tensor:
     """Solve again, a few subjects at a time, so that only their steps are ever held in memory."""
     (code, at), weights = model.reverse, np.array(to_numpy(gradient), np.float64, order="C")
     columns = np.zeros((at.size + len(model.wanted.leaves), len(weights)))
     solved = np.flatnonzero(job.status == L.SOLVED)
     solved = solved[np.argsort(job.steps[solved], kind="stable")]  # lanes then finish together
 
-    def work(first: int, stop: int) -> None:
+    def work(first: int, stop: int) -> Iterator[None]:
         memory, unwound = L.aligned_workspace(code.height), np.zeros(L.LANES, np.int64)
         for block in range(first, stop):
             subjects = solved[block * L.LANES : (block + 1) * L.LANES]
             tape = np.empty((len(subjects), job.steps[subjects[-1]] + 1, at.state + at.size + 1))
             again = _bind(job, model.explicit, tape=tape, out=job.out[:0])
-            _integrate(again, model.explicit, settings, subjects, 0, len(subjects))
+            yield from _integrate(
+                again, model, model.explicit, settings, subjects, 0, len(subjects)
+            )
             adjoint.pull_back(
                 at, code.library.addresses[0], memory, job.shared, tape, subjects,
                 job.steps, job.times, weights, columns, unwound,
             )  # fmt: skip
+            yield
 
-    run_in_chunks(work, -(-len(solved) // L.LANES), grain=4)
-    columns[:, ~(abs(columns) <= job.largest).all(0)] = 0
+    _in_chunks(work, -(-len(solved) // L.LANES), 4)
     return torch.from_numpy(columns[0 if model.wanted.initial else at.size :])
 
 
@@ -137,7 +174,8 @@ def _use_adjoint(
     if settings.adjoint and not possible:
         raise ValueError(
             "adjoint=True does not cover stiff=True, stop, resets, steady states, or a gradient "
-            "for lag, bioavailability, onset or t0. Leave adjoint out to have it chosen."
+            "for lag, bioavailability, rate, duration, onset or t0. Leave adjoint out to have it "
+            "chosen."
         )
     least = _MOST_TANGENTS if problem.is_cpu else _MOST_TANGENTS_ON_DEVICE
     least = 0 if settings.adjoint else least
@@ -155,15 +193,18 @@ def solve(
 ) -> tuple[Tensor, np.ndarray, PullBack]:
     """The values ``(B, T, S)``, each subject's status, and the way back for gradients."""
     key = (rates, stop, len(plan.inputs), wanted)
-    if _use_adjoint(problem, plan, stop, wanted, settings):
-        model = find_model(*key, True)
-        job = _make_job(model, problem, plan, shared, settings)
-        _run(_bind(job, model.explicit), model.explicit, settings, np.arange(problem.count))
+    model = find_model(*key, False, plan.extras)
+    # Only tangents follow a jump that moves.
+    if _use_adjoint(problem, plan, stop, wanted, settings) and not (
+        model.moving or model.breaks.thresholds
+    ):
+        probe = find_model(*key, True, plan.extras)
+        job = _make_job(probe, problem, plan, shared, settings)
+        _run(job, probe, probe.explicit, settings, np.arange(problem.count))
         if not (job.status == L.STIFF).any():  # the stiff method has tangents only
-            pull_back = partial(_pull_back, model, job, settings)
+            pull_back = partial(_pull_back, probe, job, settings)
             return torch.from_numpy(job.out[0]), job.status, pull_back
-    model = find_model(*key, False)
-    if problem.device.type == "cuda" and cuda.covers(model, plan):
+    if problem.device.type == "cuda" and not model.breaks.singular and cuda.covers(model, plan):
         return cuda.solve(model, shared, problem, plan, settings)
     job = _make_job(model, problem, plan, shared, settings)
     _solve_forward(model, job, settings)

@@ -1,9 +1,10 @@
 """Gather doses, changing covariates and onsets into one table of events for each subject."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,23 @@ from torch import Tensor
 
 from ...compiler import layout as L
 from ...data import Doses, Stepwise
+from ...data.doses import MODELLED_DURATION, MODELLED_RATE, unroll
 from ..problem import Problem, round_like, start_times, time_like, to_numpy
 
 ByCompartment = Tensor | float | Mapping[int, Tensor | float] | None
 Modifiers = dict[int | None, Tensor]  # the key None stands for every compartment
+
+
+class Extras(NamedTuple):
+    """What a schedule asks of the generated code. Most ask for nothing."""
+
+    origin: int = -1  # the input that holds the zero of a restarted clock
+    valves: int = -1  # the first of the inputs that say which states are on
+    paced: bool = False  # does an infusion's rate depend on an input?
+    steady: bool = False
+
+
+PLAIN = Extras()
 
 
 @dataclass(frozen=True)
@@ -25,7 +39,8 @@ class Plan:
     inputs: list[Tensor]
     start: np.ndarray
     gates: int  # how many START events the dynamics wait for
-    restarts: bool  # is there a reset or a steady state?
+    restarts: bool  # is a state ever replaced?
+    extras: Extras
 
 
 def by_compartment(value: ByCompartment, name: str) -> Modifiers:
@@ -33,9 +48,14 @@ def by_compartment(value: ByCompartment, name: str) -> Modifiers:
     return {key: x for key, raw in given.items() if (x := time_like(raw, name)) is not None}
 
 
+def resolution(problem: Problem) -> float:
+    """Times this close, relative to their size, differ by rounding alone."""
+    return 2.0**-22 if problem.times.dtype == torch.float32 else 2.0**-50
+
+
 def rows(shape: tuple[int, ...], columns: Mapping[int, Any]) -> np.ndarray:
     table = np.zeros((*shape, L.EVENT_COLUMNS))
-    table[..., L.SHIFT] = table[..., L.SCALE] = -1
+    table[..., L.SHIFT : L.PACE + 1] = -1
     for column, values in columns.items():
         table[..., column] = values
     return table
@@ -51,7 +71,16 @@ def join(*tables: np.ndarray) -> np.ndarray:
     return np.concatenate([np.broadcast_to(t, (height, *t.shape[1:])) for t in tables], 1)
 
 
-def _check_doses(events: Any, size: int) -> None:
+class _Places(NamedTuple):
+    """For each state, the index of the input that modifies its doses, or -1."""
+
+    lag: tuple[int, ...]
+    bioavailability: tuple[int, ...]
+    rate: tuple[int, ...]
+    duration: tuple[int, ...]
+
+
+def _check_doses(events: Any, places: _Places) -> None:
     def refuse(bad: np.ndarray, problem: str) -> None:
         if bad.any():
             row, e = np.argwhere(bad)[0]
@@ -59,45 +88,65 @@ def _check_doses(events: Any, size: int) -> None:
             target = events.compartment[row, e]
             raise ValueError(f"The dose{whose} at time {events.times[row, e]:g} {problem % target}")
 
+    size = len(places.lag)
+    acts = (events.amounts > 0) | events.steady_state | (events.switch != 0)
     refuse(
-        (events.compartment >= size) & (events.amounts > 0),
+        (events.compartment >= size) & acts,
         f"goes to compartment %d, but there are {size} state(s). Compartments count from 0, and "
         "a file's CMT 1 is compartment 0.",
     )
-    refuse(
-        events.steady_state & (events.rate > 0)
-        & (events.amounts > events.rate * events.interval * (1 + 1e-9)),
-        "is a steady-state infusion into compartment %d that lasts longer than its interval, "
-        "which is not supported. Write the earlier doses out with additional=.",
-    )  # fmt: skip
+    for code, name in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):
+        lacking = np.array(getattr(places, name)).take(events.compartment, mode="clip") < 0
+        refuse(
+            (events.rate == code) & lacking,
+            f"has RATE {code}, which leaves its {name} to the model. Pass {name}= to solve_ode, "
+            "as one value or as a dict with the key %d.",
+        )
+        if max(getattr(places, name)) >= 0 and not (events.rate < 0).any() and acts.any():
+            warnings.warn(
+                f"{name}= acts on doses whose RATE is {code}, and here there is none. Give such "
+                f"doses RATE {code} in the table, or rate={code} in Doses.",
+                stacklevel=5,
+            )
 
 
-def _expand(events: Any, shift: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """Six candidate rows for each dose. Those that it does not need are at time infinity."""
-    shape, steady, infused = events.times.shape, events.steady_state, events.rate > 0
-    base = {L.AT: events.times, L.DOSE: np.arange(shape[1])}
+def _expand(events: Any, places: _Places) -> np.ndarray:
+    """Candidate rows for each dose. Those that it does not need are at time infinity."""
+    shape, steady, dosed = events.times.shape, events.steady_state, events.amounts > 0
+    shift, scale, rate, duration = (np.take(x, events.compartment, mode="clip") for x in places)
+    infused, timed = events.rate != 0, (events.duration > 0) | (events.rate == MODELLED_DURATION)
     first = {L.OBSERVED_FIRST: events.observed_first}
-    cycle = {L.PERIOD: events.interval}
-    target = np.minimum(events.compartment, len(shift) - 1)
-    dose = base | {L.TARGET: target, L.SHIFT: shift[target], L.SCALE: scale[target]}
-    begin = dose | {
+    # A table's first repeat is a dose of its own, with observed_first.
+    repeat = events.repeated | (events.observed_first & ~events.reset)
+    # A constant infusion has no period, so any will do.
+    period = {L.PERIOD: np.where(steady & ~dosed, 1.0, events.interval)}
+    begin = period | {
         L.KIND: np.where(infused, L.INFUSE, L.BOLUS),
-        L.AMOUNT: np.where(infused, events.rate, events.amounts),
+        L.TARGET: events.compartment,
+        L.AMOUNT: events.amounts,
+        L.SHIFT: np.where(dosed, shift, -1),
+        L.SCALE: np.where(dosed, scale, -1),
+        L.PACE: np.where(events.rate < 0, np.where(timed, duration, rate), -1),
+        L.STATED: np.where(timed, events.duration, events.rate),
+        L.TIMED: timed,
+        L.ROLE: np.where(steady, L.ECHOED, np.where(repeat, L.REPEAT, L.ONCE)),
     }
-    duration = events.amounts / np.where(infused, events.rate, 1)
-    end = dose | {L.KIND: L.INFUSE, L.AMOUNT: -events.rate, L.DURATION: duration}
-    restart = {L.KIND: np.where(steady, L.REWIND, L.RESET)}
+    end, cycled = begin | {L.KIND: L.CEASE}, {L.ROLE: L.CYCLED}
+    cycle = period | {L.TARGET: 1 + (infused & dosed), L.AMOUNT: events.superposed}
+    switch = {L.KIND: np.where(events.switch < 0, L.OFF, L.ON), L.TARGET: events.compartment}
     candidates = [
-        (steady | events.reset, base | first | cycle | restart),
-        (steady, begin | cycle),
-        (steady & infused, end | cycle),
-        (steady, base | cycle | {L.KIND: L.CYCLE, L.TARGET: 2 + infused}),
-        (events.amounts > 0, begin | first),
-        (infused, end),
+        (events.reset, first | {L.KIND: L.RESET, L.AMOUNT: events.origin}),
+        (events.switch != 0, first | switch),
+        (steady, first | cycle | {L.KIND: L.REWIND}),
+        (steady, begin | cycled),
+        (steady & infused & dosed, end | cycled),
+        (steady, cycle | {L.KIND: L.CYCLE}),
+        (dosed, begin | first),
+        (infused & dosed, end),
     ]
     tables = [
-        rows(shape, columns | {L.AT: np.where(needed, events.times, np.inf)})
-        for needed, columns in candidates
+        rows(shape, x | {L.AT: np.where(needed, events.times, np.inf), L.DOSE: range(shape[1])})
+        for needed, x in candidates
         if needed.any()
     ]
     return (
@@ -105,21 +154,44 @@ def _expand(events: Any, shift: np.ndarray, scale: np.ndarray) -> np.ndarray:
     )
 
 
+class _Schedule(NamedTuple):
+    table: np.ndarray
+    first: np.ndarray  # each subject's first time
+    resets: bool
+    steady: bool
+    shifted: bool  # does a reset restart the clock?
+    switched: bool  # is a state switched off or on?
+    paced: bool
+
+
 @lru_cache(maxsize=8)
-def _dose_table(
-    doses: Doses, single: bool, shift: tuple[int, ...], scale: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The table, each subject's first dose time, and whether the state is ever replaced."""
-    events: Any = type(doses.events)(*map(to_numpy, doses.events))  # type: ignore[arg-type]
+def _dose_table(doses: Doses, single: bool, until: float, places: _Places) -> _Schedule:
+    unrolled = unroll(doses, until)
+    events: Any = type(unrolled)(*map(to_numpy, unrolled))  # type: ignore[arg-type]
     if single:  # then a dose at 0.1 coincides with an observation at 0.1
-        events = events._replace(times=events.times.astype(np.float32).astype(np.float64))
-    _check_doses(events, len(shift))
-    table = _expand(events, np.array(shift), np.array(scale))
-    unused = np.isinf(table[..., L.AT])
-    order = np.argsort(unused, axis=1, kind="stable")[:, : (~unused).sum(1).max()]
-    table = np.take_along_axis(table, order[..., None], 1)
-    first = events.times[:, 0] if doses.subjects is not None else events.times[0, 0]
-    return table, first, bool((events.steady_state | events.reset).any())
+        rounded = {
+            x: getattr(events, x).astype(np.float32).astype(float) for x in ("times", "origin")
+        }
+        events = events._replace(**rounded)
+    _check_doses(events, places)
+    table = _expand(events, places)
+    if (unused := np.isinf(table[..., L.AT])).any():
+        order = np.argsort(unused, axis=1, kind="stable")[:, : (~unused).sum(1).max()]
+        table = table[np.arange(len(table))[:, None], order]
+    return _Schedule(
+        table,
+        events.times[:, 0] if doses.subjects is not None else events.times[0, 0],
+        *(bool(x.any()) for x in (events.reset, events.steady_state, events.origin, events.switch)),
+        paced=bool((events.rate < 0).any() or (events.duration.any() and max(places[1]) >= 0)),
+    )  # type: ignore[misc]
+
+
+def _horizon(problem: Problem, doses: Doses, lags: Modifiers) -> float:
+    """No repeat after this time can reach an output."""
+    if not (problem.times.numel() and doses.additional.any()):
+        return np.inf
+    early = [np.nan_to_num(to_numpy(lag)).min(initial=0) for lag in lags.values()]
+    return float(to_numpy(problem.times).max()) - float(min(early, default=0))
 
 
 def _place(modifiers: Modifiers, name: str, size: int, inputs: list[Tensor]) -> tuple[int, ...]:
@@ -136,10 +208,14 @@ def _place(modifiers: Modifiers, name: str, size: int, inputs: list[Tensor]) -> 
     return tuple(places.get(i, places.get(None, -1)) for i in range(size))
 
 
-def _unroll_covariates(problem: Problem) -> tuple[Problem, list[np.ndarray]]:
-    """Replace each Stepwise by its first value, and give the events that change it."""
+def _unroll_covariates(problem: Problem) -> tuple[Problem, list[np.ndarray], list[np.ndarray]]:
+    """Replace each Stepwise by its first value, and give the events that change it.
+
+    They come before the doses of the same time, or after those if a value holds up to its time.
+    """
     args: list[Any] = []
-    tables = []
+    before: list[np.ndarray] = []
+    after: list[np.ndarray] = []
     for arg in problem.args:
         if isinstance(arg, Stepwise):
             if arg.values.requires_grad or arg.times.requires_grad:
@@ -147,16 +223,18 @@ def _unroll_covariates(problem: Problem) -> tuple[Problem, list[np.ndarray]]:
                     "A Stepwise is fixed data, but this one requires a gradient. Pass the sampled "
                     "quantity as an arg of its own, and combine the two in the function."
                 )
-            times, values = (np.atleast_2d(to_numpy(x))[:, 1:] for x in (arg.times, arg.values))
+            times, values = (np.atleast_2d(to_numpy(x)) for x in (arg.times, arg.values))
+            times, tables = (times[:, :-1], after) if arg.hold == "next" else (times[:, 1:], before)
             target = sum(isinstance(earlier, Tensor) for earlier in args)
-            columns = {L.AT: round_like(times, problem.times), L.AMOUNT: values}
+            columns = {L.AT: round_like(times, problem.times), L.AMOUNT: values[:, 1:]}
             tables.append(rows(times.shape, columns | {L.KIND: L.SET, L.TARGET: target}))
             arg = arg.values[..., 0].to(problem.device)
         args.append(arg)
-    return (replace(problem, args=tuple(args)) if tables else problem), tables
+    return (replace(problem, args=tuple(args)) if before or after else problem), before, after
 
 
 _NO_EVENTS = rows((1, 0), {})
+_ZERO, _ONE = torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu")
 
 
 def schedule(
@@ -164,21 +242,27 @@ def schedule(
     t0: Tensor | None,
     onset: Tensor | None,
     doses: Doses | None,
-    lag: Modifiers,
-    bioavailability: Modifiers,
+    modifiers: Mapping[str, Modifiers],
 ) -> tuple[Problem, Plan]:
-    problem, tables = _unroll_covariates(problem)
-    inputs, first_dose, restarts = problem.tensors, None, False
+    """``modifiers`` are the lag, bioavailability, rate and duration, by name."""
+    problem, tables, after = _unroll_covariates(problem)
+    inputs, first_dose, restarts, extras = problem.tensors, None, False, PLAIN
     if doses is not None:
-        shift = _place(lag, "lag", problem.size, inputs)
-        scale = _place(bioavailability, "bioavailability", problem.size, inputs)
+        places = _Places(**{x: _place(modifiers[x], x, problem.size, inputs) for x in modifiers})
         single = problem.times.dtype == torch.float32
-        table, first_dose, restarts = _dose_table(doses, single, shift, scale)
-        tables.append(table)
-    elif lag or bioavailability:
-        raise ValueError("lag and bioavailability act on doses, but doses=None. Pass doses=.")
+        found = _dose_table(doses, single, _horizon(problem, doses, modifiers["lag"]), places)
+        tables.append(found.table)
+        first_dose, restarts = found.first, found.resets or found.steady or found.switched
+        origin = len(inputs) if found.shifted else -1
+        inputs += [_ZERO] * found.shifted
+        valves = len(inputs) if found.switched else -1
+        inputs += [_ONE] * (problem.size * found.switched)
+        extras = Extras(origin, valves, found.paced, found.steady)
+    elif given := [name for name in modifiers if modifiers[name]]:
+        raise ValueError(f"{given[0]} acts on doses, but doses=None. Pass doses=.")
 
-    start = start_times(problem, t0, first_dose)
+    tables += after
+    start = start_times(problem, t0, first_dose, waits=onset is not None)
     gates = [] if onset is None else [onset]
     if t0 is not None and t0.requires_grad:
         gates.append(t0)
@@ -188,4 +272,4 @@ def schedule(
     if gates:
         tables.insert(0, waiting_for(L.START, range(len(inputs), len(inputs) + len(gates))))
     table = join(*tables) if len(tables) > 1 else tables[0] if tables else _NO_EVENTS
-    return problem, Plan(table, inputs + gates, np.asarray(start), len(gates), restarts)
+    return problem, Plan(table, inputs + gates, np.asarray(start), len(gates), restarts, extras)

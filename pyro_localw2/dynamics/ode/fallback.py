@@ -14,7 +14,7 @@ from torch import Tensor
 from ...compiler import layout as L
 from ..eager import Batched, Function
 from ..problem import Problem, check_result
-from .events import Plan
+from .events import Plan, resolution
 from .settings import Settings
 
 
@@ -82,7 +82,9 @@ def _integrate(
 
 def _on_shared_grid(rates: Batched, batch: _Batch, settings: Settings) -> Tensor:
     start = batch.start[0]
-    grid, where = torch.cat([start[None], batch.times[0]]).unique(return_inverse=True)
+    grid, where = torch.cat([start[None], batch.times[0].clamp(min=start)]).unique(
+        return_inverse=True
+    )
     if len(grid) == 1:
         return batch.initial[:, None].expand(-1, batch.times.shape[1], -1)
 
@@ -94,17 +96,34 @@ def _on_shared_grid(rates: Batched, batch: _Batch, settings: Settings) -> Tensor
     return _integrate(slope, batch.initial, grid - start, settings)[where[1:]].transpose(0, 1)
 
 
-def _knots(batch: _Batch) -> tuple[Tensor, Tensor]:
+def _doses(batch: _Batch) -> tuple[Tensor, Tensor]:
+    """For each event, its delay, and the amount or the change of rate that it brings."""
+    table, scale = batch.table, batch.lookup(L.SCALE, 1.0)
+    kind, timed = table[..., L.KIND], table[..., L.TIMED] > 0
+    infused = (kind == L.INFUSE) | (kind == L.CEASE)
+    pace = torch.where(table[..., L.PACE] < 0, table[..., L.STATED], batch.lookup(L.PACE, 1.0))
+    pace, amount = torch.where(infused, pace, 1), table[..., L.AMOUNT] * scale
+    rate, length = torch.where(timed, amount / pace, pace), torch.where(timed, pace, amount / pace)
+    delay = batch.lookup(L.SHIFT, 0.0) + torch.where(kind == L.CEASE, length, 0)
+    bad = (table[..., L.AT] + delay < batch.start[:, None]) | (scale < 0) | (pace <= 0)
+    if (early := ((infused | (kind == L.BOLUS)) & bad).any(1)).any():
+        raise _Failure(early, L.EARLY_DOSE)
+    return delay, torch.where(infused, torch.where(kind == L.CEASE, -rate, rate), amount)
+
+
+def _knots(batch: _Batch, delay: Tensor, near: float) -> tuple[Tensor, Tensor]:
     """Each subject's events and outputs in order: their times, and which they are."""
     table, times = batch.table, batch.times
-    scale = batch.lookup(L.SCALE, 1.0)
-    due = table[..., L.AT] + batch.lookup(L.SHIFT, 0.0) + table[..., L.DURATION] * scale
-    dosing = (table[..., L.KIND] == L.BOLUS) | (table[..., L.KIND] == L.INFUSE)
-    early = (dosing & ((due < batch.start[:, None]) | (scale < 0))).any(1)
-    if early.any():
-        raise _Failure(early, L.EARLY_DOSE)
+    due = table[..., L.AT] + delay
+    # A time that is a sum meets an output's only up to rounding, which must not decide their order.
+    summed = (table[..., L.KIND] == L.BOLUS) & ((table[..., L.ROLE] == L.REPEAT) | (delay > 0))
+    middles = ((times[:, 1:] + times[:, :-1]) / 2).detach().contiguous()
+    nearest = times.detach().gather(1, torch.searchsorted(middles, due.detach().contiguous()))
+    size = torch.maximum(nearest.abs(), batch.start[:, None].abs())
+    meets = summed & ((nearest - due).abs() <= near * size)
+    due = torch.where(meets, nearest + (due - due.detach()), due)
     knots = torch.cat([due, times], 1)
-    rank = torch.cat([2 * table[..., L.OBSERVED_FIRST], torch.ones_like(times)], 1)
+    rank = torch.cat([2 * table[..., L.OBSERVED_FIRST] * (delay == 0), torch.ones_like(times)], 1)
     order = rank.argsort(dim=1, stable=True)
     order = order.gather(1, knots.gather(1, order).argsort(dim=1, stable=True))
     knots = knots.gather(1, order)
@@ -120,16 +139,17 @@ class _Walk:
         self.time, self.state = batch.start, batch.initial
         self.infusion = torch.zeros_like(batch.initial)
         self.waiting = torch.full_like(batch.start, gates)
-        self.epoch = torch.zeros_like(batch.start)
+        self.epoch = self.origin = torch.zeros_like(batch.start)
+        self.off = torch.zeros_like(batch.initial, dtype=torch.bool)
 
     def advance(self, end: Tensor, settings: Settings) -> None:
         begin, span = self.time, end - self.time
 
         def slope(fraction: Tensor, state: Tensor) -> Tensor:
-            time = (begin + fraction * span).to(state.dtype)
+            time = (begin - self.origin + fraction * span).to(state.dtype)
             own = self.rates(time, state, self.args).reshape(state.shape)
             own = torch.where(self.waiting[:, None] > 0, 0, own)
-            return span[:, None].to(state.dtype) * (own + self.infusion)
+            return span[:, None].to(state.dtype) * torch.where(self.off, 0, own + self.infusion)
 
         if span.any():
             cap = settings._replace(max_step=settings.max_step / float(span.detach().max()))
@@ -138,16 +158,21 @@ class _Walk:
             self.state = self.state + slope(span.new_zeros(()), self.state)
         self.time = end
 
-    def apply(self, event: Tensor, scale: Tensor, happens: Tensor) -> None:
+    def apply(self, event: Tensor, change: Tensor, happens: Tensor) -> None:
         kind = torch.where(happens, event[:, L.KIND], L.NOTHING)
         self.epoch = torch.where(kind == L.RESET, event[:, L.DOSE], self.epoch)
         self.waiting = self.waiting - (kind == L.START).double()
         states = torch.arange(self.state.shape[1], device=event.device)
         live = (event[:, L.DOSE] >= self.epoch)[:, None] & (event[:, L.TARGET, None] == states)
-        amount, kinds = torch.where(live, event[:, L.AMOUNT, None], 0), kind[:, None]
-        bolus = torch.where(kinds == L.BOLUS, amount * scale[:, None], 0).to(self.state.dtype)
-        rate = torch.where(kinds == L.INFUSE, amount, 0).to(self.state.dtype)
+        kinds = kind[:, None]
+        own = torch.where(live, kinds, L.NOTHING)
+        bolus = torch.where(own == L.BOLUS, change[:, None], 0).to(self.state.dtype)
+        rate = torch.where((own == L.INFUSE) | (own == L.CEASE), change[:, None], 0).to(bolus.dtype)
+        opened = (kinds == L.RESET) | (own == L.ON) | (own == L.BOLUS) | (own == L.INFUSE)
+        self.off = (self.off & ~opened) | (own == L.OFF)
+        self.origin = torch.where(kind == L.RESET, event[:, L.AMOUNT], self.origin)
         self.state = torch.where(kinds == L.RESET, self.batch.initial, self.state + bolus)
+        self.state = torch.where(self.off, 0, self.state)
         self.infusion = torch.where(kinds == L.RESET, 0, self.infusion + rate)
         self.args = [
             torch.where((kind == L.SET) & (event[:, L.TARGET] == i), event[:, L.AMOUNT].to(x), x)
@@ -155,17 +180,20 @@ class _Walk:
         ]
 
 
-def _knot_by_knot(rates: Batched, batch: _Batch, gates: int, settings: Settings) -> Tensor:
-    knots, order = _knots(batch)
+def _knot_by_knot(
+    rates: Batched, batch: _Batch, gates: int, near: float, settings: Settings
+) -> Tensor:
+    delay, change = _doses(batch)
+    knots, order = _knots(batch, delay, near)
     walk = _Walk(rates, batch, sum(isinstance(x, Tensor) for x in rates.args), gates)
-    events, scale = batch.table.shape[1], batch.lookup(L.SCALE, 1.0)
+    events = batch.table.shape[1]
     rows, states = torch.arange(len(knots), device=knots.device), []
     outputs = order.argsort(1)[:, events:]
     for k in range(int(outputs.max()) + 1):
         walk.advance(knots[:, k], settings)
         if (order[:, k] < events).any():
             which = order[:, k].clamp(max=events - 1)
-            walk.apply(batch.table[rows, which], scale[rows, which], order[:, k] < events)
+            walk.apply(batch.table[rows, which], change[rows, which], order[:, k] < events)
         states.append(walk.state)
     return torch.stack(states, 1)[rows[:, None], outputs]
 
@@ -209,7 +237,7 @@ def solve(
             if plain:
                 found = _on_shared_grid(rates, batch[rows], settings)
             else:
-                found = _knot_by_knot(rates, batch[rows], plan.gates, settings)
+                found = _knot_by_knot(rates, batch[rows], plan.gates, resolution(problem), settings)
         except _Failure as failure:
             status[rows[failure.subjects]] = failure.status
         else:

@@ -8,14 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiler import layout as L
-from ...compiler.expression import ONE, Expr, as_expr
+from ...compiler.derivatives import tangents
+from ...compiler.expression import ONE, ZERO, Expr, as_expr, in_order
 from ...compiler.native import Library
-from ...compiler.program import Call, Program, assign, function, height
+from ...compiler.program import Call, Program, function, height
 from ...compiler.tracing import Node
 from .. import control
 from ..gradients import Wanted
-from ..system import System, may_pulse, switch_times
+from ..system import System, input_leaf, may_pulse
 from . import explicit, stiff
+from .events import PLAIN, Extras
+from .switches import Breaks, Switch, find_breaks, substitute
 
 
 class Code(NamedTuple):
@@ -33,27 +36,64 @@ class Model:
 
     rates: list[Expr]
     stop: Expr | None
-    given: int  # inputs that the caller supplies; the switch times follow them
+    given: int  # inputs that the caller supplies; the switches' clocks and the feeds follow them
     wanted: Wanted
     probing: bool  # carry one tangent that mixes all, only so that the steps suit an adjoint
+    extras: Extras
+
+    def _on_own_clock(self, outputs: list[Expr]) -> list[Expr]:
+        if self.extras.origin < 0:
+            return outputs
+        return substitute(outputs, {control.clock: control.clock - input_leaf(self.extras.origin)})
 
     @cached_property
-    def switches(self) -> list[Expr]:
-        return switch_times(self.rates)
+    def breaks(self) -> Breaks:
+        return find_breaks(self._on_own_clock(self.rates), self.given)
+
+    @property
+    def switches(self) -> list[Switch]:
+        return self.breaks.switches
+
+    def _delays(self, direction: dict[Expr, Expr]) -> list[Expr]:
+        """How much later each switch flips along a tangent."""
+        changes = tangents([switch.gap for switch in self.switches], direction)
+        return [
+            -change / tangents([switch.gap], {switch.clock: ONE})[0] if switch.jumps else ZERO
+            for switch, change in zip(self.switches, changes, strict=True)
+        ]
+
+    @cached_property
+    def moving(self) -> bool:
+        """Does the time of a switch need a gradient?"""
+        return any(x is not ZERO for x in self._delays(dict.fromkeys(self.wanted.leaves, ONE)))
 
     @cached_property
     def max_fraction(self) -> float:
         # Error control cannot see a forcing that lies wholly between the stages of a long step.
-        return 1 / 32 if may_pulse(self.rates) else 1.0
+        return 1 / 32 if may_pulse(self.breaks.rates) else 1.0
+
+    @cached_property
+    def budget(self) -> int:
+        """So many steps take a fraction of a second."""
+        return 4 + 500_000 // (len(in_order(self.system.slopes)) + 10 * self.system.layout.width)
 
     @cached_property
     def system(self) -> System:
-        leaves = self.wanted.leaves
-        directions: list[dict[Expr, Expr]] = [{}] * (len(self.rates) * self.wanted.initial)
+        leaves, size = self.wanted.leaves, len(self.rates)
+        directions: list[dict[Expr, Expr]] = [{}] * (size * self.wanted.initial)
         directions += [{leaf: ONE} for leaf in leaves]
         if self.probing:
             directions = [{leaf: as_expr(math.cos(i)) for i, leaf in enumerate(leaves)}]
-        return System(self.rates, self.stop, self.given + len(self.switches), directions)
+        inputs, fed = self.given + len(self.switches), self.extras.paced and not self.probing
+        return System(
+            self.breaks.rates,
+            None if self.stop is None else self._on_own_clock([self.stop])[0],
+            inputs + fed * size * len(directions),
+            directions,
+            thresholds=self.breaks.thresholds if directions else (),
+            valves=self.extras.valves,
+            feeds=inputs if fed else -1,
+        )
 
     @cached_property
     def columns(self) -> np.ndarray:
@@ -65,12 +105,14 @@ class Model:
 
     def programs(self, attempt: Program) -> dict[str, Program]:
         system, at = self.system, self.system.layout
-        switches = Call(function(self.switches), b=at.scratch)
+        flips = [switch.time for switch in self.switches]
+        if self.moving:
+            flips += [delay for direction in system.directions for delay in self._delays(direction)]
         return {
             "attempt": attempt,
             "refresh": control.refresh(system),
             "stopped": [Call(function(system.stopped()), at.stage, at.scratch)],
-            "switches": [assign({control.clock: 0}), switches],
+            "locate": [Call(function(flips), b=at.scratch)],
         }
 
     @cached_property
@@ -84,11 +126,19 @@ class Model:
 
     @cached_property
     def reverse(self) -> tuple[Code, L.Layout]:
-        plain = System(self.rates, None, self.system.inputs, [])
+        plain = System(self.breaks.rates, None, self.system.inputs, [])
         program = explicit.reverse(plain, self.wanted.leaves)
         return _build(plain.layout, {"reverse": program}), plain.layout
 
 
 @lru_cache(maxsize=256)
-def find_model(rates: Node, stop: Node | None, given: int, wanted: Wanted, probing: bool) -> Model:
-    return Model(rates.elements, stop.elements[0] if stop else None, given, wanted, probing)
+def find_model(
+    rates: Node,
+    stop: Node | None,
+    given: int,
+    wanted: Wanted,
+    probing: bool,
+    extras: Extras = PLAIN,
+) -> Model:
+    level = stop.elements[0] if stop else None
+    return Model(rates.elements, level, given, wanted, probing, extras)

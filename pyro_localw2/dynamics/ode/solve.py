@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..._devices import device_memory
-from ...compiler import layout as L
 from ...compiler.operations import Untraceable
 from ...compiler.tracing import Tracer
 from ...data import Doses
@@ -42,6 +41,8 @@ def solve_ode(
     stiff: bool | None = None,
     adjoint: bool | None = None,
     compiled: bool | None = None,
+    rate: ByCompartment = None,
+    duration: ByCompartment = None,
 ) -> Tensor:
     """Solve ``d state / dt = rhs(t, state, *args)`` for every subject.
 
@@ -52,10 +53,12 @@ def solve_ode(
         times: ``(T,)`` or ``(N, T)``, in order; repeats are allowed.
         args: Tensors and floats that broadcast against ``(..., N)``, or ``Stepwise`` covariates.
             Anything else is passed on as it is.
-        t0: By default each subject's earliest time, dose or onset.
+        t0: By default the data's ``start`` if ``times`` is ``data.times``, else each subject's
+            first time; or an earlier dose or onset.
         doses: Boluses, infusions, steady states and resets.
         lag: Delays every dose, or as a dict those into the given compartments.
-        bioavailability: Scales a bolus's amount and an infusion's duration; given like ``lag``.
+        bioavailability: Scales each dose's amount; given like ``lag``. An infusion keeps whichever
+            of its rate and its duration is stated.
         onset: Before this time ``rhs`` does not act.
         stop: A function like ``rhs`` with one value. The state freezes where it changes sign.
         rtol: The error allowed in a step, relative to each state's own size.
@@ -65,6 +68,8 @@ def solve_ode(
         stiff: Force or forbid the stiff method. By default each subject switches by itself.
         adjoint: Force or forbid the adjoint gradient, by default used above 6 parameters.
         compiled: True makes an untraceable ``rhs`` an error; False goes straight to torchdiffeq.
+        rate: Of the doses whose RATE is -1; given like ``lag``.
+        duration: Of the doses whose RATE is -2; given like ``lag``.
 
     Returns:
         ``(..., N, T, S)``, in the widest dtype of ``initial`` and ``args``, and always finite. A
@@ -79,13 +84,13 @@ def solve_ode(
         raise TypeError(f"doses must be a Doses, but got {type(doses).__name__}.")
     settings = Settings(float(rtol), float(atol), float(max_step), int(max_steps), stiff, adjoint)
     start, onset = time_like(t0, "t0"), time_like(onset, "onset")
-    lags = events.by_compartment(lag, "lag")
-    fractions = events.by_compartment(bioavailability, "bioavailability")
+    raw = {"lag": lag, "bioavailability": bioavailability, "rate": rate, "duration": duration}
+    modifiers = {name: events.by_compartment(x, name) for name, x in raw.items()}
     others: dict[str, Any] = {"t0": start, "onset": onset, "doses": doses}
-    for name, given in (("lag", lags), ("bioavailability", fractions)):
+    for name, given in modifiers.items():
         others |= {name if key is None else f"{name}[{key}]": x for key, x in given.items()}
     problem = pose(initial, times, args, others)
-    problem, plan = events.schedule(problem, start, onset, doses, lags, fractions)
+    problem, plan = events.schedule(problem, start, onset, doses, modifiers)
 
     with device_memory("solving an ODE"):
         values, status = _solve(rhs, stop, problem, plan, settings, compiled)
@@ -138,7 +143,7 @@ def _refuse_uncompiled(
 ) -> None:
     features = {
         "stop": stop is not None,
-        "A steady-state dose": (plan.table[..., L.KIND] == L.REWIND).any(),
+        "A steady-state dose": plan.extras.steady,
         "stiff=True": settings.stiff,
         "adjoint=True": settings.adjoint,
     }

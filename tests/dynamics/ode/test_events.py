@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from pyro_localw2.data import Doses, Stepwise
 from pyro_localw2.dynamics import solve_ode
+from pyro_localw2.dynamics.ode import events
 
 ZERO = torch.zeros(1, dtype=torch.float64)
 both = pytest.mark.parametrize("compiled", [True, False])
@@ -92,19 +93,81 @@ def test_a_reset_restores_the_initial_state_and_cancels_what_is_pending(compiled
     assert_same(found[:, 0], torch.where(times < 3, before, after), initial, k)
 
 
-@pytest.mark.parametrize("rate", [0.0, 4.0])
+@pytest.mark.parametrize("rate", [0.0, 4.0, 0.3])
 def test_steady_state_equals_a_long_history(rate):
-    k, lag, f = (double(x, True) for x in ([0.02, 0.5], [0.7, 1.5], [0.8, 1.1]))
+    k, lag, f = (double(x, True) for x in ([0.02, 0.5, 0.1], [0.7, 1.5, 15.3], [0.8, 1.1, 0.7]))
     doses = Doses([0.0, 5.0], [99.0, 8.0], rate=[0, rate], steady_state=[0, 1], interval=6.0)
     times = double([5.0, 6.0, 7.0, 10.0, 20.0])
     found = solve_ode(decay, ZERO, times, args=(k,), doses=doses, lag=lag, bioavailability=f)
     t = times - 5 - lag[:, None] + 6 * torch.arange(300)[:, None, None]
     each = (
-        4 * infusion(t, k[:, None], 2 * f[:, None])
+        rate * infusion(t, k[:, None], 8 / rate * f[:, None])
         if rate
         else 8 * f[:, None] * bolus(t, k[:, None])
     )
     assert_same(found[..., 0], each.sum(0), k, lag, f)
+
+
+@pytest.mark.parametrize("half_life", [21 * 24, 1e5])
+def test_steady_state_of_a_long_half_life(half_life):
+    ka, k = double(1.5, True), double(math.log(2) / half_life, True)
+    doses = Doses(0.0, 100.0, interval=12.0, steady_state=True)
+    found = solve_ode(oral, ZERO.repeat(2), [4.0], args=(ka, k), doses=doses, max_steps=4000)
+    slow, fast = ((-4 * rate).exp() / -(-12 * rate).expm1() for rate in (k, ka))
+    assert_same(found[0, 1], 100 * ka / (ka - k) * (slow - fast), ka, k)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e4])
+def test_a_saturable_steady_state_is_found_from_either_side(start):
+    most, rate = double(1.0, True), double([0.5, 0.97], True)
+    doses = Doses(0.0, 0.0, rate=-1, steady_state=True)
+    options = {"args": (most,), "doses": doses, "rate": rate}
+    found = solve_ode(lambda t, y, most: -most * y / (5 + y), ZERO + start, [0.0], **options)
+    assert_same(found.flatten(), 5 * rate / (most - rate), most, rate)
+
+
+@pytest.mark.parametrize("how", [{}, {"stiff": True}, {"compiled": False}])
+def test_modelled_and_stated_rates_and_durations(how):
+    k, f, rate, length = (double(x, True) for x in (0.3, 0.6, 2.5, 1.7))
+    doses = Doses([0.0, 1.0, 2.0], [10.0, 6.0, 4.0], rate=[-1, -2, 0], duration=[0, 0, 4])
+    times = double([0.5, 2.2, 3.0, 9.0])
+    options = {"doses": doses, "bioavailability": f, "rate": rate, "duration": {0: length}}
+    found = solve_ode(decay, ZERO, times, args=(k,), **options, **how)
+    truth = rate * infusion(times, k, 10 * f / rate) + f * infusion(times - 2, k, 4)
+    truth = truth + 6 * f / length * infusion(times - 1, k, length)
+    assert_same(found[:, 0], truth, k, f, rate, length)
+
+
+def test_a_rate_that_no_dose_takes_is_named():
+    with pytest.warns(UserWarning, match="duration= acts on doses whose RATE is -2"):
+        solve_ode(decay, ZERO, [1.0], args=(1.0,), doses=Doses(0.0, 1.0), duration=2.0)
+
+
+@both
+def test_a_state_that_is_switched_off_stays_empty(compiled):
+    made, doses = (
+        double(2.0, True),
+        Doses([1.0, 3.0, 5.0, 6.0], [0, 0, 0, 7], switch=[-1, 1, -1, 0]),
+    )
+    options = {"args": (made,), "doses": doses, "compiled": compiled, "t0": 0.0}
+    found = solve_ode(lambda t, y, made: made, ZERO, [0.5, 2.0, 4.0, 5.5, 7.0], **options)
+    assert_same(found[:, 0], made * double([0.5, 0, 1, 0, 1]) + double([0, 0, 0, 0, 7]), made)
+
+
+def test_repeats_after_the_last_output_cost_nothing(monkeypatch):
+    lengths, original = [], events._expand
+    monkeypatch.setattr(events, "_expand", lambda x, y: lengths.append(x.count) or original(x, y))
+    doses = Doses(0.0, 1.0, additional=99_999, interval=12.0)
+    found = solve_ode(decay, ZERO, [48.0], args=(0.0,), doses=doses)
+    assert found.item() == 5 and lengths[0] <= 6
+
+
+@both
+def test_a_covariate_may_hold_up_to_its_time(compiled):
+    weight = Stepwise([0.0, 1.0, 2.5], double([1.0, 3.0, 0.5]), hold="next")
+    found = solve_ode(lambda t, y, w: w, ZERO, [0.0, 2.0, 4.0], args=(weight,), compiled=compiled)
+    assert_close(found[:, 0], double([0, 3.5, 4.5]))
+    assert weight.at([0, 0.5, 1, 1.5, 9]).tolist() == [1, 3, 3, 0.5, 0.5]
 
 
 def test_a_continuous_infusion_at_steady_state_is_flat():
@@ -117,7 +180,7 @@ def test_a_continuous_infusion_at_steady_state_is_flat():
     ("options", "message"),
     [
         ({"args": (double([1.0, 0.0]),), "max_steps": 500}, "no steady state"),
-        ({"lag": double([0.0, 7.0])}, "ends after the next"),
+        ({"lag": double([0.0, 1e9])}, "a million intervals"),
         ({"lag": double([0.0, -1.0])}, "negative"),
         ({"bioavailability": double([1.0, -1.0])}, "negative"),
     ],
@@ -206,7 +269,8 @@ def test_a_stop_function_that_starts_at_zero_waits_for_the_return():
         ),
         ({"doses": Doses(0.0, 1.0), "lag": {3: 1.0}}, "lag names compartment 3"),
         ({"doses": Doses(-1.0, 1.0), "t0": 0.0}, "after the first time or dose"),
-        ({"doses": Doses(0.0, 9.0, rate=1, interval=2, steady_state=True)}, "longer than"),
+        ({"doses": Doses(0.0, 9.0, rate=-1), "duration": 2.0}, "RATE -1.*Pass rate="),
+        ({"doses": Doses(0.0, 9.0, rate=-2), "duration": {}}, "RATE -2.*Pass duration="),
         ({"doses": Doses(0.0, 9.0, interval=2, steady_state=True), "compiled": False}, "steady"),
         ({"stop": lambda t, y, k: math.exp(y[0])}, "stop needs the compiled solver"),
     ],

@@ -1,6 +1,7 @@
 """solve_ode against closed forms, SciPy and finite differences."""
 
 import math
+import threading
 
 import numpy as np
 import pyro
@@ -126,6 +127,45 @@ def test_any_scale_of_state_and_time_works_untuned(size, duration, folds):
     truth = 10.0**size * (-k * times).exp()
     assert_close(found, truth, **LOOSE)
     assert_close(*(torch.autograd.grad(y[-1], k) for y in (found, truth)), **LOOSE)
+
+
+@pytest.mark.parametrize("how", [{}, {"stiff": True}, {"adjoint": True}])
+def test_a_deep_decline_has_a_logarithm(how):
+    def rhs(t, y, k):
+        return [-3 * y[0], 3 * y[0] - k * y[1], k * y[1]]
+
+    k, times = double(1.0, True), double([0.0, 4, 12, 24, 36, 48, 72])
+    found = solve_ode(rhs, double([100.0, 0, 0]), times, args=(k,), **how)[1:, 1].log()
+    truth = (300 / (3 - k) * ((-k * times).exp() - (-3 * times).exp()))[1:].log()
+    assert_close(found, truth, rtol=0, atol=0.03)
+    assert_close(*(torch.autograd.grad(y[-1], k) for y in (found, truth)), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_a_nan_gradient_is_passed_on(adjoint):
+    k = double([1.0, 2.0], True)
+    found = solve_ode(decay, double([1.0]), [0.0, 1.0], args=(k,), adjoint=adjoint)
+    (found[:, 1, 0] * double([math.nan, 1])).sum().backward()
+    assert k.grad.isnan().tolist() == [True, False]
+
+
+def test_an_interrupt_ends_every_thread_of_a_solve(monkeypatch):
+    calls, original = [], compiled.lanes.integrate
+
+    def integrate(*args):
+        calls.append(threading.current_thread() is threading.main_thread())
+        if sum(calls) == 2 and calls[-1]:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    monkeypatch.setattr(compiled.lanes, "integrate", integrate)
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(KeyboardInterrupt):  # the whole would take thousands of calls
+            solve_ode(lotka_volterra, torch.ones(20_000, 2), [0.0, 2e3], args=(3.0,))
+    finally:
+        torch.set_num_threads(1)
+    assert len(calls) < 500
 
 
 def test_a_tiny_fast_state_beside_a_huge_slow_one():

@@ -1,0 +1,95 @@
+"""What the kernels of the adaptive loop share: the job, and one thread's memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...compiler import layout as L
+from ...compiler.calling import inner
+from ...compiler.layout import LANES, Layout, aligned_workspace
+
+# What is kept about each lane, besides its column of the workspace: counts, then values.
+SLOT, SUBJECT, ROW, OUTPUT, CURSOR, EPOCH, TRIES, STEPS, STRAINED, NUDGES = range(10)
+VERDICT, CYCLES, PROBE = range(10, 13)
+PROPOSAL, LIMIT, CAP, SIDE, CHANGE, CYCLING, LEAPT, PASSED, REACH = range(9)
+RUNNING, IDLE = -1, -1
+
+
+class Job(NamedTuple):
+    """Subject ``b`` reads row ``b % len(x)`` of ``times``, ``start`` and ``events``."""
+
+    at: Layout
+    attempt: int
+    refresh: int
+    stopped: int  # 0 without a stop function
+    locate: int  # the program that writes when each switch flips, and how that time moves
+    switches: int  # how many; their clocks follow the given inputs
+    curved: bool  # must some switch be approached in steps?
+    moving: bool  # does some switch move along a tangent?
+    singular: bool  # could the slope be infinite at a start or a switch?
+    given: int  # how many inputs the caller supplies
+    origin: int  # the input that holds the zero of a restarted clock, or -1
+    valves: int  # the first of the inputs that say which states are on, or -1
+    feeds: int  # the first of the inputs that hold the infusions' tangents, or -1
+    gates: int
+    seeded: int  # how many tangents start as a unit vector; -1 for one probe in all directions
+    probing: bool  # are the steps meant for an adjoint?
+    max_steps: int
+    watch: bool  # give up on a subject that turns out stiff
+    onto_outputs: bool
+    max_step: float
+    max_fraction: float  # of a subject's span, for one step
+    largest: float
+    resolution: float  # times this close, relative to their size, differ by rounding alone
+    shared: np.ndarray
+    initial: np.ndarray  # (B, S)
+    inputs: np.ndarray  # (B, P)
+    columns: np.ndarray  # (P,): the tangent of each input, from 1, or 0
+    times: np.ndarray
+    start: np.ndarray
+    events: np.ndarray  # (R, E, EVENT_COLUMNS)
+    out: np.ndarray  # (1 + tangents, B, T, S); tangents may be left off
+    status: np.ndarray
+    steps: np.ndarray
+    tape: np.ndarray  # (subjects, steps, rows + 1), or empty
+
+
+class Desk(NamedTuple):
+    """One thread's memory."""
+
+    work: np.ndarray
+    counts: np.ndarray
+    values: np.ndarray
+    queue: np.ndarray  # each lane's events, in order
+    keys: np.ndarray  # and their times
+    vectors: np.ndarray  # (LANES, 5, width), for steady states
+    matrices: np.ndarray  # (LANES, 2, S, S), for steady states
+
+
+def make_desk(height: int, at: Layout, events: int, steady: bool) -> Desk:
+    size = at.size if steady else 0
+    return Desk(
+        aligned_workspace(height),
+        np.full((LANES, PROBE + 1), IDLE),
+        np.zeros((LANES, REACH + 1)),
+        np.zeros((LANES, events), np.int64),
+        np.zeros((LANES, events)),
+        np.zeros((LANES, 5, at.width * steady)),
+        np.zeros((LANES, 2, size, size)),
+    )
+
+
+@inner
+def restart(job: Job, work: np.ndarray, lane: int, subject: int) -> None:
+    """Return to the initial state, with every state on."""
+    at = job.at
+    for m in range(at.width):
+        work[at.state + m, lane] = 0.0
+    for i in range(at.size):
+        work[at.state + i, lane] = job.initial[subject, i]
+        if job.valves >= 0:
+            work[L.INPUTS + job.valves + i, lane] = 1.0
+        if job.seeded > 0:
+            work[at.state + (i + 1) * at.size + i, lane] = 1.0
+        elif job.seeded < 0:
+            work[at.state + at.size + i, lane] = 1.0 / (1.0 + 0.618 * i)
