@@ -253,7 +253,7 @@ def unroll(doses: Doses, until: float = np.inf) -> Events:
     position = torch.arange(len(source), device=source.device)
     repeat = position - (copies.cumsum(0) - copies)[source]
 
-    events = {name: field[source] for name, field in flat.items() if name != "additional"}
+    events = {name: x.index_select(0, source) for name, x in flat.items() if name != "additional"}
     events["times"] = events["times"] + repeat * events["interval"]
     events["reset"] &= repeat == 0
     events["steady_state"] &= (repeat == 0) & acts[source]
@@ -264,15 +264,18 @@ def unroll(doses: Doses, until: float = np.inf) -> Events:
     events["rate"] *= acts[source]
 
     row = source // max(width, 1)
-    order = events["times"].argsort(stable=True)
-    order = order[row[order].argsort(stable=True)]
+    if ((events["times"].diff() < 0) & (row.diff() == 0)).any():
+        order = events["times"].argsort(stable=True)
+        order = order[row[order].argsort(stable=True)]
+        events = {name: field[order] for name, field in events.items()}
     count = torch.bincount(row, minlength=rows)
     column = position - (count.cumsum(0) - count)[row]
     shape = (rows, int(count.max()) if len(source) else 1)
+    if len(source) == rows * shape[1]:
+        return Events(**{name: field.reshape(shape) for name, field in events.items()}, count=count)
+    place = row * shape[1] + column
     padded = {
-        name: field.new_full(shape, torch.inf if name == "times" else 0).index_put_(
-            (row, column), field[order]
-        )
+        name: field.new_full(shape, torch.inf if name == "times" else 0).put_(place, field)
         for name, field in events.items()
     }
     return Events(**padded, count=count)

@@ -168,7 +168,8 @@ class Trajectories:
             kept[name] = _squeeze_constant_axes(kept[name])
         if changes.keys() & {"times", "values", "lower", "upper"}:
             kept["limit"] = None  # it describes the measurements that are being replaced
-        copy = Trajectories(**({"start": self._start} | kept | changes))
+        kept["start"] = self._start
+        copy = Trajectories(**(kept | changes))
         if not changes.keys() & {"times", "start", "initial"} and len(copy) == len(self):
             copy.__dict__.update(times=with_start(copy.times, self._start))
         return copy

@@ -5,18 +5,18 @@ import math
 import numpy as np
 
 from ...compiler import layout as L
-from ...compiler.calling import inner, run
+from ...compiler.calling import inlined, inner, run
 from .desk import CURSOR, ROW, RUNNING, Desk, Job
 
 _MOST_PENDING = 1e6
 
 
-@inner
+@inlined
 def given(work: np.ndarray, lane: int, index: float, default: float) -> float:
     return work[L.INPUTS + int(index), lane] if index >= 0 else default
 
 
-@inner
+@inlined
 def is_dose(event: np.ndarray) -> bool:
     return L.BOLUS <= event[L.KIND] <= L.CEASE
 
@@ -89,7 +89,10 @@ def sort_events(job: Job, desk: Desk, lane: int, events: np.ndarray) -> int:
                 return L.EARLY_DOSE
             if not back <= _MOST_PENDING:
                 return L.OVERLAP
-        key = event[L.AT] if event[L.ROLE] == L.CYCLED else _due(job, desk, lane, event, back)
+        key = event[L.AT]
+        fixed = event[L.ROLE] == L.ONCE and event[L.SHIFT] < 0 and event[L.KIND] != L.CEASE
+        if not fixed and event[L.ROLE] != L.CYCLED:
+            key = _due(job, desk, lane, event, back)
         i = e
         while i > 0 and keys[i - 1] > key:
             keys[i], queue[i] = keys[i - 1], queue[i - 1]
@@ -99,12 +102,10 @@ def sort_events(job: Job, desk: Desk, lane: int, events: np.ndarray) -> int:
 
 
 @inner
-def dequeue(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
-    """Move past the next event. That of an earlier dose at steady state comes again."""
+def echo(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
+    """Move past an ECHOED event, which comes again if it was that of an earlier dose."""
     queue, keys, i = desk.queue[lane], desk.keys[lane], desk.counts[lane, CURSOR]
-    back = 0.0
-    if event[L.ROLE] == L.ECHOED:
-        back = np.rint((event[L.AT] + delay(event, desk.work, lane) - keys[i]) / event[L.PERIOD])
+    back = np.rint((event[L.AT] + delay(event, desk.work, lane) - keys[i]) / event[L.PERIOD])
     if back < 1:
         desk.counts[lane, CURSOR] += 1
         return
@@ -115,12 +116,12 @@ def dequeue(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
     keys[i], queue[i] = key, index
 
 
-@inner
+@inlined
 def _column(job: Job, index: float) -> int:
     return job.columns[int(index)] if index >= 0 else 0
 
 
-@inner
+@inlined
 def inflow(job: Job, m: int) -> int:
     """The row with the infusion into element ``m`` of the state and its tangents, or 0."""
     if m < job.at.size:
@@ -128,7 +129,7 @@ def inflow(job: Job, m: int) -> int:
     return L.INPUTS + job.feeds + m - job.at.size if job.feeds >= 0 else 0
 
 
-@inner
+@inlined
 def stop_infusions(job: Job, work: np.ndarray, lane: int) -> None:
     for m in range(job.at.width if job.feeds >= 0 else job.at.size):
         work[inflow(job, m), lane] = 0.0

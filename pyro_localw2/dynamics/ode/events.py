@@ -111,7 +111,7 @@ def _check_doses(events: Any, places: _Places) -> None:
 
 
 def _expand(events: Any, places: _Places) -> np.ndarray:
-    """Candidate rows for each dose. Those that it does not need are at time infinity."""
+    """The rows that each dose needs. A short schedule is padded with rows at time infinity."""
     shape, steady, dosed = events.times.shape, events.steady_state, events.amounts > 0
     shift, scale, rate, duration = (np.take(x, events.compartment, mode="clip") for x in places)
     infused, timed = events.rate != 0, (events.duration > 0) | (events.rate == MODELLED_DURATION)
@@ -144,14 +144,20 @@ def _expand(events: Any, places: _Places) -> np.ndarray:
         (dosed, begin | first),
         (infused & dosed, end),
     ]
-    tables = [
-        rows(shape, x | {L.AT: np.where(needed, events.times, np.inf), L.DOSE: range(shape[1])})
-        for needed, x in candidates
-        if needed.any()
-    ]
-    return (
-        np.stack(tables, 2).reshape(shape[0], -1, L.EVENT_COLUMNS) if tables else rows((1, 0), {})
+    candidates = [(needed, x) for needed, x in candidates if needed.any()]
+    # Each column is filled where it is contiguous, and only the rows in use are gathered.
+    columns = np.zeros((L.EVENT_COLUMNS, *shape, len(candidates)))
+    columns[L.SHIFT : L.PACE + 1], columns[L.DOSE] = -1, np.arange(shape[1])[:, None]
+    for i, (needed, values) in enumerate(candidates):
+        for column, value in (values | {L.AT: np.where(needed, events.times, np.inf)}).items():
+            columns[column, ..., i] = value
+    table = np.moveaxis(
+        columns.reshape(L.EVENT_COLUMNS, shape[0], shape[1] * len(candidates)), 0, 2
     )
+    if (unused := np.isinf(table[..., L.AT])).any():
+        order = np.argsort(unused, axis=1, kind="stable")[:, : (~unused).sum(1).max()]
+        table = table[np.arange(len(table))[:, None], order]
+    return np.ascontiguousarray(table)
 
 
 class _Schedule(NamedTuple):
@@ -174,12 +180,8 @@ def _dose_table(doses: Doses, single: bool, until: float, places: _Places) -> _S
         }
         events = events._replace(**rounded)
     _check_doses(events, places)
-    table = _expand(events, places)
-    if (unused := np.isinf(table[..., L.AT])).any():
-        order = np.argsort(unused, axis=1, kind="stable")[:, : (~unused).sum(1).max()]
-        table = table[np.arange(len(table))[:, None], order]
     return _Schedule(
-        table,
+        _expand(events, places),
         events.times[:, 0] if doses.subjects is not None else events.times[0, 0],
         *(bool(x.any()) for x in (events.reset, events.steady_state, events.origin, events.switch)),
         paced=bool((events.rate < 0).any() or (events.duration.any() and max(places[1]) >= 0)),

@@ -15,6 +15,7 @@ from ...compiler import layout as L
 from ..eager import Batched, Function
 from ..problem import Problem, check_result
 from .events import Plan, resolution
+from .jumps import notice_jumps
 from .settings import Settings
 
 
@@ -243,4 +244,8 @@ def solve(
         else:
             values = values.index_put((rows,), found)
             break
+    own = iter(x[0] for x in batch.inputs)
+    args = [next(own) if isinstance(x, Tensor) else x for x in problem.args]
+    state = batch.initial[0].detach().requires_grad_(values.requires_grad)
+    notice_jumps(rhs, batch.start[0].to(problem.dtype), state, args, settings.max_step)
     return values, status.cpu().numpy()

@@ -37,7 +37,7 @@ from .desk import (
     Job,
     restart,
 )
-from .dosing import add_delay, delay, dequeue, give, in_cycle, is_dose, sort_events, stop_infusions
+from .dosing import add_delay, delay, echo, give, in_cycle, is_dose, sort_events, stop_infusions
 from .steady import cycle
 
 
@@ -78,12 +78,12 @@ def _begin(job: Job, desk: Desk, lane: int, slot: int, subject: int) -> int:
         finite &= not math.isnan(job.inputs[subject, p])
     if not finite:
         return L.NOT_FINITE
-    # On a shared grid, some outputs may come before the subject's own start.
-    _write_until(job, desk, lane, np.nextafter(start, -math.inf), at.state)
+    if job.times[count[ROW], 0] < start:  # as on a grid that is shared with earlier subjects
+        _write_until(job, desk, lane, np.nextafter(start, -math.inf), at.state)
     return sort_events(job, desk, lane, job.events[subject % len(job.events)])
 
 
-@inner
+@inlined
 def _apply(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
     at, work, count = job.at, desk.work, desk.counts[lane]
     kind, target = event[L.KIND], int(event[L.TARGET])
@@ -121,8 +121,7 @@ def _crossed(job: Job, desk: Desk, lane: int) -> bool:
 
 @inner
 def _stops_here(job: Job, desk: Desk, lane: int) -> bool:
-    if job.stopped:
-        run(job.refresh, desk.work, job.shared)
+    run(job.refresh, desk.work, job.shared)
     return _crossed(job, desk, lane)
 
 
@@ -133,7 +132,7 @@ def _arrive(job: Job, desk: Desk, lane: int) -> int:
     events, last = job.events[count[SUBJECT] % len(job.events)], job.times.shape[1] - 1
     if job.switches:
         pass_switches(job, desk, lane)
-    due, stop = math.inf, _stops_here(job, desk, lane)
+    due, stop = math.inf, job.stopped != 0 and _stops_here(job, desk, lane)
     while count[CURSOR] < len(events) and not stop:
         event, now = events[desk.queue[lane, count[CURSOR]]], work[L.TIME, lane]
         cycled = event[L.ROLE] == L.CYCLED
@@ -145,10 +144,14 @@ def _arrive(job: Job, desk: Desk, lane: int) -> int:
             continue
         if is_dose(event) and due < now:
             return L.EARLY_DOSE
-        dequeue(job, desk, lane, event)
+        if event[L.ROLE] == L.ECHOED:
+            echo(job, desk, lane, event)
+        else:
+            count[CURSOR] += 1
         if event[L.OBSERVED_FIRST] and delay(event, work, lane) == 0:
             _write_until(job, desk, lane, now, job.at.state)
-        if due == now:
+        moves = due == now and max(event[L.SHIFT], event[L.SCALE], event[L.PACE]) >= 0
+        if moves:
             add_delay(job, work, lane, event, 1.0)
         if event[L.KIND] < L.REWIND:
             _apply(job, desk, lane, event)
@@ -156,8 +159,8 @@ def _arrive(job: Job, desk: Desk, lane: int) -> int:
             return L.UNSTEADY
         if job.switches:
             face_ahead(job, desk, lane)
-        stop = _stops_here(job, desk, lane)
-        if due == now and not stop:
+        stop = job.stopped != 0 and _stops_here(job, desk, lane)
+        if moves and not stop:
             add_delay(job, work, lane, event, -1.0)
     _write_until(job, desk, lane, math.inf if stop else work[L.TIME, lane], job.at.state)
     if count[OUTPUT] > last:

@@ -32,8 +32,7 @@ from .dosing import in_cycle, inflow, pending, pour, stop_infusions
 
 # A lane's vectors: the interval's start, its change, a spare, and what a superposition sets aside.
 _START, _STEP, _SPARE, _KEPT, _KEPT_INFLOW = range(5)
-_DOUBLINGS = 30
-_MOST_INTERVALS = 2.0**35
+_LONGEST_LEAP, _MOST_INTERVALS = 2.0**30, 2.0**35
 
 
 @inner
@@ -42,7 +41,7 @@ def _size(job: Job, desk: Desk, lane: int, m: int) -> float:
 
 
 @inner
-def _relative(job: Job, desk: Desk, lane: int) -> float:
+def _relative(job: Job, desk: Desk, lane: int, vector: int) -> float:
     """The largest relative change. A tangent's counts for less, and not at all if it is noise."""
     at, largest = job.at, 0.0
     for first in range(0, at.width, at.size):
@@ -51,7 +50,7 @@ def _relative(job: Job, desk: Desk, lane: int) -> float:
             floor = max(floor, 1e-6 * desk.work[at.peak + m, lane])
         for m in range(first, first + at.size):
             size = (_size(job, desk, lane, m) + floor) * (30.0 if first else 1.0)
-            largest = max(largest, abs(desk.vectors[lane, _STEP, m]) / size)
+            largest = max(largest, abs(desk.vectors[lane, vector, m]) / size)
     return largest
 
 
@@ -66,15 +65,16 @@ def _double(job: Job, desk: Desk, lane: int) -> bool:
     size, step, spare = job.at.size, desk.vectors[lane, _STEP], desk.vectors[lane, _SPARE]
     power, square = desk.matrices[lane, 0], desk.matrices[lane, 1]
     for m in range(job.at.width):
-        spare[m] = step[m]
+        spare[m] = 0.0
         for j in range(size):
             spare[m] += power[m % size, j] * step[m - m % size + j]
     for i in range(size):
-        room = 8.0 if spare[i] * desk.vectors[lane, _START, i] >= 0 else 0.9
-        if not abs(spare[i]) <= room * _size(job, desk, lane, i):
+        total = step[i] + spare[i]
+        room = 8.0 if total * desk.vectors[lane, _START, i] >= 0 else 0.9
+        if not abs(total) <= room * _size(job, desk, lane, i):
             return False
     for m in range(job.at.width):
-        step[m] = spare[m]
+        step[m] += spare[m]
     for i in range(size):
         for j in range(size):
             square[i, j] = 0.0
@@ -102,14 +102,17 @@ def _probe(job: Job, desk: Desk, lane: int) -> bool:
         work[at.state + j + 1, lane] += vectors[_SPARE, 0]
         count[PROBE] += 1
         return False
-    doublings = 0
-    while doublings < _DOUBLINGS and _double(job, desk, lane):
-        doublings += 1
+    intervals, complete = 1.0, False
+    while intervals < _LONGEST_LEAP and not complete and _double(job, desk, lane):
+        intervals *= 2
+        # Rounding in the change and in the Jacobian would add up along a conserved quantity.
+        noise = 1e-14 + 1e-10 * _relative(job, desk, lane, _STEP)
+        complete = _relative(job, desk, lane, _SPARE) <= noise * intervals
     for m in range(at.width):
         work[at.state + m, lane] += vectors[_STEP, m]
     count[PROBE] = count[CYCLES] = 0
-    desk.values[lane, LEAPT] += 2.0**doublings
-    return doublings == _DOUBLINGS and _relative(job, desk, lane) <= 30 * work[L.RTOL, lane]
+    desk.values[lane, LEAPT] += intervals
+    return complete and _relative(job, desk, lane, _STEP) <= 30 * work[L.RTOL, lane]
 
 
 @inner
@@ -119,7 +122,7 @@ def _has_settled(job: Job, desk: Desk, lane: int) -> bool:
         return _probe(job, desk, lane)
     for m in range(at.width):
         desk.vectors[lane, _STEP, m] = work[at.state + m, lane] - desk.vectors[lane, _START, m]
-    change = _relative(job, desk, lane)
+    change = _relative(job, desk, lane, _STEP)
     ratio, value[CHANGE] = change / value[CHANGE], change
     count[CYCLES] += 1
     if value[LEAPT]:  # fast states have been disturbed, and would hide what slow ones still lack

@@ -117,6 +117,15 @@ def test_steady_state_of_a_long_half_life(half_life):
     assert_same(found[0, 1], 100 * ka / (ka - k) * (slow - fast), ka, k)
 
 
+def test_a_slow_steady_state_keeps_what_is_conserved():
+    def binding(t, y, on):
+        return [-0.01 * y[0], 0.01 * y[2] - on * y[0] * y[1], on * y[0] * y[1] - 0.01 * y[2]]
+
+    on, doses = double(4e-4, True), Doses(0.0, 0.0, rate=2.0, steady_state=True)
+    found = solve_ode(binding, double([0, 1, 0]), [0.0], args=(on,), doses=doses, rtol=1e-9)
+    assert_same(found[0, 1], 0.01 / (0.01 + 200 * on), on)
+
+
 @pytest.mark.parametrize("start", [0.0, 1e4])
 def test_a_saturable_steady_state_is_found_from_either_side(start):
     most, rate = double(1.0, True), double([0.5, 0.97], True)

@@ -67,6 +67,14 @@ def test_a_depot_that_empties_at_a_constant_rate(stiff):
     )
 
 
+def test_switches_that_are_not_compiled_are_named():
+    with pytest.warns(UserWarning, match="max_step"):
+        final(lambda t, y: 1.0 * (t % 24 < 0.5), 0, 1, compiled=False)
+    with pytest.warns(UserWarning, match="follows that switch"):
+        options = {"compiled": False, "max_step": 0.5}
+        final(lambda t, y, end: end * (t < end), 0, 1, double(2.0, True), **options)
+
+
 def weibull(t, y, shape, lag):
     flow = torch.where(t > lag, shape / 2 * ((t - lag) / 2) ** (shape - 1), 0.0) * y[0]
     return [-flow, flow]
