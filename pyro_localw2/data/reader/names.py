@@ -26,7 +26,7 @@ _LOOKALIKES = {
 }
 _SAME = {"DUR": ("dur", "tinf", "rate"), "DVID": ("dvid", "ytype"), "CENS": ("cens", "blq", "bql")}
 _OF_DOSES = ("CMT", "RATE", "DUR", "ADDL", "II", "SS")
-_UNREAD = re.compile(r"pcmt|cont|ignored?|exclude[d]?|excl|omit|drop").fullmatch
+_UNREAD = re.compile(r"pcmt|cont|flag|ignored?|excluded?|excl|omit|drop").fullmatch
 
 
 def with_roles(table: Table, claimed: Collection[int]) -> Table:

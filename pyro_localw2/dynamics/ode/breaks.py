@@ -1,4 +1,4 @@
-"""Kernels for the times at which a right-hand side jumps or is singular. See ``switches.py``."""
+"""Kernels for the times at which a right-hand side jumps or is singular."""
 
 import math
 

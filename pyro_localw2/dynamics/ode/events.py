@@ -95,6 +95,8 @@ def _check_doses(events: Any, places: _Places) -> None:
         f"goes to compartment %d, but there are {size} state(s). Compartments count from 0, and "
         "a file's CMT 1 is compartment 0.",
     )
+    # A model that gives both serves any table. One alone, beside nothing but boluses, is a slip.
+    given = [name for name in ("rate", "duration") if max(getattr(places, name)) >= 0]
     for code, name in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):
         lacking = np.array(getattr(places, name)).take(events.compartment, mode="clip") < 0
         refuse(
@@ -102,7 +104,7 @@ def _check_doses(events: Any, places: _Places) -> None:
             f"has RATE {code}, which leaves its {name} to the model. Pass {name}= to solve_ode, "
             "as one value or as a dict with the key %d.",
         )
-        if max(getattr(places, name)) >= 0 and not (events.rate < 0).any() and acts.any():
+        if given == [name] and acts.any() and not events.rate.any():
             warnings.warn(
                 f"{name}= acts on doses whose RATE is {code}, and here there is none. Give such "
                 f"doses RATE {code} in the table, or rate={code} in Doses.",

@@ -15,10 +15,10 @@ from ...compiler.program import Call, Program, function, height
 from ...compiler.tracing import Node
 from .. import control
 from ..gradients import Wanted
+from ..switches import Breaks, Switch, find_breaks, substitute
 from ..system import System, input_leaf, may_pulse
 from . import explicit, stiff
 from .events import PLAIN, Extras
-from .switches import Breaks, Switch, find_breaks, substitute
 
 
 class Code(NamedTuple):

@@ -9,8 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...compiler.derivatives import magnitudes, tangents
-from ...compiler.expression import (
+from ..compiler.derivatives import magnitudes, tangents
+from ..compiler.expression import (
     COMPARISONS,
     ONE,
     ZERO,
@@ -21,8 +21,8 @@ from ...compiler.expression import (
     minimum,
     where,
 )
-from ..control import clock
-from ..system import gap_of, input_leaf
+from .control import clock
+from .system import gap_of, input_leaf
 
 
 class Switch(NamedTuple):
