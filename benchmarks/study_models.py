@@ -244,7 +244,10 @@ def censored(data):
         fast = (total + torch.sqrt(total**2 - 4 * out * back)) / 2
         slow = out * back / fast
         shares = (fast - back) / (fast - slow), (back - slow) / (fast - slow)
-        terms = [x.log()[..., None] - k[..., None] * data.times for x, k in zip(shares, (fast, slow), strict=True)]
+        terms = [
+            x.log()[..., None] - k[..., None] * data.times
+            for x, k in zip(shares, (fast, slow), strict=True)
+        ]
         level = torch.logaddexp(*terms) + torch.log(100 / v1)[..., None]
         lw.observe("level", dist.Normal(level, noise[..., None]), data)
 
@@ -257,7 +260,9 @@ def three_compartments(t, state, k10, k12, k21, k13, k31):
 
 def central_level(data, cl, v1, q2, v2, q3, v3):
     rates = cl / v1, q2 / v1, q2 / v2, q3 / v1, q3 / v3
-    amounts = lw.solve_ode(three_compartments, torch.zeros(3), data.times, args=rates, doses=data.doses)
+    amounts = lw.solve_ode(
+        three_compartments, torch.zeros(3), data.times, args=rates, doses=data.doses
+    )
     return amounts[..., 0] / v1[..., None]
 
 
@@ -283,10 +288,14 @@ def remifentanil(data):
     for name in ("cl", "v1", "q2", "v2", "q3"):
         factors[name] = torch.exp(pyro.sample(f"age_{name}", dist.Normal(0.0, 0.5)) * age)
     for name in ("cl", "v1", "v2"):
-        factors[name] = factors[name] * torch.exp(pyro.sample(f"mass_{name}", dist.Normal(0.0, 1.0)) * mass)
+        factors[name] = factors[name] * torch.exp(
+            pyro.sample(f"mass_{name}", dist.Normal(0.0, 1.0)) * mass
+        )
     with pyro.plate("subjects", len(data)):
         medians = {"cl": 2.0, "v1": 8.0, "q2": 1.0, "v2": 15.0, "q3": 0.2, "v3": 10.0}
-        level = central_level(data, *(positive(*x) * factors.get(x[0], 1.0) for x in medians.items()))
+        level = central_level(
+            data, *(positive(*x) * factors.get(x[0], 1.0) for x in medians.items())
+        )
         lw.observe("level", dist.Normal(level, noise[..., None] * level + 1e-4), data)
 
 
@@ -300,7 +309,9 @@ def blind(data):
     with pyro.plate("subjects", len(data)):
         v, ke, gap = positive("v", 40.0), positive("ke", 0.15), positive("gap", 0.5)
         level = torch.log(10_000 / v)[..., None] - ke[..., None] * data.times
-        level = level + torch.log((1 + ke / gap)[..., None] * -torch.expm1(-gap[..., None] * data.times))
+        level = level + torch.log(
+            (1 + ke / gap)[..., None] * -torch.expm1(-gap[..., None] * data.times)
+        )
         lw.observe("level", dist.Normal(level, noise[..., None]), data)
 
 
@@ -318,5 +329,7 @@ def propofol(data):
     with pyro.plate("subjects", len(data)):
         v1, v2, cl, q2 = (positive(*x) for x in (("v1", 10), ("v2", 20), ("cl", 1), ("q2", 2)))
         flow = size**0.75
-        level = central_level(data, cl * flow, v1 * size, q2 * flow, v2 * size, q3 * flow, v3 * size)
+        level = central_level(
+            data, cl * flow, v1 * size, q2 * flow, v2 * size, q3 * flow, v3 * size
+        )
         lw.observe("level", dist.Normal(level, noise[..., None] * level + 1e-6), data)

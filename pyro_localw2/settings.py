@@ -73,19 +73,19 @@ class Settings:
     """Combinations of a subject's discrete sites. Each has a bank of its own."""
     starts: int = 4
     """Transport's answer, the priors, and two points around them."""
-    search_subjects: int = 100
+    search_subjects: int = 64
     """Enough to tell basins apart, which differ by nats for each subject."""
     search_draws: int = 128
     """From the population, to start a subject's modes. They find a peak that holds 1% of it."""
     draws: tuple[int, int] = (16, 256)
     """The fewest and most in a subject's bank, between which `bank_size` chooses."""
-    bank_size: int = 8192
+    bank_size: int = 4096
     """Draws over all subjects. More subjects average out the error of fewer draws each."""
     largest_step: float = 1.0
-    """Of a shared value between two banks, in prior SDs; its effect is only known nearby."""
+    """The first trust region between two banks, in prior SDs or on the log scale."""
     tolerance: float = 0.02
     """A gain in log-likelihood below this is a move of under a fifth of a standard error."""
-    rough: float = 0.004
+    rough: float = 0.008
     """A Monte Carlo variance for each subject that would show in an estimate. It costs 4 times the draws."""
     most_rounds: int = 20
     """Banks for one shape. A fit that needs more is wandering, and says so."""

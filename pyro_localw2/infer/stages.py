@@ -142,6 +142,8 @@ class _Course:
         notices.withdraw("gradient", "failed")
         with quietly():
             chosen = refinement.finish()
+            if chosen.marginal.family.form:  # dropout that the measurements explain is ignorable
+                notices.withdraw("dropout")
             joint.shared.write(describe_population(chosen.marginal, refinement.seen))
             with default_device(joint.device):
                 learned = self._learn(populations_at(chosen.marginal))

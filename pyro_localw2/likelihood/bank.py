@@ -2,13 +2,17 @@
 
 The estimate of a subject's marginal likelihood is the exact integral of its quadratic model, times
 the ratio of two importance sums over the same draws: one of the likelihood, and one of that model.
-So it is exact where the model is, it stays smooth as a variance vanishes, and it can follow a
-population that moves beyond the draws. When shared values move, the draws move with the modes.
+So it is exact where the model is, and it can follow a population that moves beyond the draws.
+
+Reweighting alone fails in two cases, and there the draws move as well. When shared values move,
+they follow the modes. And along an axis where the population is too thin for a subject's data to
+say much, they keep their place in the population, so that a variance may vanish smoothly.
 """
 
 import math
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +20,34 @@ from torch import Tensor
 from ..population.gaussians import Gaussians, root_of
 from ..population.shapes import Density
 from .joint import Joint
-from .modes import IMPOSSIBLE, Local, convolve, padded
+from .modes import IMPOSSIBLE, Local, convolve, padded, ridges
 
 _REACH = 4.0
 """A draw's log weight follows the shared values linearly for about so many nats, then levels off."""
+_THIN = 0.25
+"""An axis is thin if the subjects' data remove less than this share of its variance."""
+_FEWEST = 0.2
+"""Of its first effective draws, a bank needs this share to be trusted in full."""
+
+
+class Motion(NamedTuple):
+    """How a bank follows ``m`` shared values and then ``t`` thin axes."""
+
+    tangent: Tensor
+    """``(U, d, m + t)``: the way of the points."""
+    slopes: Tensor
+    """``(2, U, K, m)``: of the exact and the modelled log weight, less that at the mode."""
+    surplus: Tensor
+    """``(U, K, t)``: the likelihood's slope beyond its model's, times the draw's first weight."""
+    pull: Tensor
+    """``(U, K, t)``: the model's slope."""
+    bend: Tensor
+    """``(U, m + t, t)``: its curvature."""
+    thin: Tensor
+    place: Tensor
+    """``(U, K, t)``: the points along the population's whitened axes ``thin``."""
+    follows: Tensor
+    """``(U, 1, t)``: false for the odd subject whose data do pin such an axis."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,24 +56,45 @@ class Bank:
 
     points: Tensor
     density: Tensor
-    log_proposal: Tensor
     exact: Tensor
     model: Tensor
-    shift: Tensor | None = None
-    """``(U, d, m)``: how the points move with the shared values."""
-    slopes: Tensor | None = None
-    """``(2, U, K, m)``: how ``exact`` and ``model`` then change, beyond what they do at the mode."""
+    first: tuple[Tensor, Tensor] | None = None
+    """The log ratio and the effective number of draws, under the population that drew them."""
+    motion: Motion | None = None
 
-    def log_weights(self, prior: Density, move: Tensor) -> tuple[Tensor, Tensor]:
-        """Under the likelihood, and under its quadratic model."""
-        points, exact, model = self.points, self.exact, self.model
-        if self.shift is not None and self.slopes is not None:
-            points = points + (self.shift @ move[..., None]).mT
-            gains = _REACH * ((self.slopes @ move[..., None])[..., 0] / _REACH).tanh()
+    def weigh(self, prior: Density, move: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log weights under the likelihood and under its model, and their sums' log ratio."""
+        points, exact, model, width = self.points, self.exact, self.model, prior.base.mean.shape[-1]
+        extra: Tensor | float = 0.0
+        if (motion := self.motion) is not None and (shared := move.shape[1]):
+            points = points + move[:, None] @ motion.tangent[..., :shared].mT
+            gains = _levelled((motion.slopes @ move[..., None])[..., 0], _REACH)
             exact, model = exact + gains[0], model + gains[1]
-        points = points[..., : prior.base.mean.shape[-1]]
-        plain = prior.base.log_prob(points)
-        return exact + (plain if prior.skew is None else prior.log_prob(points)), model + plain
+        if motion is not None and len(motion.thin):
+            whole, tangent = prior.base.merged(), motion.tangent[..., shared:]
+            axes = whole.whitener[:, 0, motion.thin]
+            off = motion.place - (points[..., :width] - whole.mean) @ axes.mT
+            along = off @ torch.linalg.inv_ex(axes @ tangent[:, :width]).inverse.mT
+            along = along * motion.follows
+            points = points + along @ tangent.mT
+            bent = move[:, None] @ motion.bend[:, :shared] + along @ motion.bend[:, shared:] / 2
+            common = ((motion.pull - bent) * along).sum(-1)
+            exact, model = exact + common, model + common
+            # Only to first order: the spread of these slopes would pass for a lack of curvature.
+            extra = _levelled((motion.surplus * along).sum((1, 2)), _REACH / 4)
+        plain = prior.base.log_prob(points[..., :width])
+        exact = exact + (plain if prior.skew is None else prior.log_prob(points[..., :width]))
+        weights = (model := model + plain).softmax(1)
+        ratio = exact.logsumexp(1) - model.logsumexp(1)
+        if self.first is not None:  # on few draws it would be noise, and goes back to what it was
+            first, effective = self.first
+            trust = ((1 / weights.square().sum(1) - 1) / (_FEWEST * effective)).clamp(max=1)
+            ratio = first + trust * (ratio - first)
+        return exact, model, ratio + extra
+
+
+def _levelled(gain: Tensor, reach: float) -> Tensor:
+    return reach * (gain / reach).tanh()
 
 
 def draw_bank(
@@ -66,28 +115,43 @@ def draw_bank(
     bend = (offset @ local.fisher[:, :size, :size] * offset).sum(2) / 2
     model = (offset @ local.gradient[:, :size, None])[..., 0] - bend
     exact = (found["density"] + found["stop"]).clamp(min=2 * IMPOSSIBLE) - local.value[:, None]
-    return Bank(points, found["density"], log_proposal, exact - log_proposal, model - log_proposal)
+    bank = Bank(points, found["density"], exact - log_proposal, model - log_proposal)
+    _, model, ratio = bank.weigh(prior, shared[None])
+    return replace(bank, first=(ratio, 1 / model.softmax(1).square().sum(1)))
 
 
-def with_slopes(joint: Joint, bank: Bank, local: Local, shared: Tensor) -> Bank:
-    """One more solve of the bank for each shared value."""
-    if not len(shared):
-        return bank
-    size, fisher = joint.size, local.fisher
-    shift = -local.root @ local.root.mT @ fisher[:, :size, size:]
-    tangent = torch.cat([shift, torch.eye(len(shared)).to(shift).expand(len(shift), -1, -1)], 1)
-    bend = fisher @ tangent
-    steps = shared_steps(local, 0.3 * math.sqrt(len(joint.labels) / len(shift)))
+def with_motion(joint: Joint, bank: Bank, prior: Density, local: Local, shared: Tensor) -> Bank:
+    """One more solve of the bank for each thin axis, and each shared value that is no shift."""
+    size, count, units, whole = joint.size, len(shared), len(local.point), prior.base.merged()
+    axes, spread = padded(whole.whitener[:, 0], size), local.root @ local.root.mT
+    left = axes @ spread @ axes.mT
+    learned = 1 - left.diagonal(0, 1, 2)
+    thin = (learned.square().mean(0).sqrt() < _THIN).nonzero()[:, 0]
+    along = spread @ axes[:, thin].mT @ torch.linalg.inv(left[:, thin][:, :, thin])
+    following, shifts = ridges(local.fisher, local.root)
+    tangent = torch.cat([following, along], 2)
+    of_shared = torch.eye(count, count + len(thin), dtype=tangent.dtype)
+    way = torch.cat([tangent, of_shared.expand(units, -1, -1)], 1)
+    pushed = local.fisher @ way
+    bend, pull = way.mT @ pushed, (local.gradient[:, None] @ way)[:, 0]
+    curvature = bend.diagonal(0, 1, 2)
+    steps = 0.3 / (curvature.sum(0).abs() / len(joint.labels)).sqrt()  # of a standard error
+    steps = (steps * way.abs().amax((0, 1))).clamp(2e-4, 0.03) / way.abs().amax((0, 1))
     moved = [
-        joint.log_density(bank.points + (shift @ step)[:, None], shared + step)
-        for step in steps.diag()
+        bank.density
+        if index < count and shifts[index]
+        else joint.log_density(bank.points + (tangent @ step)[:, None], shared + of_shared @ step)
+        for index, step in enumerate(steps.diag())
     ]
-    rise = (torch.stack(moved, 2) - bank.density[..., None]) / steps
-    at_mode = local.gradient[:, None] @ tangent - (tangent * bend).sum(1, keepdim=True) * steps / 2
-    model = (local.point[:, None] - bank.points) @ bend[:, :size]
-    return replace(
-        bank, shift=shift, slopes=torch.stack([(rise - at_mode).nan_to_num(0, 0, 0), model])
-    )
+    rise = (torch.stack([bank.density, *moved], 2)[..., 1:] - bank.density[..., None]) / steps
+    exact = (rise - (pull - curvature * steps / 2)[:, None]).nan_to_num(0, 0, 0)
+    model = (local.point[:, None] - bank.points) @ pushed[:, :size]
+    surplus = bank.weigh(prior, shared[None])[0].softmax(1)[..., None] * (exact - model)
+    slopes, pull = torch.stack([exact, model])[..., :count], pull[:, None] + model
+    place = (bank.points - padded(whole.mean, size)) @ axes[:, thin].mT
+    follows = learned[:, None, thin] < 2 * _THIN
+    of_thin = (x[..., count:] for x in (surplus, pull, bend))
+    return replace(bank, motion=Motion(tangent, slopes, *of_thin, thin, place, follows))
 
 
 def shared_steps(local: Local, length: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..population.gaussians import Gaussians
 from ..settings import SETTINGS
-from .bank import Bank, apart, draw_bank, quasi_random, shared_steps, with_slopes
+from .bank import Bank, apart, draw_bank, quasi_random, shared_steps, with_motion
 from .family import Family
 from .joint import Joint
 from .modes import Local, climb, convolve, padded, with_shared
@@ -79,8 +79,8 @@ class Marginal:
         total = convolve(self.local, prior.base, known)[0].logsumexp(1) + log_class
         if self.bank is None:
             return total, total[:, None], total[:, None]
-        exact, model = self.bank.log_weights(prior, move)
-        return total + exact.logsumexp(1) - model.logsumexp(1), exact, model
+        exact, model, ratio = self.bank.weigh(prior, move)
+        return total + ratio, exact, model
 
     def differentiable(self, steps: Tensor | None = None) -> tuple["Marginal", Tensor]:
         """Able to follow the shared values, and the steps for their next differences."""
@@ -89,30 +89,35 @@ class Marginal:
             steps = torch.full_like(self.anchor, 2e-3) if steps is None else steps
             local = with_shared(joint, local, self.anchor, steps)
         bank = self.bank
-        if bank is not None and bank.slopes is None:
-            bank = with_slopes(joint, bank, local, self.anchor)
+        if bank is not None and bank.motion is None:
+            bank = with_motion(joint, bank, self.family.prior(joint)[0], local, self.anchor)
         return replace(self, local=local, bank=bank), shared_steps(local, 0.02)
 
 
 def search(
-    joint: Joint, family: Family, shared: Tensor, earlier: Marginal | None = None
+    joint: Joint,
+    family: Family,
+    shared: Tensor,
+    earlier: Marginal | None = None,
+    *,
+    quick: bool = False,
 ) -> Marginal:
     """Find each unit's two best modes, from the most probable of many draws that lie apart."""
     prior, units = family.prior(joint)[0].base.merged(), len(joint) * len(joint.labels)
-    count = max(16, min(SETTINGS.search_draws, 2**21 // units))
+    count = max(16, min(SETTINGS.search_draws // (4 if quick else 1), 2**21 // units))
     normal = torch.special.ndtri(quasi_random(units, count, joint.size + 1)[..., 1:])
     normal[:, 0] = 0
     own = prior.mean + 1.2 * normal[..., : joint.width] @ prior.root[:, 0].mT
     points = torch.cat([own, normal[..., joint.width :]], 2)
     score, starts = joint.log_density(points, shared) + prior.log_prob(own), []
     score = score.clamp(min=-1e30)
-    for _ in range(_FIRST_STARTS):
+    for _ in range(1 if quick else _FIRST_STARTS):
         best = score.argmax(1)[:, None, None].expand(-1, 1, joint.size)
         starts.append(points.gather(1, best)[:, 0])
         score = score.masked_fill((normal - normal.gather(1, best)).norm(dim=2) < 1, -math.inf)
     starts += [] if earlier is None else [earlier.local.point]
     root = 0.01 * torch.eye(joint.size, dtype=torch.float64).expand(units * len(starts), -1, -1)
-    return _from_starts(joint, family, shared, torch.cat(starts), root, 15)
+    return _from_starts(joint, family, shared, torch.cat(starts), root, 3 if quick else 10)
 
 
 def follow(earlier: Marginal, both: bool) -> Marginal:
@@ -131,9 +136,9 @@ def follow(earlier: Marginal, both: bool) -> Marginal:
     if both:
         roots = torch.cat([local.root, second.root])
         return _from_starts(
-            joint, earlier.family, earlier.shared, torch.cat([point, other]), roots, 6
+            joint, earlier.family, earlier.shared, torch.cat([point, other]), roots, 4
         )
-    found = _from_starts(joint, earlier.family, earlier.shared, point, local.root, 4)
+    found = _from_starts(joint, earlier.family, earlier.shared, point, local.root, 3)
     return replace(found, second=second._replace(point=other))
 
 

@@ -12,6 +12,7 @@ from .marginal import Marginal, banked, follow
 
 _NEARNESS = 0.02
 """A pull towards the last point, in nats at a prior SD, which holds a flat direction still."""
+_STEPS = 20
 
 
 class Maximum(NamedTuple):
@@ -39,23 +40,25 @@ def penalised(marginal: Marginal, barrier: float) -> float:
     return marginal.value - float(marginal.family.penalty(marginal.family.vector, barrier))
 
 
-def improve(marginal: Marginal, barrier: float, steps: int = 25) -> tuple[Marginal, float]:
-    """The best point that needs no new solve, and how much better it is."""
+def improve(marginal: Marginal, barrier: float, radius: float) -> tuple[Marginal, float]:
+    """The best point within ``radius`` that needs no new solve, and how much better it is."""
     start = marginal.vector
     if not len(start):
         return marginal, 0.0
 
-    def pulled(vector: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = objective(marginal, vector, barrier)
-        away = vector - start
-        return value - _NEARNESS * away.square().sum(), gradient - 2 * _NEARNESS * away
+    def bounded(away: Tensor) -> tuple[Tensor, Tensor]:
+        share = (away / radius).tanh()
+        value, gradient = objective(marginal, start + radius * share, barrier)
+        pull = _NEARNESS * away
+        return value - pull @ away, gradient * (1 - share.square()) - 2 * pull
 
     each = scores(marginal)
     each = each - each.mean(0)
     curvature = each.T @ each
     curvature += torch.diag(0.1 + curvature.diagonal() * len(start) / len(each) / 10)
-    found, gain = ascend(pulled, start, torch.linalg.pinv(curvature, hermitian=True), steps)
-    return marginal.at(found), gain
+    inverse = torch.linalg.pinv(curvature, hermitian=True)
+    away, gain = ascend(bounded, torch.zeros_like(start), inverse, _STEPS)
+    return marginal.at(start + radius * (away / radius).tanh()), gain
 
 
 def ascend(
@@ -67,7 +70,7 @@ def ascend(
     for count in range(steps):
         step = inverse @ gradient
         expected = float(step @ gradient) / 2
-        if not expected > (1e-9 if count == 0 else max(1e-3, 3e-3 * float(value - first))):
+        if not expected > (1e-9 if count == 0 else max(1e-3, 1e-2 * float(value - first))):
             break
         step = step / max(1.0, float(step.abs().max()))
         for _ in range(8):
@@ -92,34 +95,35 @@ def maximise(
     draws: int,
     barrier: float,
     tolerance: float,
-    give_up: Callable[[Marginal], bool] = lambda marginal: False,
+    give_up: Callable[[Marginal, float], bool] = lambda marginal, gain: False,
+    rounds: int = SETTINGS.most_rounds,
 ) -> Maximum:
-    """Improve, solve again, and repeat. With no ``draws`` the likelihood is Laplace's."""
+    """Improve within a trust region, solve again, and repeat, until ``give_up`` of what is left.
+
+    With no ``draws`` the likelihood is Laplace's.
+    """
     steps, radius, stalls = None, SETTINGS.largest_step, 0
-    for _ in range(SETTINGS.most_rounds):
+    for _ in range(rounds):
         marginal, steps = marginal.differentiable(steps)
-        better, gain = improve(marginal, barrier)
+        better, gain = improve(marginal, barrier, radius)
         # Each new bank has its own Monte Carlo error, which passes for a gain.
         noise = len(marginal.vector) * marginal.error**2 / len(marginal.joint)
-        if gain < tolerance + noise:
-            return Maximum(better, True)
-        step = better.vector - marginal.vector
-        reach = float(torch.cat([better.move, step.new_zeros(1)]).abs().max())
-        share = min(1.0, radius / max(reach, 1e-9))
-        for _ in range(3):
-            trial = visit(marginal.at(marginal.vector + share * step), draws)
-            rise = penalised(trial, barrier) - penalised(marginal, barrier)
-            if rise > -2 * max(marginal.error, trial.error) - tolerance:
-                break
-            share /= 3
-        else:
-            return Maximum(marginal, gain < 1)
-        radius = min(SETTINGS.largest_step, max(2 * share * reach, radius / 2))
-        marginal, stalls = trial, stalls + 1 if rise < tolerance else 0
-        if stalls > (1 if draws else 0) or give_up(marginal):
-            marginal = marginal.differentiable(steps)[0] if draws else marginal
-            return Maximum(marginal, gain < 1)
-    return Maximum(marginal, False)
+        if gain < tolerance + noise or give_up(better, gain):
+            return Maximum(better, gain < tolerance + noise)
+        trial = visit(better, draws)
+        rise = penalised(trial, barrier) - penalised(marginal, barrier)
+        doubt = math.hypot(marginal.error, trial.error)
+        reach = float((better.vector - marginal.vector).abs().max())
+        if rise > gain / 2:
+            radius = min(1.5 * radius, 2 * SETTINGS.largest_step)
+        elif not rise > gain / 4 - doubt:
+            radius = reach / 3
+        if rise > -doubt:
+            marginal = trial
+        stalls += abs(rise) < tolerance + doubt and gain < 1
+        if stalls > 2 * bool(draws) or radius < (0.01 if draws else 0.15):
+            return Maximum(marginal.differentiable(steps)[0], gain < 1)
+    return Maximum(marginal.differentiable(steps)[0], False)
 
 
 def visit(marginal: Marginal, draws: int) -> Marginal:

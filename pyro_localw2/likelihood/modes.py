@@ -20,6 +20,9 @@ _STEP = 0.25
 """Of a difference, in posterior SDs: far above rounding, and well within the curvature."""
 _TRIED = (1.0, 0.35, 0.1, 0.02)
 _SETTLED = 0.02
+_UNDONE = 1e-4
+_MOST_GAIN = 20.0
+"""A model rises by at most so many nats, also where it has a slope and no information."""
 
 
 class Local(NamedTuple):
@@ -67,7 +70,9 @@ def _climb(
     # If the climb ends here, at a kink or a wall, the model must not promise a peak far beyond.
     length = white.norm(dim=1)
     gradient = local.gradient - pull * (1 - 1 / length.clamp(min=1))
-    local, moving = local._replace(root=root, gradient=gradient), length[:, 0] ** 2 / 2 > _SETTLED
+    fisher = local.fisher + gradient[:, :, None] * gradient[:, None] / (2 * _MOST_GAIN)
+    local = Local(point, root, local.value, gradient, fisher)
+    moving = length[:, 0] ** 2 / 2 > _SETTLED
     if not steps or not moving.any():
         return local
     step = (root @ white).mT
@@ -123,9 +128,46 @@ def with_shared(joint: Joint, local: Local, shared: Tensor, steps: Tensor) -> Lo
     slopes = _changes(centre, moved, centre) / steps[:, None]
     across, among = own @ slopes.mT, slopes @ slopes.mT
     rise = (moved["density"] - centre["density"]).nan_to_num(0, 0, 0) / steps
-    gradient = torch.cat([local.gradient, rise + among.diagonal(0, 1, 2) * steps / 2], 1)
-    rows = torch.cat([local.fisher, across], 2), torch.cat([across.mT, among], 2)
-    return local._replace(gradient=gradient, fisher=torch.cat(rows, 1))
+    # The posterior widens with the noise, which its mode alone does not show.
+    count = own.shape[2] // 2
+    leverage = (local.root.mT @ own[..., :count]).square().sum(1, keepdim=True)
+    widening = (slopes[..., count:] * leverage).sum(2) / math.sqrt(2)
+    gradient = rise + among.diagonal(0, 1, 2) * steps / 2 + widening
+    rows = torch.cat([own @ own.mT, across], 2), torch.cat([across.mT, among], 2)
+    fisher = torch.cat(rows, 1)
+    way, shifts = ridges(fisher, local.root)
+    fisher[:, :size, :size] = local.fisher
+    # A shift gets its slope and curvature from the sites that it shifts, with no error of its own.
+    basis = torch.eye(fisher.shape[1], dtype=fisher.dtype).repeat(len(fisher), 1, 1)
+    basis[:, :size, size:], basis[:, size:, size:] = -way * shifts, torch.diag(~shifts)
+    gradient = (torch.cat([local.gradient, gradient], 1)[:, None] @ basis)[:, 0]
+    return local._replace(gradient=gradient, fisher=basis.mT @ fisher @ basis)
+
+
+def ridges(fisher: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
+    """``(U, d, m)``: how points follow the shared values; and which of these only shift sites.
+
+    Such a shift, as a covariate's effect usually is, can be undone exactly, and along that way no
+    likelihood changes. For the others the points follow the modes.
+    """
+    size = root.shape[1]
+    own, across = fisher[:, :size, :size], fisher[:, :size, size:]
+    total = fisher.diagonal(0, 1, 2)[:, size:]
+
+    def undone(way: Tensor) -> Tensor:
+        left = total + (way * (2 * across + own @ way)).sum(1)
+        return (left / total.clamp(min=1e-30)).mean(0).abs().lt(_UNDONE) & total.any(0)
+
+    way, shifts = -root @ root.mT @ across, torch.zeros(total.shape[1], dtype=torch.bool)
+    alone = -across / own.diagonal(0, 1, 2)[..., None].clamp(min=1e-30)
+    candidates = [alone * (torch.arange(size) == site)[:, None] for site in range(size)]
+    # Where the data pin every site, a shift of several can be told from any other effect.
+    if size and (torch.linalg.eigvalsh(root.mT @ own @ root)[:, 0].median() > 0.1):
+        candidates.append(-torch.linalg.pinv(own, hermitian=True, rtol=1e-9) @ across)
+    for candidate in candidates:
+        found = undone(candidate) & ~shifts
+        way, shifts = torch.where(found, candidate, way), shifts | found
+    return way, shifts
 
 
 def _around(point: Tensor, moves: Tensor) -> Tensor:

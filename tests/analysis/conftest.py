@@ -19,6 +19,7 @@ def at_prior():
         with warnings.catch_warnings(), pyro.get_param_store().scope():
             warnings.simplefilter("ignore")
             options = {"steps": 1, "learning_rate": 1e-9, "seed": 0, "progress": False} | options
+            options = {"refine": False} | options
             return lw.fit(model, *args, **options)
 
     return make
@@ -44,7 +45,7 @@ def lines():
 
     data = study(0)
     with pyro.get_param_store().scope():
-        fit = lw.fit(model, data, steps=250, seed=0, progress=False)
+        fit = lw.fit(model, data, seed=0, progress=False)
     return SimpleNamespace(model=model, study=study, data=data, fit=fit)
 
 

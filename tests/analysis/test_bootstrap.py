@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
+from pyro_localw2.analysis import refitting
 from pyro_localw2.population.intervals import interval_of
 
 QUICK = {"steps": 3, "progress": False}
@@ -54,19 +55,19 @@ def test_an_estimator_that_shrinks_a_spread_is_still_covered(refits):
 
 def test_an_interrupted_run_resumes(lines, tmp_path, monkeypatch):
     whole = lw.bootstrap(lines.fit, lines.data, 4, seed=1, **QUICK)
-    steps, step = [], lw.infer.training.Training.step
+    steps, step = [], refitting.run_stages
 
-    def counted(self):
+    def counted(*given):
         steps.append(1)
-        if len(steps) == 8:
+        if len(steps) == 3:
             raise KeyboardInterrupt
-        step(self)
+        return step(*given)
 
-    monkeypatch.setattr(lw.infer.training.Training, "step", counted)
+    monkeypatch.setattr(refitting, "run_stages", counted)
     with pytest.raises(KeyboardInterrupt):
         lw.bootstrap(lines.fit, lines.data, 4, seed=1, checkpoint=tmp_path, **QUICK)
     resumed = lw.bootstrap(lines.fit, lines.data, 4, checkpoint=tmp_path, **QUICK)
-    assert len(steps) == 8 + 2 * 3
+    assert len(steps) == 3 + 2
     assert fingerprints(resumed) == fingerprints(whole) and len(set(fingerprints(whole))) == 4
     for data, seed in ((lines.study(5), 1), (lines.data, 2)):
         with pytest.raises(ValueError, match="bootstrap of another"):
@@ -126,7 +127,9 @@ def test_params_and_modules_start_from_the_fit_and_are_left_alone(lines):
             level = pyro.sample("level", dist.Normal(2.0, 0.5))
             lw.observe("y", dist.Normal(level[..., None] + trend, noise), data)
 
-    fit = lw.fit(model, lines.data, steps=45, learning_rate=0.1, seed=0, progress=False)
+    fit = lw.fit(
+        model, lines.data, steps=45, learning_rate=0.1, seed=0, progress=False, refine=False
+    )
     layer.weight.data.fill_(-7.0)
     store = {name: x.clone() for name, x in pyro.get_param_store().items()}
     for refit in lw.bootstrap(fit, lines.data, 3, seed=0, **QUICK).refits:
@@ -143,14 +146,14 @@ def test_a_loss_with_its_own_context_is_resampled_with_the_subjects(at_prior, mo
             x = pyro.sample("x", dist.Normal(0.0, 1.0))
             pyro.sample("y", dist.Normal(x, 0.1), obs=values)
 
-    values, aligned, start = torch.randn(20), [], lw.LocalW2Loss._start
+    values, aligned, start = torch.randn(20), [], lw.LocalW2Loss.measure
     fit = at_prior(model, values, loss=lw.LocalW2Loss(context=values[:, None]))
 
     def checked(self, study, *rest):
         aligned.append(torch.equal(study.context.float().flatten(), study.observed.flatten()))
-        start(self, study, *rest)
+        return start(self, study, *rest)
 
-    monkeypatch.setattr(lw.LocalW2Loss, "_start", checked)
+    monkeypatch.setattr(lw.LocalW2Loss, "measure", checked)
     lw.bootstrap(fit, values, 3, **QUICK)
     assert aligned == [True] * 3
 

@@ -54,7 +54,7 @@ def test_conjugate_posteriors_and_evidence(at_prior, noise, keep):
     assert_close(later.double(), draws @ torch.tensor([1.0, 3, 9]).double(), atol=1e-4, rtol=0)
 
 
-def test_tempering_keeps_a_population_that_is_not_gaussian(at_prior):
+def test_sharp_data_keep_a_population_that_is_not_gaussian(at_prior):
     """Only the square is seen, so the two roots share the posterior as the population says."""
 
     def model(data):
@@ -64,7 +64,7 @@ def test_tempering_keeps_a_population_that_is_not_gaussian(at_prior):
 
     data = lw.Trajectories([0.0], torch.ones(16, 1, 1))
     fit = at_prior(model, data, guide=lw.AutoParticles(model, particles=4000))
-    population = fit._populations[0]
+    population = fit.learned.populations[0]
     x = torch.where(torch.arange(4000) < 1000, -1.0, 1.0) + 0.2 * torch.randn(4000)
     population.generator.place(
         ((x - population.loc) / population.scale)[:, None], torch.zeros(4000)

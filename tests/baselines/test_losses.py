@@ -109,7 +109,7 @@ def test_wgan_value_and_critic_objective_follow_the_formula():
     data, simulated, model = case()
     loss = WGANLoss(critic_rate=0.01)
     value = loss.differentiable_loss(model, no_guide, data)
-    critic = loss._critic
+    critic = loss._state.measure.critic
     centre, sd = data.values.mean((0, 1)), data.values.std((0, 1), correction=0)
     real, fake = (((x - centre) / sd).flatten(1) for x in (data.values, simulated))
 
@@ -137,7 +137,7 @@ def test_wgan_critic_learns_only_in_training_and_is_not_copied():
     for _ in range(10):
         loss.loss_and_grads(model, no_guide, data)
     assert loss.loss(model, no_guide, data) > before + 1
-    assert copy.deepcopy(loss)._critic is None
+    assert copy.deepcopy(loss)._state is None
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_trains_in_pyros_own_loop(line, lines, guide, loss, spread):
     svi = SVI(line, guide, optim, loss())
     for _ in range(200):
         svi.step(data)
-    slopes = guide._learned.sample(4000)["slope"]
+    slopes = guide.population.sample(4000)["slope"]
     # Mean²+Var weighs the variance N times more than the mean, and so barely learns the mean.
     assert loss is MeanVarianceLoss or abs(slopes.mean() - 1) < 0.3
     assert spread[0] < slopes.std() < spread[1]

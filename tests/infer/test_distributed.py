@@ -9,21 +9,21 @@ import pyro_localw2 as lw
 WORKER = """
 import os, sys, torch, pyro_localw2 as lw
 from conftest import line_data, line_model
-from pyro_localw2.infer.training import Training
+from pyro_localw2.infer import training
 
 folder, rank, die_at = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 group = f"file://{folder}/group{die_at}"
 torch.distributed.init_process_group("gloo", group, rank=rank, world_size=2)
-step = Training.step
+step = training.step
 
-def mortal(self):
+def mortal(task, self):
     if rank == 1 and len(self.losses) == die_at:
         os._exit(9)
     if rank == 0 and not hasattr(self, "began"):
         self.began = print("began at", len(self.losses))
-    step(self)
+    step(task, self)
 
-Training.step = mortal
+training.step = mortal
 fit = lw.fit(line_model, line_data()[0], seed=0, steps=300, progress=False, distributed=True,
              checkpoint=f"{folder}/checkpoint")
 fit.save(f"{folder}/rank{rank}.fit")
@@ -31,7 +31,7 @@ fit.save(f"{folder}/rank{rank}.fit")
 
 
 def job(folder, die_at):
-    here = os.path.dirname(__file__)
+    here = os.path.dirname(os.path.dirname(__file__))
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     commands = [[sys.executable, "-c", WORKER, str(folder), str(r), str(die_at)] for r in (0, 1)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -8,10 +8,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro_localw2.infer.balancing import Balance
 
 import pyro_localw2 as lw
+from pyro_localw2.infer import training
 from pyro_localw2.infer.batches import Batches
+from pyro_localw2.population.gate import Gate
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
 
@@ -152,14 +153,14 @@ def test_steps_leave_nothing_behind(model, data):
 
 
 def test_balancing_finds_the_way_along_a_ridge():
-    balance, ridge = Balance(), torch.tensor([[1.0, 1.0], [0.1, -0.1]])
+    balance, ridge = Gate(whitens=True), torch.tensor([[1.0, 1.0], [0.1, -0.1]])
     for _ in range(60):
-        whitened = balance._whiten(torch.randn(500, 2) @ ridge)
+        whitened = balance.backward(torch.randn(500, 2) @ ridge)
     along, across = torch.linalg.eigvalsh(whitened.T.cov()).sqrt()
     assert 0.6 < along / across < 0.8  # a tenth before, and 1 without the damping
 
 
-def test_noise_is_not_inflated_where_draws_are_too_coarse_to_measure_it(quick):
+def test_noise_takes_in_a_ripple_that_the_model_cannot_make(quick):
     times, own = torch.linspace(0, 1, 150), torch.randn(80, 4)
     waves = torch.cos(torch.pi * torch.arange(4.0)[:, None] * times)
     ripple = 0.04 * 2**0.5 * torch.sin(60 * times + 7 * torch.rand(80, 1))
@@ -171,7 +172,7 @@ def test_noise_is_not_inflated_where_draws_are_too_coarse_to_measure_it(quick):
             lw.observe("y", dist.Normal(c @ waves, noise[..., None]), data)
 
     values = own @ waves + ripple + 0.03 * torch.randn(80, 150)
-    result = quick(model, lw.Trajectories(times, values[..., None]))
+    result = quick(model, lw.Trajectories(times, values[..., None]), steps=None, refine=True)
     assert float(result.sample(1)["noise"]) == pytest.approx(0.05, rel=0.15)
 
 
@@ -188,20 +189,18 @@ def test_noise_is_not_inflated_where_draws_are_too_coarse_to_measure_it(quick):
 def test_ctrl_c_keeps_the_fit_and_a_checkpoint_resumes_it_exactly(
     model, data, quick, tmp_path, options, monkeypatch
 ):
-    from pyro_localw2.infer.training import Training
-
     whole, calls, step = (
         quick(model, data, steps=80, **options(model)),
         itertools.count(),
-        Training.step,
+        training.step,
     )
 
-    def interrupted(self):
+    def interrupted(*given):
         if next(calls) == 63:
             raise KeyboardInterrupt
-        step(self)
+        step(*given)
 
-    monkeypatch.setattr(Training, "step", interrupted)
+    monkeypatch.setattr(training, "step", interrupted)
     settings = {"steps": 80, "checkpoint": tmp_path / "checkpoint"}
     with pytest.warns(UserWarning, match="interrupted after 63 steps"):
         partial = quick(model, data, **settings, **options(model))
@@ -213,12 +212,12 @@ def test_ctrl_c_keeps_the_fit_and_a_checkpoint_resumes_it_exactly(
         quick(model, data[:100], **settings, **options(model))
 
 
-def test_a_fit_that_is_still_drifting_says_so(model, data, monkeypatch):
-    monkeypatch.setattr("pyro_localw2.infer.schedule._LONGEST", 120)
+def test_a_fit_that_is_still_drifting_says_so(model, data, setting):
+    setting("longest_hold", 120)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         far = data.replace(values=data.values + 30)
-        result = lw.fit(model, far, seed=0, progress=False, learning_rate=0.005)
+        result = lw.fit(model, far, seed=0, progress=False, learning_rate=0.005, refine=False)
     assert not result.converged
     assert any("has not settled" in notice for notice in result.notices)
 

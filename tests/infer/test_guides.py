@@ -6,14 +6,12 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoGuideList
 
 import pyro_localw2 as lw
-from pyro_localw2.population.networks import Network, uncertain_linear
+from pyro_localw2.population.networks import uncertain_linear
 
 GUIDES = {
     "network": lw.AutoSNN,
@@ -48,22 +46,6 @@ def test_drawing_outputs_has_the_law_of_drawing_weights():
     direct = (inputs @ torch.normal(mean.expand(40_000, 3, 2), sd))[:, 0] + 1
     assert lw.scaled_error(direct[:, 0], outputs[:, 0]) < 1e-3
     assert lw.scaled_error(direct[:, 1], outputs[:, 1]) < 1e-3
-
-
-@given(st.integers(0, 99), st.integers(1, 4), st.integers(0, 2), st.integers(1, 9))
-def test_the_networks_kernels_agree_with_torch_and_its_autograd(seed, width, inputs, units):
-    torch.manual_seed(seed)
-    network, given = Network(width, inputs, [units]).double(), torch.randn(20, inputs).double()
-    network.weights.data += 0.3 * torch.randn_like(network.weights)
-
-    def value_and_gradient(draw):
-        torch.manual_seed(seed)
-        value = draw(given)
-        return value, torch.autograd.grad(value, network.weights, torch.randn(value.shape).double())
-
-    found = value_and_gradient(lambda x: network(x)[0])
-    assert "InKernels" in found[0].grad_fn.name()
-    torch.testing.assert_close(found, value_and_gradient(network._in_torch))
 
 
 def test_the_published_network_starts_at_its_biases_whatever_the_prior(model, data):

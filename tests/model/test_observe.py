@@ -152,6 +152,6 @@ def test_misfit_goes_into_the_noise_as_in_a_likelihood(model, data, quick):
     bend = 0.3 * torch.tensor([1.0, -0.5, -1.0, -0.5, 1.0])  # orthogonal to every line
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The fitted population does not reproduce")
-        result = quick(model, data.replace(values=data.values + bend[:, None]), steps=300)
+        result = quick(model, data.replace(values=data.values + bend[:, None]), refine=True)
     expected = (0.1**2 + bend.square().sum() / 3).sqrt()
     assert result.summary().loc["noise", "median"] == pytest.approx(float(expected), rel=0.2)

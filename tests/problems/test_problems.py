@@ -22,7 +22,7 @@ def test_data_is_seeded_and_the_prior_is_not_the_truth(name):
     assert not torch.equal(data.values, other.values)
     guide = lw.AutoSNN(problem.model)
     guide(data)
-    start, truth = guide._learned.sample(5000), problem.truth()
+    start, truth = guide.population.sample(5000), problem.truth()
     assert all(lw.scaled_error(truth[site], start[site]) > 0.3 for site in own)
 
 

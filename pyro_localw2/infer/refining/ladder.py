@@ -6,7 +6,7 @@ from typing import cast
 
 from ...likelihood.family import Family
 from ...likelihood.marginal import Marginal
-from ...likelihood.maximising import improve, maximise, visit
+from ...likelihood.maximising import maximise, visit
 from ...population.mixture import fit_mixture
 from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
@@ -44,13 +44,18 @@ class Ladder:
         """Fit a shape, as far as it has a chance of being chosen."""
         count = self.shared + (len(start.family.free) if parameters is None else parameters)
         rung = Rung(name or str(start.family.form), count, start, False)
-        if self.rungs:
-            rung = replace(rung, marginal=improve(start, SETTINGS.barrier)[0])
-            if not rung.bic < self.best.bic + _PROMISING:
-                self.rungs.append(rung)
-                return
-            start = visit(rung.marginal, self.draws)
-        found = maximise(start, self.draws, SETTINGS.barrier, SETTINGS.tolerance)
+        least = self.best.bic + _PROMISING if self.rungs else math.inf
+
+        def hopeless(better: Marginal, gain: float) -> bool:
+            # A step that the trust region has cut short leaves more to gain.
+            cut_short = (better.vector - start.vector).abs().max() > 0.9 * SETTINGS.largest_step
+            return not replace(rung, marginal=better).bic - gain * bool(cut_short) < least
+
+        found = maximise(start, self.draws, SETTINGS.barrier, SETTINGS.tolerance, hopeless)
+        borrowed = self.rungs and found.marginal.bank is start.bank
+        if borrowed and replace(rung, marginal=found.marginal).bic < least:
+            again = visit(found.marginal, self.draws)  # it was judged on another shape's draws
+            found = maximise(again, self.draws, SETTINGS.barrier, SETTINGS.tolerance, hopeless)
         self.rungs.append(replace(rung, marginal=found.marginal, converged=found.converged))
 
     def climb_gaussians(self, by_class: list[Shape]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._process import default_device, seeded
 from ...likelihood.marginal import Marginal
-from ...likelihood.maximising import ascend
+from ...likelihood.maximising import ascend, visit
 from ...model.run import Values
 from ...population.intervals import SCALES, SLOPES
 from ...population.learned import Learned, Statistic, positive_labels, source_of
@@ -22,16 +22,21 @@ from .ladder import Rung
 from .stage import Refinement, populations_at
 
 _DRAWS = 8192
+_PRECISE, _LARGE = 0.15, 2000
+"""With a larger error the reported value gets a larger bank, unless the subjects are so many."""
 
 
 def record(refinement: Refinement, chosen: Rung) -> Likelihood:
     study, trusted, marginal = refinement.study, refinement.joint.trusted, chosen.marginal
     if study.limits is not None:
         trusted = trusted & (study.observed > study.limits[0]) & (study.observed < study.limits[1])
+    if marginal.error > _PRECISE and len(marginal.local.point) < _LARGE:
+        marginal = visit(marginal, 4 * refinement.ladder.draws)
+    rungs = [replace(x, marginal=marginal) if x is chosen else x for x in refinement.ladder.rungs]
     tried: list[dict[str, Any]] = [
         {"shape": x.name, "parameters": x.parameters, "log_likelihood": x.marginal.value}
-        | {"bic": x.bic, "chosen": x is chosen}
-        for x in refinement.ladder.rungs
+        | {"bic": x.bic, "chosen": x.marginal is marginal}
+        for x in rungs
     ]
     return Likelihood(marginal.value, marginal.error, int(trusted.sum()), tried)
 

@@ -26,7 +26,7 @@ from ...settings import SETTINGS
 from ..notices import Notices, listed
 from .ladder import Ladder, Rung, reformed
 from .outliers import mistakes
-from .starts import centre_and_spread, find_basins, like_draws, plausibility, same_basin
+from .starts import centre_and_spread, find_basins, like_draws, plausibility, same_basin, settle
 
 
 @contextmanager
@@ -90,7 +90,7 @@ class Refinement:
         # Mirror images tie only once correlations are free, which is worth up to a nat a subject.
         margin = 5 + len(basins[0].joint) / 2
         basins = [x for x in basins[:2] if x.value > basins[0].value - margin]
-        basins = [self._everyone(basin) for basin in basins]
+        basins = [settle(joint, basin) for basin in basins]
         joint.trusted = joint.trusted & ~mistakes(basins[0], self.study, self.notices)
         joint.robust = False
         ladders = [self._ladder(basin, warm) for basin in basins]
@@ -129,11 +129,6 @@ class Refinement:
             )
         self.ladder.rungs[index] = replace(rung, marginal=marginal, converged=converged)
         return self.ladder.rungs[index]
-
-    def _everyone(self, basin: Marginal) -> Marginal:
-        return (
-            basin if basin.joint is self.joint else search(self.joint, basin.family, basin.shared)
-        )
 
     def _ladder(self, basin: Marginal, warm: bool) -> Ladder:
         joint, draws = self.joint, draws_for(len(basin.local.point))

@@ -15,7 +15,7 @@ from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
 
 _DRAWS = 2048
-_BARRIER, _TOLERANCE = 1.0, 0.3
+_BARRIER, _TOLERANCE, _ROUNDS = 1.0, 0.3, 6
 """Laplace's likelihood is only a guide, and would let a variance vanish too soon."""
 
 
@@ -27,19 +27,34 @@ def find_basins(joint: Joint, form: Form) -> list[Marginal]:
     found: list[Marginal] = []
     for family, shared in _starts(joint, form):
         known = partial(_is_known, found)
-        peak = maximise(search(joint, family, shared), 0, _BARRIER, _TOLERANCE, known).marginal
-        if known(peak):
-            continue
-        # A subject's first mode was the best under a population that has since moved.
-        again = search(joint, peak.family, peak.shared, peak)
-        if again.value > peak.value + SETTINGS.tie:
-            peak = maximise(again, 0, _BARRIER, _TOLERANCE).marginal
-        found = [x for x in found if not same_basin(x, peak) or x.value > peak.value]
-        found += [] if any(same_basin(x, peak) for x in found) else [peak]
+        start = search(joint, family, shared, quick=True)
+        peak = maximise(start, 0, _BARRIER, _TOLERANCE, known, _ROUNDS).marginal
+        if not known(peak, 0):
+            found.append(peak)
+    found.sort(key=lambda x: -x.value)
+    found = [x for i, x in enumerate(found) if not any(_explains(y, x) for y in found[:i])]
     return sorted(found, key=lambda x: -x.value - plausibility(x))
 
 
-def _is_known(found: list[Marginal], marginal: Marginal) -> bool:
+def settle(joint: Joint, basin: Marginal) -> Marginal:
+    """A basin on all subjects, each searched well: its modes were those of a population now past."""
+    if basin.joint is not joint:
+        basin = search(joint, basin.family, basin.shared, quick=True)
+    for _ in range(3):
+        found = search(joint, basin.family, basin.shared, basin)
+        if found.value < basin.value + SETTINGS.tie + len(joint) / 10:
+            return found
+        basin = maximise(found, 0, _BARRIER, _TOLERANCE).marginal
+    return basin
+
+
+def _explains(first: Marginal, second: Marginal) -> bool:
+    """Whether the modes of the first serve the second's population about as well as its own."""
+    there = first.at(torch.cat([second.family.vector, second.shared - first.anchor]))
+    return there.value > second.value - 5 - len(first.joint) / 4
+
+
+def _is_known(found: list[Marginal], marginal: Marginal, gain: float) -> bool:
     return any(same_basin(x, marginal) and x.value + SETTINGS.tie > marginal.value for x in found)
 
 
@@ -78,7 +93,8 @@ def _starts(joint: Joint, form: Form) -> list[tuple[Family, Tensor]]:
         for shape, part in zip(shapes, centre.split([x.width for x in populations]), strict=True):
             shape.unpack(shape.weights.data)["mean"].copy_(part)
         starts.append((Family.of(populations, [*shapes]), shared.masked_fill(sites, 0.0)))
-    return starts
+    # The priors go first, so that a seed changes the answer only by finding a better basin.
+    return [*starts[1:2], starts[0], *starts[2:]]
 
 
 @torch.no_grad()

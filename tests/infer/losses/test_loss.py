@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not r
 def evaluate(loss, model, guide, *args):
     """The loss and the guide's gradient, from fixed random numbers."""
     torch.manual_seed(1)
-    guide._prepare(*args)
+    guide.prepare(*args)
     torch.manual_seed(2)
     value = loss.differentiable_loss(model, guide, *args)
     return value.item(), torch.cat(torch.autograd.grad(value, list(guide.parameters())))
@@ -44,7 +44,7 @@ def test_stock_svi_recovers_the_population(model, data, recovered):
     svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.02}), lw.LocalW2Loss())
     losses = [svi.step(data) for _ in range(300)]
     assert np.mean(losses[-50:]) < 0.5 * np.mean(losses[:5])
-    recovered(guide._learned.sample(5000), tolerance=0.3)
+    recovered(guide.population.sample(5000), tolerance=0.3)
     assert svi.evaluate_loss(data) < losses[0]
 
 
