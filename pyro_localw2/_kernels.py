@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -17,11 +18,12 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def compile_lazily(function: Callable[..., Any]) -> Any:
         import numba
 
-        settings = {"nogil": True, "error_model": "numpy", **options}
-        try:
-            return numba.njit(cache=True, **settings)(function)
-        except RuntimeError:  # numba found no writable cache folder
-            return numba.njit(**settings)(function)
+        from ._kernel_cache import KernelCache
+
+        compiled = numba.njit(**{"nogil": True, "error_model": "numpy", **options})(function)
+        with suppress(RuntimeError):  # numba found no writable cache folder
+            compiled._cache = KernelCache(function)  # noqa: SLF001 (numba has no public hook)
+        return compiled
 
     return compile_lazily
 

@@ -161,24 +161,29 @@ def _module(programs: Mapping[str, Program]) -> str:
     return "\n".join([*parts, _ATTRIBUTES])
 
 
+# What a cache without a usable folder raises: the second, where there is no home folder.
+_NO_CACHE = (OSError, RuntimeError)
+
+
 def _cache_file(key: str) -> Path:
     from platformdirs import user_cache_path
 
     folder = os.environ.get("PYRO_LOCALW2_CACHE") or user_cache_path("pyro_localw2")
-    return Path(folder) / (hashlib.sha256(key.encode()).hexdigest() + ".o")
+    return Path(folder).expanduser() / (hashlib.sha256(key.encode()).hexdigest() + ".o")
 
 
-def _read(path: Path) -> bytes | None:
+def _read(key: str) -> bytes | None:
     """The stored code, unless it is missing or damaged: running that would crash the process."""
     try:
-        stored = path.read_bytes()
-    except OSError:
+        stored = _cache_file(key).read_bytes()
+    except _NO_CACHE:
         return None
     return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
 
 
-def _write(path: Path, code: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a cache, the next process compiles again
+def _write(key: str, code: bytes) -> None:
+    with contextlib.suppress(*_NO_CACHE):  # the next process then compiles again
+        path = _cache_file(key)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         atomically(path, lambda file: file.write(hashlib.sha256(code).digest() + code))
 
@@ -193,13 +198,12 @@ class Library:
         source = _module(programs)
         with global_compiler_lock:  # LLVM's global context is not thread-safe
             machine, description = _host(llvm)
-            path = _cache_file(description + source)
-            code = _read(path)
+            code = _read(description + source)
             if code is None:
                 module = llvm.parse_assembly(source)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
                 code = machine.emit_object(module)
-                _write(path, code)
+                _write(description + source, code)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
