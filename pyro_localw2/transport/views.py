@@ -16,6 +16,8 @@ neighbourhoods, 32, and its weight in the sum, 1.
 """
 _LEAST_NOISE = 0.003
 """As a share of a residual's variance. It bounds the weights, which are equal without noise."""
+_MOST_EXACT, _FACTORS = 256, 32
+"""Beyond the first number of coordinates, `Paths` takes noise to be what so many axes leave."""
 
 
 @dataclass(kw_only=True)
@@ -63,18 +65,18 @@ class Paths:
         bins = min(times, max(96 // channels, 8))
         member = torch.arange(times, device=residuals.device) * bins // times
         pool = torch.nn.functional.one_hot(member).to(residuals)
-        pool = torch.kron(pool / pool.sum(0).sqrt(), torch.eye(channels).to(pool))
-        points = (residuals.flatten(0, 1)[-2048:].flatten(1) @ pool).double()
-        moments = points.T @ points / len(points)
-        # Noise is what all the other times cannot predict, and the precision matrix measures it.
-        weights = (moments + _LEAST_NOISE * torch.eye(len(moments)).to(moments)).inverse().diag()
-        weights = (weights / weights.mean()).sqrt()[:, None]
-        variance, directions = torch.linalg.eigh(weights * moments * weights.T)
+        pool = pool / pool.sum(0).sqrt()
+        points = (pool.T @ residuals.flatten(0, 1)[-2048:]).flatten(1)
+        if bins * channels <= _MOST_EXACT:
+            variance, directions = _weighted_axes(points.double())
+        else:
+            variance, directions = _leading_weighted_axes(points.double(), self.axes)
         variance = variance[-self.axes :].clamp(min=1e-8 * max(float(variance[-1]), 1e-6))
         scaling = (
             variance ** (-self.whitening / 2) / (variance ** (1 - self.whitening)).sum().sqrt()
         )
-        self._basis = pool @ (weights * directions[:, -self.axes :] * scaling).to(pool)
+        basis = (directions[:, -self.axes :] * scaling).to(pool)
+        self._basis = (pool @ basis.reshape(bins, -1)).reshape(times * channels, -1)
         reach = self.reach * variance.sqrt() * scaling
         self._limits = torch.stack([-reach, reach]).to(pool)
 
@@ -104,11 +106,7 @@ class Projections:
         update_views([self.view], residuals)
 
     def __call__(self, residuals: Tensor) -> Tensor:
-        return self._project(self.view(residuals))
-
-    def _project(self, points: Tensor) -> Tensor:
-        directions = points.new_empty(points.shape[-1], self.count).normal_()
-        return (points @ directions).mT.reshape(len(points), -1, points.shape[2], 1)
+        return _project(self.view(residuals), self.count)
 
 
 @dataclass(kw_only=True)
@@ -153,7 +151,7 @@ def apply_views(views: Sequence[View], residuals: Tensor) -> list[Tensor]:
     clouds: dict[int, Tensor] = {}
     for view in views:
         if type(view) is Projections and id(view.view) in clouds:
-            clouds[id(view)] = view._project(clouds[id(view.view)])
+            clouds[id(view)] = _project(clouds[id(view.view)], view.count)
         else:
             clouds[id(view)] = view(residuals)
     return [clouds[id(view)] for view in views]
@@ -164,6 +162,33 @@ def update_views(views: Sequence[View], residuals: Tensor) -> None:
         shared = type(view) is Projections and any(view.view is other for other in views[:index])
         if hasattr(view, "update") and not shared:
             view.update(residuals)
+
+
+def _project(points: Tensor, count: int) -> Tensor:
+    directions = points.new_empty(points.shape[-1], count).normal_()
+    return (points @ directions).mT.reshape(len(points), -1, points.shape[2], 1)
+
+
+def _weighted_axes(points: Tensor) -> tuple[Tensor, Tensor]:
+    """Rising variances of the points, each coordinate weighed by its precision, and their axes.
+
+    Noise is what all the other coordinates cannot predict, and the precision matrix measures it.
+    """
+    moments = points.T @ points / len(points)
+    weights = (moments + _LEAST_NOISE * torch.eye(len(moments)).to(moments)).inverse().diag()
+    weights = (weights / weights.mean()).sqrt()[:, None]
+    variance, directions = torch.linalg.eigh(weights * moments * weights.T)
+    return variance, weights * directions
+
+
+def _leading_weighted_axes(points: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+    """The same at a cost linear in the coordinates. Noise is what the leading axes leave."""
+    # A few points are fitted exactly by as many axes, which would hide their noise.
+    left, sizes, right = torch.svd_lowrank(points, min(_FACTORS, 1 + len(points) // 8))
+    weights = 1 / ((points - left * sizes @ right.T).square().mean(0) + _LEAST_NOISE)
+    weights = (weights / weights.mean()).sqrt()
+    _, sizes, right = torch.svd_lowrank(points * weights, min(2 * axes, *points.shape))
+    return sizes.flip(0).square() / len(points), weights[:, None] * right.flip(1)
 
 
 def _law_of_increments(paths: Tensor) -> Tensor:
