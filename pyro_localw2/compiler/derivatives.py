@@ -13,6 +13,16 @@ def _power(result: Expr, base: Expr, exponent: Expr) -> tuple[Expr, Expr]:
     return by_base, where(at_zero, 0, result * apply("log", base))
 
 
+def digamma(x: Expr) -> Expr:
+    """Reflected onto the positive half, moved up by 10, and then the asymptotic series."""
+    z = where(x < 0, 1 - x, x)
+    far, series = z + 10, ZERO
+    for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) / (far * far)
+    value = apply("log", far) - 0.5 / far - series - sum((1 / (z + i) for i in range(10)), ZERO)
+    return where(x < 0, value - math.pi / apply("tan", math.pi * x), value)
+
+
 # Each rule takes the result and the operands, and gives one partial derivative per operand.
 _PARTIALS: dict[str, Callable[..., Sequence[Scalar]]] = {
     "add": lambda r, a, b: (1, 1),
@@ -28,6 +38,8 @@ _PARTIALS: dict[str, Callable[..., Sequence[Scalar]]] = {
     "log": lambda r, a: (1 / a,),
     "log1p": lambda r, a: (1 / (1 + a),),
     "erf": lambda r, a: (2 / math.sqrt(math.pi) * apply("exp", -a * a),),
+    "erfc": lambda r, a: (-2 / math.sqrt(math.pi) * apply("exp", -a * a),),
+    "lgamma": lambda r, a: (digamma(a),),
     "sin": lambda r, a: (apply("cos", a),),
     "cos": lambda r, a: (-apply("sin", a),),
     "tan": lambda r, a: (1 + r * r,),
@@ -46,15 +58,27 @@ def _partials(node: Expr) -> list[Expr]:
     return [as_expr(partial) for partial in _PARTIALS[node.op](node, *node.operands)]
 
 
+def _powers(nodes: Sequence[Expr]) -> set[Expr]:
+    """Exponentials of logarithms. ``exp(n log t)`` is flat at 0, where its exponent is not."""
+    logarithmic: set[Expr] = set()
+    for node in nodes:
+        if node.op == "log" or not logarithmic.isdisjoint(node.operands):
+            logarithmic.add(node)
+    return {node for node in logarithmic if node.op == "exp"}
+
+
 def tangents(outputs: Sequence[Expr], seeds: Mapping[Expr, Expr]) -> list[Expr]:
     """How the outputs change when each leaf in ``seeds`` changes by its seed."""
-    change = dict(seeds)
-    for node in in_order(outputs):
+    change, nodes = dict(seeds), in_order(outputs)
+    powers = _powers(nodes)
+    for node in nodes:
         if node.op in _FLAT or not any(operand in change for operand in node.operands):
             continue
         moves = [change.get(operand, ZERO) for operand in node.operands]
         if node.op == "where":
             change[node] = where(node.operands[0], moves[1], moves[2])
+        elif node in powers:
+            change[node] = where(equal(node, 0), 0, node * moves[0])
         else:
             change[node] = sum((p * m for p, m in zip(_partials(node), moves, strict=True)), ZERO)
     return [change.get(output, ZERO) for output in outputs]
@@ -67,8 +91,9 @@ def cotangents(
     pull: dict[Expr, Expr] = {}
     for output, weight in zip(outputs, weights, strict=True):
         pull[output] = pull.get(output, ZERO) + weight
-    under_a_branch: set[Expr] = set()
-    for node in reversed(in_order(outputs)):
+    nodes = in_order(outputs)
+    under_a_branch = _powers(nodes)
+    for node in reversed(nodes):
         weight = pull.get(node, ZERO)
         if node.op in _FLAT or weight is ZERO:
             continue

@@ -9,7 +9,7 @@ Scalar: TypeAlias = "Expr | float"
 COMPARISONS = ("lt", "le", "eq", "ne")
 # Functions of the C maths library, under their names there.
 LIBRARY = (
-    *("exp", "expm1", "log", "log1p", "pow", "erf"),
+    *("exp", "expm1", "log", "log1p", "pow", "erf", "erfc", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
 )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .derivatives import digamma
 from .expression import LIBRARY, ONE, ZERO, Expr, apply, as_expr, equal, maximum, minimum, where
 
 # Beyond this many multiplications in one product, torch's own batched kernels are the better tool.
@@ -38,6 +39,14 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
 
 def _softplus(x: Expr, beta: Expr = ONE, threshold: Any = 20.0) -> Expr:
     return where(x * beta > threshold, x, apply("log1p", apply("exp", x * beta)) / beta)
+
+
+def _logaddexp(a: Expr, b: Expr) -> Expr:
+    return where(a < b, b, a) + apply("log1p", apply("exp", where(a < b, a - b, b - a)))
+
+
+def _trunc(x: Expr) -> Expr:
+    return where(x < 0, -apply("floor", -x), apply("floor", x))
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -73,7 +82,13 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "exp2": lambda x: apply("exp", x * math.log(2)),
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
-    "erfc": lambda x: 1 - apply("erf", x),
+    "digamma": digamma,
+    "ndtr": lambda x: apply("erfc", x * -math.sqrt(0.5)) / 2,
+    "logit": lambda x: apply("log", x / (1 - x)),
+    "logaddexp": _logaddexp,
+    "trunc": _trunc,
+    "frac": lambda x: x - _trunc(x),
+    "fmod": lambda a, b: a - b * _trunc(a / b),
     "hypot": lambda a, b: (a * a + b * b) ** 0.5,
     "xlogy": lambda a, b: where(equal(a, 0), 0, a * apply("log", b)),
     "lerp": lambda a, b, weight: a + weight * (b - a),
@@ -91,16 +106,17 @@ SYNONYMS = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")},
     **{"multiply": "mul", "subtract": "sub", "negative": "neg", "absolute": "abs", "power": "pow"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "clip": "clamp"},
-    **{"mod": "remainder", "floordiv": "floor_divide", "special_expit": "sigmoid"},
+    **{"mod": "remainder", "floordiv": "floor_divide", "expit": "sigmoid"},
+    **{"gammaln": "lgamma", "psi": "digamma", "float_power": "pow", "fix": "trunc"},
     **{"empty_like": "zeros_like", "linalg_norm": "norm", "linalg_vector_norm": "norm"},
     **{"view": "reshape", "linalg_cross": "cross"},
 }
 
 # These only move elements about, so torch itself can say where each one goes.
 REARRANGING = frozenset(
-    "cat chunk diag diag_embed diagonal expand expand_as flatten flip getitem hstack movedim "  # noqa: SIM905
-    "narrow pad permute repeat reshape reshape_as roll select setitem split squeeze stack t tile "
-    "transpose tril triu unbind unflatten unsqueeze view_as vstack".split()
+    "broadcast_tensors cat chunk diag diag_embed diagonal expand expand_as flatten flip getitem "  # noqa: SIM905
+    "hstack movedim narrow pad permute repeat reshape reshape_as roll select setitem split squeeze "
+    "stack t tile transpose tril triu unbind unflatten unsqueeze view_as vstack".split()
 )
 
 
@@ -205,7 +221,7 @@ def _rearrange(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = operator.getitem if name == "getitem" else torch.nn.functional.pad
         moved = function(first, *others, **named)
     else:
-        owner = torch.Tensor if isinstance(first, torch.Tensor) else torch
+        owner = torch.Tensor if hasattr(first, name) else torch
         moved = getattr(owner, name)(first, *others, **named)
     table = as_array(elements)
     if isinstance(moved, torch.Tensor):

@@ -86,7 +86,7 @@ def _index_key(index: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _canonical(name: str) -> tuple[str, bool, bool]:
     """The operation behind a method's name; is it reflected, and does it work in place?"""
-    special, bare = name.startswith("__"), name.strip("_")
+    special, bare = name.startswith("__"), name.strip("_").removeprefix("special_")
     reflected = special and bare.startswith("r")
     in_place = bare.startswith("i") and bare != "invert" if special else name.endswith("_")
     bare = bare[1:] if special and (reflected or in_place) else bare
@@ -102,6 +102,7 @@ class Tracer(TorchFunctionMode):
         self.shared: list[float] = []
         self.weights = 0  # of the layers met so far
         self.trainable: dict[int, tuple[Tensor, int]] = {}  # by id: a tensor, and where it starts
+        self.captured: list[Tensor] = []
         self.written: dict[int, tuple[Tensor, Proxy]] = {}  # real tensors given traced values
 
     def trace(self, function: Callable[..., Any], size: int, args: Sequence[Any]) -> Node:
@@ -147,6 +148,7 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"it captures a {tensor.dtype} tensor of shape {shape}")
         values = tensor.detach().reshape(-1).tolist()
         self.shared += values
+        self.captured.append(tensor)
         if tensor.requires_grad and torch.is_grad_enabled():
             self.trainable[id(tensor)] = (tensor, first)
         elif len(shape) > 1:  # a banded or diagonal operator costs only its non-zero entries
@@ -176,7 +178,7 @@ class Tracer(TorchFunctionMode):
         return tuple([Proxy(self, node, view) for node in result])
 
     def assign(self, target: "Proxy | Tensor", index: Any, value: Any) -> None:
-        if target.is_view if isinstance(target, Proxy) else target._base is not None:
+        if target.is_view if isinstance(target, Proxy) else _is_view(target):
             raise Untraceable("it writes into a view of another tensor")
         keys = (self.key(target, True), _index_key(index), self.key(value, True))
         node = _operation("setitem", keys)
@@ -193,7 +195,7 @@ class Tracer(TorchFunctionMode):
         if operation in ("to", "type_as", "new_tensor") and not isinstance(args[0], Proxy):
             return args[0] if operation != "new_tensor" else self.call("tensor", args[1:2])
         result = self.call(operation, args[::-1] if reflected else args, kwargs)
-        if in_place and isinstance(args[0], Tensor) and args[0]._base is None:
+        if in_place and isinstance(args[0], Tensor) and not _is_view(args[0]):
             self.written[id(args[0])] = (args[0], result)
         elif in_place and isinstance(args[0], Proxy):
             self.assign(args[0], ..., result)
@@ -221,6 +223,10 @@ class Tracer(TorchFunctionMode):
         if name == "__get__" and id(args[0]) in self.written and func.__self__.__name__ in _VIEWS:
             raise Untraceable("it takes a view of a tensor that it wrote into")
         return func(*args, **kwargs)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None  # noqa: SLF001 (torch has no public test)
 
 
 def drops_gradient(name: str, args: Sequence[Any]) -> bool:

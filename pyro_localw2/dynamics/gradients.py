@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ..compiler.expression import Expr, load
 from ..compiler.tracing import Tracer
@@ -30,9 +31,44 @@ class Wanted:
         return size * self.initial + len(self.inputs) + len(self.shared)
 
 
+class _NoTransform(torch.autograd.Function):
+    """Without ``setup_context``, torch refuses this under every transform of ``torch.func``."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def refuse_transforms(solver: str) -> None:
+    """A solve runs outside torch, where a trace or a transform would take it for a constant."""
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            f"{solver} cannot run under torch.jit.trace, which would keep this call's result for "
+            "every later input. It compiles itself: use Trace_ELBO in place of JitTrace_ELBO, "
+            "jit_compile=False in HMC and NUTS, or call the function untraced."
+        )
+    try:
+        _NoTransform.apply()
+    except RuntimeError:
+        raise RuntimeError(
+            f"{solver} cannot run under torch.func (vmap, grad, jvp, jacrev, jacfwd). In place of "
+            "vmap, give args and initial leading batch dimensions; for derivatives, use "
+            "torch.autograd.grad or torch.autograd.functional.jacobian."
+        ) from None
+
+
+def refuse_tangents(*values: Any) -> None:
+    if any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in values):
+        raise RuntimeError(
+            "A solve has no forward-mode derivative, but one of its inputs is a dual tensor. Use "
+            "torch.autograd.grad or torch.autograd.functional.jacobian."
+        )
+
+
 def find_wanted(
     problem: Problem, inputs: Sequence[Tensor], tracer: Tracer
 ) -> tuple[Wanted, list[Tensor]]:
+    refuse_tangents(problem.initial, problem.times, *inputs, *tracer.captured)
     if not torch.is_grad_enabled():
         return Wanted(False, (), ()), []
     indices = tuple(i for i, x in enumerate(inputs) if x.requires_grad)

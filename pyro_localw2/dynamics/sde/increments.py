@@ -10,8 +10,6 @@ from torch import Tensor
 from ..eager import Function
 from ..problem import Problem, to_numpy
 
-_DEFAULT_STEPS = 100
-
 
 class Terms(NamedTuple):
     drift: Function
@@ -25,7 +23,7 @@ class Grid(NamedTuple):
     ends: np.ndarray  # (T,): how many steps lead up to each output
 
 
-def make_grid(problem: Problem, start: np.ndarray, dt: float | None, max_steps: int) -> Grid:
+def make_grid(problem: Problem, start: np.ndarray, dt: float, max_steps: int) -> Grid:
     """Equal steps between outputs, for interpolating would halve the variance of an increment."""
     times = to_numpy(problem.times)
     knots = np.empty((*np.broadcast_shapes(start.shape, times.shape[:-1]), times.shape[-1] + 1))
@@ -34,7 +32,6 @@ def make_grid(problem: Problem, start: np.ndarray, dt: float | None, max_steps: 
     if not np.isfinite(knots[:, 0]).all():
         raise ValueError("t0 must be finite.")
     gaps = np.diff(knots)
-    dt = dt or (knots[:, -1] - knots[:, 0]).max() / _DEFAULT_STEPS or 1.0
     longest = gaps.max(0)
     # The slack keeps float32 times that are 0.1 apart at one step of dt=0.1.
     counts = np.maximum(np.ceil(longest / dt * (1 - 1e-3)), longest > 0)

@@ -1,6 +1,7 @@
 """``solve_sde``: Itô diffusions with compensated Poisson jumps."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from ...compiler.operations import Untraceable
 from ...compiler.tracing import Node, Tracer
 from ...data import Stepwise
 from ..eager import Function, notice
-from ..gradients import attach, find_wanted
+from ..gradients import attach, find_wanted, refuse_tangents, refuse_transforms
 from ..problem import Problem, pose, require_positive, start_times, time_like, to_numpy
 from ..solution import Solution, publish
 from ..verify import trace_checked
 from . import stepping
 from .increments import Grid, Terms, count_noises, draw, make_grid
+from .step_size import choose_step
 
 _METHODS = ("euler", "exponential", "milstein", "srk")
 
@@ -52,7 +54,8 @@ def solve_sde(
         rate: Events per unit of time; broadcasts against ``(..., N)``. A count has no derivative,
             so the gradient of ``rate`` scales the compensated jumps by its square root, which is
             right for the mean and variance of an increment.
-        dt: The longest step; by default a hundredth of the span. Steps land on every output.
+        dt: The longest step. By default a hundredth of the span, halved until a few pilot paths
+            put the error of a variance below about 6%. Steps land on every output.
         method: ``"euler"``; ``"exponential"``, which integrates each state's own decay exactly,
             as the high modes of an SPDE need; or torchsde's ``"milstein"`` and ``"srk"``.
         max_steps: More steps than this is an error.
@@ -62,6 +65,8 @@ def solve_sde(
     >>> paths.shape
     torch.Size([200, 2, 1])
     """
+    refuse_transforms("solve_sde")
+    refuse_tangents(times, t0, rate)
     require_positive(dt=dt, max_steps=max_steps)
     terms = Terms(drift, diffusion, jump, jump_sd)
     start, rates = time_like(t0, "t0"), time_like(rate, "rate")
@@ -71,9 +76,13 @@ def solve_sde(
     shape = (*problem.batch, problem.times.shape[-1], problem.size)
     if not problem.count:
         return torch.zeros(shape, dtype=problem.dtype, device=problem.device)
-    grid = make_grid(problem, start_times(problem, start, None), dt, max_steps)
-    status = _screen(problem, rates)
+    begin, status = start_times(problem, start, None), _screen(problem, rates)
     with device_memory("solving an SDE", "Use a smaller batch_size or a larger dt"):
+        if dt is None:
+            quick = "euler" if method in _METHODS[2:] else method
+            pilot = partial(_solve, terms, method=quick, compiled=compiled, quiet=True)
+            dt = choose_step(terms, problem, begin, rates, method, max_steps, pilot)
+        grid = make_grid(problem, begin, dt, max_steps)
         values = _solve(terms, problem, grid, rates, status, method, compiled)
     return publish(Solution(values.reshape(shape), status, stochastic=True))
 
@@ -111,6 +120,7 @@ def _solve(
     status: np.ndarray,
     method: str,
     compiled: bool | None,
+    quiet: bool = False,
 ) -> Tensor:
     # On a GPU the torch loop is already batched, and copying the noise would cost more.
     only_compiled = compiled or method == "exponential"
@@ -142,7 +152,8 @@ def _solve(
         return attach(values, problem, wanted, tensors, pull_back)
 
     values = _solve_in_torch(terms, problem, grid, rate, status, method)
-    notice(terms[len(nodes)] or terms.drift, why, "in a torch loop")
+    if not quiet:
+        notice(terms[len(nodes)] or terms.drift, why, "in a torch loop")
     return values
 
 
