@@ -84,7 +84,8 @@ def test_a_workbook_is_searched_for_its_table(tmp_path):
     for row in [["A title"], [], *(line.split(",") for line in CLEAN.splitlines())]:
         sheet.append([None, *(float(x) if x[-1].isdigit() else x for x in row)])
     book.save(path := tmp_path / "study.XLSX")
-    check(read_table(path, covariates=COVARIATES))
+    with pytest.warns(UserWarning, match="Only sheet 'data'"):
+        check(read_table(path, covariates=COVARIATES))
     book.copy_worksheet(sheet)
     book.save(path)
     with pytest.raises(ValueError, match="Choose one with sheet="):

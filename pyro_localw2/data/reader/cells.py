@@ -10,6 +10,20 @@ import numpy as np
 
 MISSING = frozenset({"", ".", "na", "n/a", "#n/a", "nan", "null"})
 SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average", "median"})
+FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y"), "1"),
+    **dict.fromkeys(("false", "f", "no", "n"), "0"),
+}
+
+_IS_SUMMARY = re.compile(
+    r"(?<![^\W_])(?:(?:sub)?totals?|sum|(?:geo?|g)?means?|average|avg|median|st\.? ?dev|std|sem"
+    r"|standard (?:deviation|error)|variance|minimum|maximum|count|overall)(?![^\W_])"
+).search
+# These are also initials and names.
+_MAY_BE_SUMMARY = re.compile(
+    r"s\.?d\.?|s\.?e\.?(?:m\.?)?|n|min|max|var|range|all|iqr|(?:25|50|75)%|.*95 ?% ?ci.*"
+    r"|(?:geo? ?)?%? ?(?:cv|rsd) ?\(?%?\)?"
+).fullmatch
 
 _GROUPED = {
     ".": r"[-+]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d*)?",
@@ -65,6 +79,16 @@ def number(cell: Any, decimal: str) -> float | None:
 
 def is_number(cell: Any) -> bool:
     return any(number(cell, mark) is not None for mark in ".,")
+
+
+def summaries(labels: Iterable[Any]) -> list[Any]:
+    """Those of these distinct labels that name a statistic of the rest, such as Mean or SD."""
+    words = {label: fold(label).rstrip(":") for label in labels}
+    sure = [label for label, word in words.items() if _IS_SUMMARY(word)]
+    unsure = [label for label, word in words.items() if _MAY_BE_SUMMARY(word)]
+    others = [words[label] for label in words.keys() - {*sure, *unsure} if words[label]]
+    numbered = all(any(map(str.isdigit, word)) for word in others)
+    return sure + unsure if others and (sure or numbered) else []
 
 
 def natural(label: str) -> list[Any]:

@@ -2,26 +2,26 @@
 
 import csv
 import datetime
-import io
 import re
-import warnings
-import zipfile
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from . import cells
+from . import cells, workbook
 from .table import Table, listing
 
 MAX_BYTES = 100_000_000
 MAX_CELLS = 50_000_000
 HEADER_ROWS = 60
+_FLAG_COLUMNS = ("mdv", "cens", "blq", "bql", "ss", "evid")
+_MOST_SHARED = 200_000
 
 # A spreadsheet's errors, such as #DIV/0!, begin with the comment sign too.
 _IS_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)").match
@@ -59,7 +59,7 @@ def from_text(path: Path, wanted: Collection[str], encoding: str, delimiter: str
     # A NONMEM file may hide its header behind a comment sign.
     content = re.sub(r"\A[#@] *", "", content)
     delimiter = delimiter or _guess_delimiter(content, wanted)
-    table = _tabulate(list(_split(content, delimiter)), wanted, path.name)
+    table = _tabulate(_split(content, delimiter), wanted, path.name)
     return replace(table, semicolons=delimiter == ";")
 
 
@@ -76,7 +76,25 @@ def from_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Tab
     width = max((len(row) for _, row in sheets[best[0]]), default=0)
     check_size(width * len(sheets[best[0]]), path.name)
     rows = [(number, [*row, *[""] * (width - len(row))]) for number, row in sheets[best[0]]]
-    return _tabulate(rows, wanted, path.name)
+    table = _tabulate(rows, wanted, path.name)
+    if unread := [name for name in sheets if name != best[0] and sheets[name]]:
+        table.notices.append(
+            f"Only sheet {best[0]!r} of {path.name} was read, and not {listing(unread)}. Name the "
+            "one to read with sheet=."
+        )
+    _report_formulas(table, wanted)
+    return table
+
+
+def with_flags(table: Table) -> Table:
+    """Write TRUE and FALSE, or yes and no, as 1 and 0 in the columns that hold flags."""
+    columns = list(table.columns)
+    for column, name in enumerate(table.names):
+        if cells.fold(name) in _FLAG_COLUMNS and columns[column].dtype == object:
+            codes, unique = table.distinct(column)
+            unique[:] = [cells.FLAGS.get(cells.fold(cell), cell) for cell in unique]
+            columns[column] = unique[codes]
+    return replace(table, columns=columns)
 
 
 def check_size(count: int, what: str) -> None:
@@ -116,18 +134,9 @@ def _plain(cell: Any) -> str | float:
 
 
 def _load_sheets(path: Path, sheet: str | None) -> dict[str, list[Row]]:
-    import openpyxl
-
     try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        if unpacked <= MAX_BYTES:
-            with (
-                warnings.catch_warnings(action="ignore"),  # about styles, which are not read
-                closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
-            ):
-                titles = book.sheetnames
-                sheets = {x.title: _sheet_rows(x) for x in book if sheet in (None, x.title)}
+        if (unpacked := workbook.unpacked_size(path)) <= MAX_BYTES:
+            titles, sheets = workbook.read_sheets(path, sheet)
     except Exception as error:  # a damaged workbook can raise nearly anything
         raise ValueError(
             f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx or CSV."
@@ -135,32 +144,40 @@ def _load_sheets(path: Path, sheet: str | None) -> dict[str, list[Row]]:
     _check_bytes(unpacked, path)
     if not sheets:
         raise ValueError(f"sheet names {sheet!r}, but the sheets are {listing(titles)}.")
-    return sheets
+    return {title: list(_non_empty(rows)) for title, rows in sheets.items()}
 
 
-def _sheet_rows(sheet: Any) -> list[Row]:
-    # Some writers state a wrong size, which would cut the table short.
-    sheet.reset_dimensions()
-    rows = enumerate(sheet.iter_rows(values_only=True), start=1)
-    return list(_non_empty((number, [_plain(cell) for cell in row]) for number, row in rows))
+def _non_empty(rows: Iterable[Sequence[Any]]) -> Iterator[Row]:
+    numbered = enumerate(([_plain(cell) for cell in row] for row in rows), start=1)
+    return (row for row in numbered if any(str(cell).strip() for cell in row[1]))
 
 
-def _non_empty(rows: Iterable[Row]) -> Iterator[Row]:
-    return (row for row in rows if any(str(cell).strip() for cell in row[1]))
+def _report_formulas(table: Table, wanted: Collection[str]) -> None:
+    """Refuse them in a column that is known to be read. Elsewhere they may never matter."""
+    fix = "open the workbook in a spreadsheet program and save it, which stores the results."
+    for column, name in enumerate(table.names):
+        if name.startswith(workbook.UNCOMPUTED):
+            raise ValueError(f"Column {column + 1} is named by a {name}. To read it, {fix}")
+        found = np.array([str(x).startswith(workbook.UNCOMPUTED) for x in table.columns[column]])
+        report = table.refuse if cells.fold(name) in wanted else table.notice
+        report(column, found, fix)
 
 
 def _split(content: str, delimiter: str) -> Iterator[Row]:
-    lines: Iterable[str] = io.StringIO(content)
+    lines: Iterable[str] = (line[0] for line in re.finditer(r".*\n|.+", content))
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     # Without strict, a quote left open would swallow the rows below it.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     start = 1
+    # Most cells repeat an earlier one, and a string of its own takes ten times a cell's text.
+    shared: dict[str, str] = {}
     try:
         for row in reader:
             if "".join(row).strip():
-                # The garbage collector stops visiting a tuple of strings, but never a list.
-                yield start, tuple(row)
+                yield start, tuple(map(shared.setdefault, row, row))
+            if len(shared) > _MOST_SHARED:
+                shared.clear()
             start = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
@@ -206,7 +223,9 @@ def _find_header(rows: Sequence[Row], wanted: Collection[str]) -> int | None:
     return max(full, key=scores.__getitem__, default=None)
 
 
-def _tabulate(rows: Sequence[Row], wanted: Collection[str], name: str) -> Table:
+def _tabulate(source: Iterable[Row], wanted: Collection[str], name: str) -> Table:
+    source = iter(source)
+    rows = list(islice(source, HEADER_ROWS))
     at = _find_header(rows, wanted)
     if at is None:
         found = f"begins with {listing(rows[0][1])}" if rows else "is empty"
@@ -217,34 +236,40 @@ def _tabulate(rows: Sequence[Row], wanted: Collection[str], name: str) -> Table:
     names = [re.sub(r"^[#@] *", "", cells.text(cell)) for cell in rows[at][1]]
     while not names[-1] and len(names) > 1:
         names.pop()
-    body, notices = _without_comments(rows[at + 1 :], names)
-    width = len(names)
-    grid = np.empty((len(body), width), dtype=object)
-    if body:
-        grid[:] = [row if len(row) == width else _trim(line, row, width) for line, row in body]
+    grid, lines, notices = _to_grid(chain(rows[at + 1 :], source), names)
     # Only the first column may go without a name, as the row index of R and pandas does.
-    for column in range(1, width):
+    for column in range(1, len(names)):
         if not names[column] and any(cells.text(cell) for cell in grid[:, column]):
             names[column] = f"unnamed {column + 1}"
-    return Table(names, list(grid.T), np.array([line for line, _ in body]), notices=notices)
+    return Table(names, list(grid.T), lines, notices=notices)
 
 
-def _without_comments(body: Sequence[Row], names: list[str]) -> tuple[Sequence[Row], list[str]]:
-    """Leave out the rows that NONMEM would: those behind a #, or a C in a first column C."""
-    flag = "C" if names[0].upper() == "C" else None
-    marked = {line for line, row in body if _IS_COMMENT(str(row[0])) or row[0] == flag}
+def _to_grid(body: Iterable[Row], names: list[str]) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The cells and each row's number, without the rows that NONMEM would take for comments."""
+    width, flag = len(names), "C" if names[0].upper() == "C" else None
+    flat, lines, marked, misfits = list[Any](), array("q"), [], {}
+    for line, row in body:
+        if _IS_COMMENT(str(row[0])) or row[0] == flag:
+            marked.append(line)
+        if len(row) < width or (len(row) > width and any(map(cells.text, row[width:]))):
+            misfits[line], row = row, [""] * width
+        flat += row[:width]
+        lines.append(line)
     # Where most rows begin so, it is a label such as #12, not a comment.
-    if not marked or 2 * len(marked) > len(body):
-        return body, []
-    notice = f"Left out as comments, since they begin with # or C: rows {listing(sorted(marked))}."
-    return [row for row in body if row[0] not in marked], [notice]
+    comments = marked if 2 * len(marked) <= len(lines) else []
+    if faulty := misfits.keys() - set(comments):
+        raise _misfit(min(faulty), misfits[min(faulty)], width)
+    grid, numbers = np.fromiter(flat, object, len(flat)).reshape(-1, width), np.array(lines)
+    if not comments:
+        return grid, numbers, []
+    kept = ~np.isin(numbers, comments)
+    notice = f"Left out as comments, since they begin with # or C: rows {listing(comments)}."
+    return grid[kept], numbers[kept], [notice]
 
 
-def _trim(line: int, row: Sequence[Any], width: int) -> Sequence[Any]:
-    if len(row) < width or any(cells.text(cell) for cell in row[width:]):
-        raise ValueError(
-            f"Row {line} has {len(row)} cells ({listing(row)}), but the header names {width} "
-            "columns. Name every column, write '.' for a missing value, put text that holds the "
-            "delimiter in quotes, and delete notes."
-        )
-    return row[:width]
+def _misfit(line: int, row: Sequence[Any], width: int) -> ValueError:
+    return ValueError(
+        f"Row {line} has {len(row)} cells ({listing(row)}), but the header names {width} "
+        "columns. Name every column, write '.' for a missing value, put text that holds the "
+        "delimiter in quotes, and delete notes."
+    )

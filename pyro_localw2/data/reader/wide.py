@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import cells
-from .table import Table
+from .table import Table, listing
 
 ID, TIME, VALUE = range(3)
 """Where a stacked table has these. The columns that were kept follow."""
@@ -36,6 +36,8 @@ _NUMBERED = re.compile(r"([^\d]*?)((?:^-)?\d+(?:[.,]\d+)?)([^\d]*)").fullmatch
 
 def is_series(names: Sequence[str]) -> bool:
     """Whether the names differ only in a number, as do cell1 and cell2, or 0 h and 0.5 h."""
+    summaries = cells.summaries(names)
+    names = [name for name in names if name not in summaries]
     parts = [_NUMBERED(cells.fold(name)) for name in names]
     return len(names) > 1 and all(parts) and len({(x[1], x[3]) for x in parts if x}) == 1
 
@@ -46,8 +48,31 @@ def could_be_times(name: str) -> bool:
     return part is not None and (part[1] + part[3]).strip(" _-.=()[]") in _TIME_WORDS
 
 
+def without_summary_rows(table: Table, column: int) -> Table:
+    """Leave out the rows that this column of subjects or times calls Mean, SD or the like."""
+    codes, labels = table.distinct(column)
+    if labels.dtype != object or not (found := cells.summaries(labels)):
+        return table
+    summary = np.array([label in found for label in labels])[codes]
+    table.notices.append(
+        f"Left out as summaries of the others, since column {table.names[column]!r} calls them "
+        f"{listing(found)}: rows {listing(list(table.rows[summary]))}. Rename any that is not."
+    )
+    return table.take(~summary)
+
+
+def _without_summary_columns(table: Table, columns: list[int]) -> list[int]:
+    if found := cells.summaries(table.names[column] for column in columns):
+        table.notices.append(
+            f"Left out as summaries of the others: columns {listing(found)}. Rename any that is "
+            "not."
+        )
+    return [column for column in columns if table.names[column] not in found]
+
+
 def stack_subjects(table: Table, time: int, stacked: list[int], kept: list[int]) -> Table:
     """From a row for each time and a column for each subject."""
+    table, stacked = without_summary_rows(table, time), _without_summary_columns(table, stacked)
     names = [table.names[column] for column in stacked]
     for name in names:
         table.find(name)  # refuses a name that two columns have
@@ -58,6 +83,7 @@ def stack_subjects(table: Table, time: int, stacked: list[int], kept: list[int])
 
 def stack_times(table: Table, id: int, stacked: list[int], kept: list[int]) -> Table:
     """From a row for each subject and a column for each time."""
+    table, stacked = without_summary_rows(table, id), _without_summary_columns(table, stacked)
     names = [table.names[column] for column in stacked]
     if is_series(names):
         names = [match[2] for name in names if (match := _NUMBERED(cells.fold(name)))]
@@ -79,8 +105,6 @@ def _stack(
     names = np.array([table.names[column] for column in stacked], dtype=object)
     if not stacked:
         raise ValueError(f"No column of {table.listing} is left to hold measurements.")
-    if summaries := [name for name in names if cells.fold(name) in cells.SUMMARIES]:
-        raise ValueError(f"Column {summaries[0]!r} summarises the others. Pass ignore={summaries}.")
     values = np.concatenate([table.columns[column] for column in stacked])
     return replace(
         table,
