@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,6 +37,24 @@ def device_memory(task: str, remedy: str = "Use a smaller batch_size") -> Iterat
             f"The device ran out of memory while {task}. "
             f'{remedy}, or move the tensors to the CPU with .to("cpu").'
         ) from error
+
+
+@cache
+def has_kernels() -> bool:
+    """Whether numba can compile for the GPU. If not, say once that the CPU does the work."""
+    try:
+        from numba import cuda
+
+        cuda.compile_ptx_for_current_device(lambda: None, ())
+    except Exception as error:  # each missing part of the toolkit has an error of its own
+        warnings.warn(
+            f"The tensors are on a GPU that numba cannot compile for ({error}), so transport and "
+            'ODEs are solved on the CPU and copied back. Run pip install "pyro-localw2[gpu]", or '
+            '"pyro-localw2[gpu-cu12]" if torch.version.cuda is 12.',
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def launch(kernel: Any, blocks: int, threads: int, tensors: Sequence[torch.Tensor]) -> None:

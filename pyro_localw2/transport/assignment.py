@@ -5,6 +5,7 @@ import torch
 
 from .._devices import common_device
 from .._kernels import as_array, run_in_chunks
+from . import cuda
 
 # Waking a thread costs about as much as this many entries of a cost matrix.
 ENTRIES_PER_THREAD = 50_000
@@ -30,12 +31,10 @@ def assign(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     _check_clouds(x, y)
     if x.numel() == 0:
         return x.new_zeros(x.shape[:2], dtype=torch.int64), x.new_zeros(x.shape[:2])
-    if common_device(x=x, y=y).type == "cuda":
-        from .cuda import assign_on_device
-
+    if common_device(x=x, y=y).type == "cuda" and cuda.covers(*x.shape[1:]):
         if (bad := ~(x.isfinite() & y.isfinite()).flatten(1).all(1)).any():
             raise _not_finite(int(bad.nonzero()[0]))
-        partner, potential = assign_on_device(x.detach(), y.detach())
+        partner, potential = cuda.assign_on_device(x.detach(), y.detach())
     else:
         partner, potential = map(torch.from_numpy, assign_arrays(as_array(x), as_array(y)))
     return partner.to(x.device), potential.to(x.device, x.dtype)

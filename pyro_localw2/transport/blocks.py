@@ -5,32 +5,42 @@ They follow torch's seed.
 
 import numpy as np
 import torch
+from torch import Tensor
 
 _CENTRES = 64
 _SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128])
 
 
-def nearest_blocks(context: np.ndarray | None, subjects: int, size: int) -> np.ndarray:
+def nearest_blocks(context: np.ndarray | Tensor | None, subjects: int, size: int) -> np.ndarray:
     """Split the subjects into ``(blocks, n)`` indices, ``n <= size``, each close in ``context``.
 
     The splits are those of a random projection tree. The few subjects that do not fill a block,
-    chosen at random, sit the step out.
+    chosen at random, sit the step out. A ``context`` that is a tensor is split on its device.
     """
     if subjects <= size:
         return np.arange(subjects)[None]
     count, order = -(-subjects // size), _shuffled(subjects)
     if context is None:
         return order[: subjects - subjects % count].reshape(count, -1)
-    from .kernels.splitting import halve
-
     depth = (count - 1).bit_length()
     order = order[: subjects >> depth << depth]
-    halve(
-        context,
-        order,
-        torch.randn(2**depth - 1, context.shape[1], dtype=torch.float32, device="cpu").numpy(),
-    )
+    directions = torch.randn(2**depth - 1, context.shape[1], dtype=torch.float32, device="cpu")
+    if isinstance(context, Tensor):
+        order = _halve_in_torch(context, order, directions)
+    else:
+        from .kernels.splitting import halve
+
+        halve(context, order, directions.numpy())
     return order.reshape(2**depth, -1)
+
+
+def _halve_in_torch(context: Tensor, order: np.ndarray, directions: Tensor) -> np.ndarray:
+    nodes, directions = torch.from_numpy(order).to(context.device)[None], directions.to(context)
+    while len(nodes) <= len(directions):
+        level = directions[len(nodes) - 1 : 2 * len(nodes) - 1, None]
+        ranks = (context[nodes] * level).sum(2).argsort(stable=True)
+        nodes = nodes.gather(1, ranks).view(2 * len(nodes), -1)
+    return nodes.cpu().numpy()
 
 
 def radius_blocks(context: np.ndarray, radius: float, size: int) -> list[np.ndarray]:

@@ -1,27 +1,34 @@
-"""`assign` and `local_w2` for CUDA tensors.
-
-The kernel has been run only under numba's simulator, and its speed is unmeasured.
-"""
+"""`assign` and `local_w2` for CUDA tensors."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._devices import device_memory, launch
+from .._devices import device_memory, has_kernels, launch
 from .neighbourhoods import Neighbourhoods
 from .slices import list_problems
+
+_MOST_POINTS, _MOST_VALUES = 512, 16_384
+"""In one cloud. A larger one outgrows a warp's registers, and its search has no parallel part."""
+
+
+def covers(points: int, channels: int) -> bool:
+    """Whether clouds of this size are matched on the device."""
+    small = points <= _MOST_POINTS and points * channels <= _MOST_VALUES
+    return channels == 1 or (small and has_kernels())
 
 
 def assign_on_device(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """`assign` for finite ``(P, n, D)`` tensors."""
     problems, n, _ = x.shape
     with device_memory(f"matching {problems} clouds of {n} points"):
-        x, y = x.double(), y.double()
         if x.shape[2] == 1:
-            partner, potential = _match_on_line(x[..., 0], y[..., 0])
+            partner, potential = _match_on_line(x[..., 0].double(), y[..., 0].double())
         else:
-            flat = _match(x.flatten(0, 1), y.flatten(0, 1), np.full(problems, n))
-            partner, potential = (result.reshape(problems, n) for result in flat)
+            starts = n * torch.arange(problems + 1, device=x.device)
+            x, y = (v.flatten(0, 1).to(torch.float64, copy=True) for v in (x, y))
+            potential = x.new_empty(problems, n)
+            partner = _match(x, y, starts, n, potential.view(-1)).view(problems, n) % n
         return partner, potential - potential.mean(1, keepdim=True)
 
 
@@ -33,17 +40,14 @@ def solve_slices_on_device(
     with device_memory(f"matching the neighbourhoods of {x.shape[1]} subjects", remedy):
         a, b = x.detach().flatten(0, 1), y.detach().flatten(0, 1)
         total, da, db = a.new_zeros(len(a)), torch.zeros_like(a), torch.zeros_like(b)
-        for problems in list_problems(neighbourhoods, patterns):
-            points, sizes, centres = (
-                torch.from_numpy(array).to(x.device)
-                for array in (problems.points, problems.sizes, problems.centres)
-            )
-            cloud = torch.repeat_interleave(sizes)
+        for points, sizes, centres in list_problems(neighbourhoods, patterns, x.device):
+            cloud = torch.repeat_interleave(sizes, output_size=len(points))
             if x.shape[2] == 1:
                 points, partners = (points[_order(v[points, 0], cloud)] for v in (a, b))
             else:
-                partner = _match(a[points], b[points], problems.sizes)[0]
-                partners = points[partner + (sizes.cumsum(0) - sizes)[cloud]]
+                starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+                widest = int(neighbourhoods.sizes.max())
+                partners = points[_match(a[points], b[points], starts, widest, a.new_empty(0))]
             gap = a[points] - b[partners]
             weighted = (centres.to(a) / sizes)[cloud, None] * gap
             total.index_add_(0, points, (weighted * gap).sum(1))
@@ -65,33 +69,12 @@ def _match_on_line(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return partner, torch.zeros_like(x).scatter_(1, rows[:, 1:], steps.cumsum(1))
 
 
-def _match(x: Tensor, y: Tensor, sizes: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Match consecutive clouds of the given sizes. Partners count from each cloud's start."""
-    counts = torch.from_numpy(sizes).to(x.device)
-    cloud = torch.repeat_interleave(counts)
-    largest = torch.maximum(x.abs(), y.abs()).amax(1)
-    largest = x.new_zeros(len(sizes)).scatter_reduce_(0, cloud, largest, "amax")
-    # A power of two keeps every cost finite and rounds nothing.
-    unit = torch.exp2(largest.log2().ceil().clamp(-1000, 1000))[cloud]
-    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    partner, potential = counts.new_zeros(len(x)), x.new_empty(len(x))
-    x, y = (x / unit[:, None]).contiguous(), (y / unit[:, None]).contiguous()
-    _launch([x, y, starts, partner, potential], int(sizes.max()))
-    return partner, potential * unit * unit
+def _match(x: Tensor, y: Tensor, starts: Tensor, widest: int, potential: Tensor) -> Tensor:
+    """The row of ``y`` for each row of ``x``, within consecutive clouds. Both are overwritten."""
+    from .kernels.cuda import WARP, build
 
-
-def _launch(tensors: list[Tensor], widest: int) -> None:
-    from numba import cuda
-
-    if not cuda.is_available():
-        raise RuntimeError(
-            "The tensors are on a GPU, but numba cannot use it. Install the numba-cuda package "
-            'for your CUDA version, or move the tensors to the CPU with .to("cpu").'
-        )
-    from .kernels.cuda import INTEGER_ROWS, MOST_THREADS, REAL_ROWS, solve
-
-    x, _, starts, *_ = tensors
-    tensors = [*tensors, x.new_empty(REAL_ROWS, len(x)), starts.new_empty(INTEGER_ROWS, len(x))]
-    # About four columns a thread, since the threads' shared minimum is the dearer part of a step.
-    blocks, threads = len(starts) - 1, min(MOST_THREADS, 1 << (widest // 4).bit_length())
-    launch(solve, blocks, threads, tensors)
+    partner = starts.new_empty(len(x))
+    kernel = build(1 << ((widest - 1) // WARP).bit_length(), x.shape[1])
+    tensors = [x.contiguous(), y.contiguous(), starts, partner, potential]
+    launch(kernel, len(starts) - 1, WARP, tensors)
+    return partner

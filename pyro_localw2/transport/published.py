@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._devices import common_device
 from .._kernels import as_array
+from . import cuda
 from .neighbourhoods import Neighbourhoods, find_neighbourhoods
 from .sinkhorn import Sinkhorn
 from .slices import measurement_patterns
@@ -69,7 +70,10 @@ def local_w2(
     x = _slices("observed", observed, batch, measured, used)
     y = _slices("simulated", simulated, batch, measured, used)
     patterns = np.tile(measurement_patterns(measured.swapaxes(0, 1)[used]), (batch.numel(), 1))
-    sums = _SliceSums.apply(x, y, neighbourhoods, patterns, _solver(transport, device))
+    exact_on_gpu = transport == "exact" and device.type == "cuda"
+    on_device = exact_on_gpu and cuda.covers(neighbourhoods.sizes.max(), channels)
+    solve = cuda.solve_slices_on_device if on_device else _on_the_cpu(transport)
+    sums = _SliceSums.apply(x, y, neighbourhoods, patterns, solve)
     weighted = sums.reshape(*batch, len(used)) * torch.from_numpy(weights[used]).to(sums)
     return weighted.sum(-1).to(torch.promote_types(observed.dtype, simulated.dtype))
 
@@ -97,18 +101,14 @@ class _SliceSums(torch.autograd.Function):
         return dx, dy, None, None, None
 
 
-def _solver(transport: str | Sinkhorn, device: torch.device) -> Callable[..., Any]:
-    if transport == "exact" and device.type == "cuda":
-        from .cuda import solve_slices_on_device
-
-        return solve_slices_on_device
+def _on_the_cpu(transport: str | Sinkhorn) -> Callable[..., Any]:
     solve: Callable[..., Any]
     if transport == "exact":
         from .kernels.warm import solve_slices as solve
     elif transport == "sinkhorn":
-        solve = Sinkhorn()._solve_slices
+        solve = Sinkhorn().solve_slices
     elif isinstance(transport, Sinkhorn):
-        solve = transport._solve_slices
+        solve = transport.solve_slices
     else:
         raise ValueError(
             f'transport={transport!r} is unknown. Use "exact", "sinkhorn" or Sinkhorn(epsilon).'

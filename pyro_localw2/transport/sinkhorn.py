@@ -33,7 +33,7 @@ class Sinkhorn:
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name}={value} cannot be used. Give a positive, finite number.")
 
-    def _solve_slices(
+    def solve_slices(
         self, x: np.ndarray, y: np.ndarray, neighbourhoods: Neighbourhoods, patterns: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For ``(S, N, D)`` clouds, each slice's sum over centres, and its two gradients."""
@@ -41,8 +41,8 @@ class Sinkhorn:
         a, b = x.reshape(-1, channels), y.reshape(-1, channels)
         total, da, db = np.zeros(slices), np.zeros_like(a), np.zeros_like(b)
         for problems in list_problems(neighbourhoods, patterns):
-            clouds = np.split(problems.points, np.cumsum(problems.sizes)[:-1])
-            for points, centres in zip(clouds, problems.centres, strict=True):
+            clouds = np.split(problems.points.numpy(), problems.sizes.numpy().cumsum()[:-1])
+            for points, centres in zip(clouds, problems.centres.tolist(), strict=True):
                 value, dx, dy = self._divergence(a[points], b[points])
                 total[points[0] // subjects] += centres * value
                 da[points] += centres * dx

@@ -1,9 +1,11 @@
 """The problems that the published loss is a sum of."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .neighbourhoods import Neighbourhoods
 
@@ -22,8 +24,7 @@ def measurement_patterns(mask: np.ndarray) -> np.ndarray:
     return patterns
 
 
-@dataclass(frozen=True)
-class Problems:
+class Problems(NamedTuple):
     """Clouds of unequal sizes.
 
     Attributes:
@@ -32,24 +33,33 @@ class Problems:
         centres: the number of subjects that each cloud is the neighbourhood of.
     """
 
-    points: np.ndarray
-    sizes: np.ndarray
-    centres: np.ndarray
+    points: Tensor
+    sizes: Tensor
+    centres: Tensor
 
 
 def list_problems(
-    neighbourhoods: Neighbourhoods, patterns: np.ndarray, most_points: int = 2**22
+    neighbourhoods: Neighbourhoods,
+    patterns: np.ndarray,
+    device: torch.device | str = "cpu",
+    most_points: int = 2**23,
 ) -> Iterator[Problems]:
-    """Every problem of every slice, in batches of little more than ``most_points`` points."""
-    members, starts, index = neighbourhoods.members, neighbourhoods.starts, neighbourhoods.index
-    batch, count = [], 0
-    for s, pattern_of in enumerate(patterns):
-        for pattern in range(pattern_of.max() + 1):
-            centres = np.bincount(index[pattern_of == pattern], minlength=len(starts) - 1)
-            kept = (pattern_of[members] == pattern) & np.repeat(centres > 0, np.diff(starts))
-            sizes = np.add.reduceat(kept, starts[:-1], dtype=np.int64)
-            batch.append((s * len(index) + members[kept], sizes[sizes > 0], centres[sizes > 0]))
-            count += len(batch[-1][0])
-        if batch and (count >= most_points or s == len(patterns) - 1):
-            yield Problems(*map(np.concatenate, zip(*batch, strict=True)))
-            batch, count = [], 0
+    """Every problem of every slice, in batches of one slice or at most ``most_points`` points."""
+    members, starts, index = (
+        torch.from_numpy(array).to(device)
+        for array in (neighbourhoods.members, neighbourhoods.starts, neighbourhoods.index)
+    )
+    group = torch.repeat_interleave(starts.diff(), output_size=len(members))
+    count = max(1, most_points // len(members))
+    for first in range(0, len(patterns), count):
+        some = patterns[first : first + count]
+        for pattern in range(some.max() + 1):
+            alike = torch.from_numpy(some == pattern).to(device)
+            zeros = index.new_zeros(len(some), len(starts) - 1)
+            centres = zeros.index_add(1, index, alike.long())
+            kept = alike[:, members] & (centres > 0)[:, group]
+            sizes = zeros.index_add(1, group, kept.long()).flatten()
+            slices, places = kept.nonzero(as_tuple=True)
+            posed = sizes.nonzero()[:, 0]
+            points = (first + slices) * len(index) + members[places]
+            yield Problems(points, sizes[posed], centres.flatten()[posed])

@@ -1,14 +1,13 @@
 """Solve a traced ODE where its CUDA tensors are."""
 
-import warnings
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._devices import launch
+from ..._devices import has_kernels, launch
 from ...compiler import layout as L
 from ...compiler.program import height
 from .. import control
@@ -22,21 +21,8 @@ from .settings import Settings
 _MOST_THREADS, _BLOCK = 1 << 17, 64
 
 
-@cache
-def available() -> bool:
-    from numba import cuda
-
-    if not cuda.is_available():
-        warnings.warn(
-            "The tensors are on a GPU that numba cannot use, so ODEs are solved on the CPU and "
-            "copied back. Install the numba-cuda package for your CUDA version.",
-            stacklevel=2,
-        )
-    return bool(cuda.is_available())
-
-
 def covers(model: Model, plan: Plan) -> bool:
-    return not (plan.table.size or model.stop or model.switches) and available()
+    return not (plan.table.size or model.stop or model.switches) and has_kernels()
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,4 @@
-"""The adaptive loop on a CUDA device, one subject to a thread, for solves without events.
-
-It has been run only under numba's simulator, and its speed is unmeasured.
-"""
+"""The adaptive loop on a CUDA device, one subject to a thread, for solves without events."""
 
 from typing import Any
 
