@@ -38,6 +38,10 @@ def test_names_and_initials_are_subjects(read):
     assert len(read("time,count 1,count 2\n0,5,4\n1,6,5\n")) == 2
 
 
+def test_times_in_exponent_notation_name_columns(read):
+    assert read("ID,5E-01,1.0E+01\n1,5,4\n").times.tolist() == [0.5, 10]
+
+
 def save(path, *rows, stored=None):
     """``stored`` is the XML that takes the place of a formula's missing result."""
     book = openpyxl.Workbook()

@@ -31,7 +31,7 @@ _TIME_WORDS = frozenset(
         "month",
     )
 )
-_NUMBERED = re.compile(r"([^\d]*?)((?:^-)?\d+(?:[.,]\d+)?)([^\d]*)").fullmatch
+_NUMBERED = re.compile(r"([^\d]*?)((?:^-)?\d+(?:[.,]\d+)?(?:e[-+]\d+)?)([^\d]*)").fullmatch
 
 
 def is_series(names: Sequence[str]) -> bool:

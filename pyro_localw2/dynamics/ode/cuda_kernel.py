@@ -1,5 +1,6 @@
 """The adaptive loop on a CUDA device, one subject to a thread, for solves without events."""
 
+import math
 from typing import Any
 
 import numba.cuda
@@ -39,6 +40,7 @@ def build(at: Layout, attempt: Program, refresh: Program, seeded: bool, stiff: b
     """A kernel that solves every subject whose status is STIFF, which also stands for "to do"."""
     take_step, restart = (device_function(p, cuda.jit(device=True)) for p in (attempt, refresh))
     size, width, state, peak, curve = at.size, at.width, at.state, at.peak, at.curve
+    slopes = at.slopes
 
     @cuda.jit(device=True)
     def begin(work: Any, initial: Any, inputs: Any, b: int, largest: float) -> bool:
@@ -55,9 +57,21 @@ def build(at: Layout, attempt: Program, refresh: Program, seeded: bool, stiff: b
         return finite
 
     @cuda.jit(device=True)
+    def nudge(work: Any, shared: Any) -> bool:
+        """Take a negligible Euler step. At a state of 0, stages dip below it at any step length."""
+        for m in range(width):
+            if not math.isfinite(work[slopes + m]):
+                return False
+        for m in range(width):
+            work[state + m] += work[L.STEP] * work[slopes + m]
+        work[L.TIME] += work[L.STEP]
+        restart(work, shared)
+        return True
+
+    @cuda.jit(device=True)
     def march(work: Any, shared: Any, times: Any, out: Any, b: int, limits: Any) -> tuple[int, int]:
         max_step, max_fraction, max_steps = limits[0], limits[1], limits[2]
-        now, last, j, strained = work[L.TIME], times[len(times) - 1], 0, 0
+        now, last, j, strained, nudges = work[L.TIME], times[len(times) - 1], 0, 0, 0
         step, cap = (last - now) / 64, (last - now) * max_fraction
         cap = max_step if max_step < cap else cap
         restart(work, shared)
@@ -69,12 +83,17 @@ def build(at: Layout, attempt: Program, refresh: Program, seeded: bool, stiff: b
                 return L.SOLVED, j
             step, limit = cap if cap < step else step, times[j] if stiff else last
             end = limit if now + 1.01 * step >= limit else now + step
-            work[L.TIME], work[L.STEP], work[L.TINY] = now, end - now, 1e-8 * (times[j] - now)
+            tiny, rounding = 1e-8 * (times[j] - now), 1e-14 * abs(now)
+            work[L.TIME], work[L.STEP] = now, end - now
+            work[L.TINY] = tiny if tiny > rounding else rounding
             take_step(work, shared)
             taken, step = end - now, (end - now) * work[L.FACTOR]
             if not work[L.ERROR] <= 1:
                 if taken <= 1e-15 * abs(now) or taken <= 1e-20 * work[L.TINY]:
                     return L.DIVERGED, j
+                stuck = math.isnan(work[L.ERROR]) and taken <= work[L.TINY]
+                if stuck and nudges < 64 and nudge(work, shared):
+                    now, step, nudges = end, taken, nudges + 1
                 continue
             if taken <= 0 or work[L.LARGEST] > limits[3]:
                 return L.DIVERGED, j

@@ -28,10 +28,6 @@ def every_function(t, y, a, b):
     return sum(parts) / 20 - y[0], torch.where(a > 1, x, -x) - b * y[1].clamp(min=0.01)
 
 
-def hill_from_zero(t, y, a, b):
-    return 1 - b * y[0], y[0] ** (1 + a) / (1 + y[0] ** (1 + a)) - y[1]
-
-
 def solved_on(device, solve, *tensors):
     leaves = [x.to(device).requires_grad_() for x in map(torch.clone, tensors)]
     values = solve(*leaves)
@@ -44,13 +40,13 @@ def check(solve, *tensors):
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4)
 
 
-@pytest.mark.parametrize("rhs", [predation, stiff, every_function, hill_from_zero])
+@pytest.mark.parametrize("rhs", [predation, stiff, every_function])
 def test_the_kernel_agrees_with_the_cpu(rhs, monkeypatch):
     launched, launch = [], cuda.launch
     monkeypatch.setattr(cuda, "launch", lambda *x: launched.append(launch(*x)))
     monkeypatch.setattr(cuda, "_MOST_THREADS", 200)
     a, b = 0.5 + torch.rand(2, 2, 150, dtype=torch.float64)
-    start = (1 + torch.rand(150, 2, dtype=torch.float64)) * (rhs is not hill_from_zero)
+    start = 1 + torch.rand(150, 2, dtype=torch.float64)
     times = torch.rand(150, 9, dtype=torch.float64).cumsum(1)
 
     def solve(start, a, b):
@@ -58,6 +54,13 @@ def test_the_kernel_agrees_with_the_cpu(rhs, monkeypatch):
 
     check(solve, start, a, b)
     assert launched
+
+
+def test_a_fractional_power_of_a_state_that_starts_at_zero():
+    def chain(t, y, n):
+        return 1 - y[0], y[0] - y[1], y[1] - y[2], y[2] ** n / (1 + y[2] ** n) - y[3]
+
+    check(lambda n: lw.solve_ode(chain, [0.0] * 4, [0, 3], args=(n,)), torch.tensor([0.7, 1.5]))
 
 
 def test_failed_subjects_are_held_and_get_no_gradient():
