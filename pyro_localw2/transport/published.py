@@ -4,6 +4,7 @@ The method is that of Xia et al., Neural Networks 193 (2026) 107893.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from .._devices import common_device
 from .._kernels import as_array
-from . import cuda
+from . import cuda, sinkhorn
 from .neighbourhoods import Neighbourhoods, find_neighbourhoods
 from .sinkhorn import Sinkhorn
 from .slices import measurement_patterns
@@ -106,9 +107,9 @@ def _on_the_cpu(transport: str | Sinkhorn) -> Callable[..., Any]:
     if transport == "exact":
         from .kernels.warm import solve_slices as solve
     elif transport == "sinkhorn":
-        solve = Sinkhorn().solve_slices
+        solve = partial(sinkhorn.solve_slices, Sinkhorn())
     elif isinstance(transport, Sinkhorn):
-        solve = transport.solve_slices
+        solve = partial(sinkhorn.solve_slices, transport)
     else:
         raise ValueError(
             f'transport={transport!r} is unknown. Use "exact", "sinkhorn" or Sinkhorn(epsilon).'

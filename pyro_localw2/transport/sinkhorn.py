@@ -33,48 +33,59 @@ class Sinkhorn:
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name}={value} cannot be used. Give a positive, finite number.")
 
-    def solve_slices(
-        self, x: np.ndarray, y: np.ndarray, neighbourhoods: Neighbourhoods, patterns: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For ``(S, N, D)`` clouds, each slice's sum over centres, and its two gradients."""
-        slices, subjects, channels = x.shape
-        a, b = x.reshape(-1, channels), y.reshape(-1, channels)
-        total, da, db = np.zeros(slices), np.zeros_like(a), np.zeros_like(b)
-        for problems in list_problems(neighbourhoods, patterns):
-            clouds = np.split(problems.points.numpy(), problems.sizes.numpy().cumsum()[:-1])
-            for points, centres in zip(clouds, problems.centres.tolist(), strict=True):
-                value, dx, dy = self._divergence(a[points], b[points])
-                total[points[0] // subjects] += centres * value
-                da[points] += centres * dx
-                db[points] += centres * dy
-        return total, da.reshape(x.shape), db.reshape(y.shape)
 
-    def _divergence(self, x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        # A shift adds its square to the cost of every plan, so it need not pass through exp.
-        shift = x.mean(0) - y.mean(0)
-        x, y, pull = x - x.mean(0), y - y.mean(0), 2 * shift / len(x)
-        (across, plan), (in_x, x_plan), (in_y, y_plan) = map(self._transport, (x, x, y), (y, x, y))
-        value = shift @ shift + across - (in_x + in_y) / 2
-        return value, 2 * (x_plan @ x - plan @ y) + pull, 2 * (y_plan @ y - plan.T @ x) - pull
+def solve_slices(
+    settings: Sinkhorn,
+    x: np.ndarray,
+    y: np.ndarray,
+    neighbourhoods: Neighbourhoods,
+    patterns: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For ``(S, N, D)`` clouds, each slice's sum over centres, and its two gradients."""
+    slices, subjects, channels = x.shape
+    a, b = x.reshape(-1, channels), y.reshape(-1, channels)
+    total, da, db = np.zeros(slices), np.zeros_like(a), np.zeros_like(b)
+    for problems in list_problems(neighbourhoods, patterns):
+        clouds = np.split(problems.points.numpy(), problems.sizes.numpy().cumsum()[:-1])
+        for points, centres in zip(clouds, problems.centres.tolist(), strict=True):
+            value, dx, dy = _divergence(settings, a[points], b[points])
+            total[points[0] // subjects] += centres * value
+            da[points] += centres * dx
+            db[points] += centres * dy
+    return total, da.reshape(x.shape), db.reshape(y.shape)
 
-    def _transport(self, x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:
-        """``OT(x, y)`` and its plan.
 
-        POT's iterations crawl once a plan is close to a permutation, and it returns the last one
-        with at most a warning. So Newton's method takes over, and the marginals are checked.
-        """
-        cost = np.square(x[:, None] - y).sum(2) / self.epsilon
-        dual = _iterate(cost, self.tolerance)
-        for _ in range(self.max_iterations):
-            value, plan = _semi_dual(cost, dual)
-            if np.abs(plan.sum(0) - 1 / len(x)).max() <= self.tolerance:
-                return self.epsilon * value, plan
-            dual = _newton_step(cost, dual, value, plan)
-        raise RuntimeError(
-            f"Sinkhorn with epsilon={self.epsilon:g} did not converge in {self.max_iterations} "
-            f"steps on squared distances of about {self.epsilon * cost.mean():.2g}. "
-            'Raise epsilon or max_iterations, or use transport="exact".'
-        )
+def _divergence(
+    settings: Sinkhorn, x: np.ndarray, y: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    # A shift adds its square to the cost of every plan, so it need not pass through exp.
+    shift = x.mean(0) - y.mean(0)
+    x, y, pull = x - x.mean(0), y - y.mean(0), 2 * shift / len(x)
+    (across, plan), (in_x, x_plan), (in_y, y_plan) = map(
+        partial(_transport, settings), (x, x, y), (y, x, y)
+    )
+    value = shift @ shift + across - (in_x + in_y) / 2
+    return value, 2 * (x_plan @ x - plan @ y) + pull, 2 * (y_plan @ y - plan.T @ x) - pull
+
+
+def _transport(settings: Sinkhorn, x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:
+    """``OT(x, y)`` and its plan.
+
+    POT's iterations crawl once a plan is close to a permutation, and it returns the last one
+    with at most a warning. So Newton's method takes over, and the marginals are checked.
+    """
+    cost = np.square(x[:, None] - y).sum(2) / settings.epsilon
+    dual = _iterate(cost, settings.tolerance)
+    for _ in range(settings.max_iterations):
+        value, plan = _semi_dual(cost, dual)
+        if np.abs(plan.sum(0) - 1 / len(x)).max() <= settings.tolerance:
+            return settings.epsilon * value, plan
+        dual = _newton_step(cost, dual, value, plan)
+    raise RuntimeError(
+        f"Sinkhorn with epsilon={settings.epsilon:g} did not converge in {settings.max_iterations} "
+        f"steps on squared distances of about {settings.epsilon * cost.mean():.2g}. "
+        'Raise epsilon or max_iterations, or use transport="exact".'
+    )
 
 
 def _iterate(cost: np.ndarray, tolerance: float) -> np.ndarray:

@@ -58,9 +58,10 @@ def test_the_kernel_agrees_with_the_cpu(rhs, monkeypatch):
 
 def test_a_fractional_power_of_a_state_that_starts_at_zero():
     def chain(t, y, n):
-        return 1 - y[0], y[0] - y[1], y[1] - y[2], y[2] ** n / (1 + y[2] ** n) - y[3]
+        return [-y[0], *(y[:7] - y[1:8]), y[7] ** n / (0.1**n + y[7] ** n)]
 
-    check(lambda n: lw.solve_ode(chain, [0.0] * 4, [0, 3], args=(n,)), torch.tensor([0.7, 1.5]))
+    start = [1.0] + [0.0] * 8
+    check(lambda n: lw.solve_ode(chain, start, [0, 9], args=(n,)), torch.tensor([1.5, 2.3]))
 
 
 def test_failed_subjects_are_held_and_get_no_gradient():
