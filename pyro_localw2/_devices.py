@@ -60,14 +60,13 @@ def has_kernels() -> bool:
 def launch(kernel: Any, blocks: int, threads: int, tensors: Sequence[torch.Tensor]) -> None:
     """Run a ``numba.cuda`` kernel on tensors that are all on one device."""
     from numba import cuda
-    from numba.core.errors import NumbaPerformanceWarning
 
     device = tensors[0].device
     if device.type != "cuda":  # numba's simulator works on host memory
         kernel[blocks, threads](*(tensor.numpy() for tensor in tensors))
         return
-    with cuda.gpus[device.index], warnings.catch_warnings():
-        warnings.simplefilter("ignore", NumbaPerformanceWarning)  # about few blocks
+    with torch.cuda.device(device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Grid size")  # a small study fills few blocks
         # On torch's stream, the kernel stays in order with the operations around it.
         stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
         kernel[blocks, threads, stream](*(cuda.as_cuda_array(t, sync=False) for t in tensors))

@@ -58,9 +58,9 @@ def test_the_kernel_agrees_with_the_cpu(rhs, monkeypatch):
 
 def test_a_fractional_power_of_a_state_that_starts_at_zero():
     def chain(t, y, n):
-        return [-y[0], *(y[:7] - y[1:8]), y[7] ** n / (0.1**n + y[7] ** n)]
+        return [-y[0], *(y[:4] - y[1:5]), y[4] ** n / (0.1**n + y[4] ** n)]
 
-    start = [1.0] + [0.0] * 8
+    start = [1.0] + [0.0] * 5
     check(lambda n: lw.solve_ode(chain, start, [0, 9], args=(n,)), torch.tensor([1.5, 2.3]))
 
 

@@ -23,7 +23,7 @@ assert not {"numba", "llvmlite", "torchdiffeq", "torchsde", "sympy"} & set(sys.m
 from pyro_localw2.compiler import cuda_source
 from pyro_localw2.dynamics.ode import compiled, cuda
 # The simulator runs plain Python, where math raises on what a device turns into NaN.
-cuda_source.FUNCTIONS.update(sqrt=np.sqrt, exp=np.exp)
+cuda_source.FUNCTIONS.update(sqrt=np.sqrt, exp=np.exp, pow=np.power)
 warnings.simplefilter("ignore", RuntimeWarning)
 compiled.solve = lambda rates, stop, shared, wanted, problem, plan, settings: cuda.solve(
     compiled.find_model(rates, stop, len(plan.inputs), wanted, False),
@@ -48,6 +48,10 @@ found = solve_ode(
     lambda t, y, a: -1e6 * (y - torch.exp(-a * t)), torch.ones(1), times, args=(a,), max_steps=900
 )
 check(found[0, :, 0], torch.exp(-a * times), a)
+
+def hill(t, y, n):  # of a state that starts at 0, below which the first stages dip
+    return [-y[0], *(y[:4] - y[1:5]), y[4] ** n / (0.1**n + y[4] ** n)]
+assert abs(solve_ode(hill, torch.eye(6)[0], [0.0, 9.0], args=(2.3,))[-1, -1] - 4.196) < 1e-3
 """
 
 
