@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,17 +39,34 @@ def device_memory(task: str, remedy: str = "Use a smaller batch_size") -> Iterat
         ) from error
 
 
+@cache
+def has_kernels() -> bool:
+    """Whether numba can compile for the GPU. If not, say once that the CPU does the work."""
+    try:
+        from numba import cuda
+
+        cuda.compile_ptx_for_current_device(lambda: None, ())
+    except Exception as error:  # each missing part of the toolkit has an error of its own
+        warnings.warn(
+            f"The tensors are on a GPU that numba cannot compile for ({error}), so transport and "
+            'ODEs are solved on the CPU and copied back. Run pip install "pyro-localw2[gpu]", or '
+            '"pyro-localw2[gpu-cu12]" if torch.version.cuda is 12.',
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
 def launch(kernel: Any, blocks: int, threads: int, tensors: Sequence[torch.Tensor]) -> None:
     """Run a ``numba.cuda`` kernel on tensors that are all on one device."""
     from numba import cuda
-    from numba.core.errors import NumbaPerformanceWarning
 
     device = tensors[0].device
     if device.type != "cuda":  # numba's simulator works on host memory
         kernel[blocks, threads](*(tensor.numpy() for tensor in tensors))
         return
-    with cuda.gpus[device.index], warnings.catch_warnings():
-        warnings.simplefilter("ignore", NumbaPerformanceWarning)  # about few blocks
+    with torch.cuda.device(device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Grid size")  # a small study fills few blocks
         # On torch's stream, the kernel stays in order with the operations around it.
         stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
         kernel[blocks, threads, stream](*(cuda.as_cuda_array(t, sync=False) for t in tensors))
