@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Settings:
-    # Residuals.
+    # Residuals and views.
     linear_residual: float = 3.0
     """Residuals grow logarithmically beyond so many SDs, or one huge draw would own the loss."""
     largest_residual: float = 8.0
@@ -23,6 +23,12 @@ class Settings:
     """More wild values than this share are the model's misfit, which a fit has to see."""
     wild_from: int = 64
     """Before this step, a value may seem wild only because the population is still far off."""
+    least_noise: float = 0.003
+    """As a share of a residual's variance. It bounds the weights of times in a path."""
+    bandwidth: float = 0.3
+    """Of `LocalKLLoss`'s kernels, for clouds of variance 1: a few hundred points stay smooth."""
+    neighbours: int = 32
+    """For a view that does not say: between those of slices and of paths."""
 
     # The network.
     knee: float = 1.25
@@ -86,7 +92,7 @@ class Settings:
     tolerance: float = 0.02
     """A gain in log-likelihood below this is a move of under a fifth of a standard error."""
     rough: float = 0.008
-    """A Monte Carlo variance for each subject that would show in an estimate. It costs 4 times the draws."""
+    """A subject's Monte Carlo variance that would show in an estimate, and gets more draws."""
     most_rounds: int = 20
     """Banks for one shape. A fit that needs more is wandering, and says so."""
     barrier: float = 0.02
@@ -101,8 +107,46 @@ class Settings:
     """A value that still costs as much as one 8 SDs out is a mistake, and is left out."""
     odd_subject: tuple[float, float] = (6.0, 10.0)
     """SDs from all other subjects at which one is named, and at which it is left out."""
+    odd_share: float = 0.02
+    """More odd subjects than this share, or than one, are a subgroup."""
+    odd_among: int = 8
+    """Among fewer subjects, none can be called odd."""
     wrong_stop: float = 10.0
     """The nats that a draw loses if its stopping rule ends it at another time than the data."""
+
+    # Its numerical methods.
+    search_barrier: float = 1.0
+    """Laplace's likelihood is only a guide, and would let a variance vanish too soon."""
+    search_tolerance: float = 0.3
+    """Laplace's likelihood is no more exact than this."""
+    search_rounds: int = 6
+    """A start that is far behind after so many rounds is not worth following."""
+    mode_starts: int = 3
+    """For each subject, of which the two best are kept: flip-flop and a sign need two."""
+    difference: float = 0.25
+    """In posterior SDs: far above rounding, and well within the curvature."""
+    mode_tolerance: float = 0.02
+    """A mode is within a fifth of an SD when no more nats than this are left to gain."""
+    most_gain: float = 20.0
+    """A quadratic model rises by at most so many nats, also at a kink with no information."""
+    undone: float = 1e-4
+    """A shared value is a shift if sites undo all but this share of its effect, which is rounding."""
+    reach: float = 4.0
+    """A draw's log weight follows a slope for about so many nats; a wild draw's is huge."""
+    thin: float = 0.25
+    """Where data remove less than this share of a variance, reweighting is mostly noise."""
+    fewest_effective: float = 0.2
+    """Of a bank's first effective draws. With fewer left, an optimiser would pick among them."""
+    nearness: float = 0.02
+    """A pull towards the last point, in nats at a prior SD, which holds a flat direction still."""
+    inner_steps: int = 20
+    """Of BFGS on one bank. What they leave, the next bank takes up."""
+    promising: float = 2.0
+    """A shape whose BIC on the best one's bank is within this of it gets banks of its own."""
+    vague: float = 0.25
+    """With less information than this, a standard error is over twice the prior's SD."""
+    least_information: float = 0.01
+    """Given to a spread that has vanished, whose logarithm has next to none."""
 
 
 SETTINGS = Settings()

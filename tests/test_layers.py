@@ -10,7 +10,9 @@ import pytest
 import pyro_localw2
 
 PACKAGE = Path(pyro_localw2.__file__).parent
-LAYERS = ["data", "transport", "compiler", "dynamics", "infer", "analysis", "baselines", "problems"]
+LAYERS = ["data", "transport", "compiler", "dynamics", "model", "population", "likelihood"]
+LAYERS += ["infer", "analysis", "baselines", "problems"]
+HELPERS = {"settings", "_kernels", "_devices", "_files", "_process"}
 
 
 def imports(paths):
@@ -28,7 +30,7 @@ def imports(paths):
 def test_a_layer_imports_only_those_above_it(layer):
     names = [name.split(".") for name in imports((PACKAGE / layer).rglob("*.py"))]
     ours = {name[1] for name in names if name[0] == "pyro_localw2"}
-    assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], "_kernels", "_devices", "_files"}
+    assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], *HELPERS}
     assert any(name[0] == "pyro" for name in names) == (
         layer not in ("data", "transport", "compiler")
     )

@@ -150,5 +150,4 @@ def _as_data(subjects: Subjects, study: Study, values: Tensor, last: Tensor | No
     recorded = table.values.clone()
     seen = study.mask & before_stop(study.mask, last)
     recorded[..., columns] = torch.where(seen, values, torch.nan).to(recorded)
-    made = table.replace(values=recorded)
-    return replace(subjects, args=tuple(made if arg is table else arg for arg in subjects.args))
+    return subjects.with_table(table.replace(values=recorded))

@@ -6,6 +6,7 @@ derivatives come from autograd, since finite differences would blur an exact red
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -83,7 +84,7 @@ def information(fitted: Fitted) -> Information:
 def _run_with_gradients(fitted: Fitted, values: Values, kept: list[str]) -> Run:
     """Autograd reaches the kept sites, though nothing that they follow from may need a gradient."""
 
-    def draw(site: dict) -> dict:
+    def draw(site: Any) -> Any:
         if site["name"] in kept and site["fn"].has_rsample:
             site["value"] = site["fn"].rsample().requires_grad_()
         return {}

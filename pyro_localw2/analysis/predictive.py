@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from ..infer.result import Fit
-from ..model.study import before_stop
+from ..model.study import Study, before_stop
 from ..model.subjects import Data
 from ..population.intervals import check_level
 from .arguments import check_count
-from .running import running
+from .running import Fitted, running
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+_AT_ONCE = 2**22
+_FOR_TYPICAL = 41
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,35 +81,56 @@ def predictive_check(
     check_level(level)
     with running(fit, data, seed) as fitted:
         study = fitted.study(getattr(fitted.fit.loss, "times", None))
-        simulation, means = fitted.replicate(n)
-    if unsolved := int(simulation.failed.sum()):
+        values_of, unsolved = _replicates(fitted, study, n)
+        simulation, means = fitted.replicate(_FOR_TYPICAL if corrected else 1)
+    if unsolved:
         warnings.warn(
-            f"{unsolved} of {simulation.failed.numel()} simulated subjects could not be solved and "
+            f"{unsolved} of {n * len(study)} simulated subjects could not be solved and "
             "are left out, so the bands may be too narrow. Narrow the priors or check the model.",
             stacklevel=2,
         )
-    solved = ~simulation.failed[..., None, None]
-    seen = study.mask & before_stop(study.mask, simulation.last) & solved
-    simulated = torch.where(seen, simulation.censored(study), torch.nan)
-    observed = torch.where(study.measured, study.observed, torch.nan)
-    typical = torch.where(solved, means, torch.nan).nanmedian(0).values
+    typical = means.masked_fill(simulation.failed[..., None, None], torch.nan).nanmedian(0).values
     levels, tables, points = [(1 - level) / 2, 0.5, (1 + level) / 2], [], []
     for channel, column in zip(*study.channels, strict=True):
         mask = study.mask[..., column]
         if not mask.any():
             continue
         times = _array(study.times.expand(study.mask.shape)[..., column][mask])
-        values = _array(torch.cat([observed[None], simulated])[..., column][:, mask])
-        low, high = _quantiles(values[1:], levels[::2], 0)
+        values = values_of[column]
+        parts = np.array_split(values[1:], 1 + values.size // _AT_ONCE, axis=1)
+        low, high = np.concatenate([_quantiles(part, levels[::2], 0) for part in parts], 1)
         inside, member = (low <= values[0]) & (values[0] <= high), _bins(times, bins)
         if corrected:
             values = _corrected(values, _array(typical[..., column][mask]), member)
         subject = fitted.bound.subjects.ids[mask.nonzero()[:, 0].cpu().numpy()]
-        fields = {"subject": subject, "time": times, "value": values[0], "inside": inside}
+        fields = {
+            "subject": subject,
+            "time": times,
+            "value": values[0].astype(float),
+            "inside": inside,
+        }
         points.append(pd.DataFrame({"channel": channel, **fields}).dropna(subset="value"))
         tables += [{"channel": channel, **row} for row in _bands(times, values, member, levels)]
     frame = pd.concat(points, ignore_index=True)
     return PredictiveCheck(pd.DataFrame(tables), frame, level, corrected)
+
+
+def _replicates(fitted: Fitted, study: Study, n: int) -> tuple[list[np.ndarray], int]:
+    """For each column, the data's values and then those of each replicate; and the failures."""
+    observed = torch.where(study.measured, study.observed, torch.nan)[None]
+    masks, unsolved, done = study.mask.unbind(-1), 0, 1
+    rows = [
+        observed[..., i][:, mask].cpu().numpy().repeat(n + 1, 0) for i, mask in enumerate(masks)
+    ]
+    while done <= n:
+        count = min(n + 1 - done, max(1, _AT_ONCE // study.mask.numel()))
+        simulation = fitted.replicate(count)[0]
+        seen = before_stop(study.mask, simulation.last) & ~simulation.failed[..., None, None]
+        simulated = torch.where(seen, simulation.censored(study), torch.nan)
+        for column, mask in enumerate(masks):
+            rows[column][done : done + count] = simulated[..., column][:, mask].cpu().numpy()
+        unsolved, done = unsolved + simulation.failures, done + count
+    return rows, unsolved
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -135,9 +159,10 @@ def _corrected(values: np.ndarray, typical: np.ndarray, member: np.ndarray) -> n
         centre[member == index] = np.nanmedian(typical[member == index])
     negligible = 1e-6 * np.nanmax(np.abs(typical))
     if np.nanmin(typical) < -negligible:
-        return values + centre - typical
+        return np.add(values, centre - typical, out=values)
     usable = np.minimum(typical, centre) > negligible
-    return values * np.divide(centre, typical, out=np.ones_like(centre), where=usable)
+    factors = np.divide(centre, typical, out=np.ones_like(centre), where=usable)
+    return np.multiply(values, factors, out=values)
 
 
 def _bands(

@@ -61,7 +61,7 @@ class Refit:
             for population in (part.population for part in population_guides(guide)):
                 # Correlations that BIC left out are in doubt too.
                 if (shape := population.shape) and population.options.get("correlated", True):
-                    population.shape = shape.with_form(replace(shape.form, correlated=True))
+                    population.set_shape(shape.with_form(replace(shape.form, correlated=True)))
             return self._train(guide, rows, steps, warm=True)
 
     def cold(self, rows: Tensor, steps: int | None) -> Fit:

@@ -11,10 +11,11 @@ from pyro import poutine
 from torch import Tensor
 
 from .._process import ONE_AT_A_TIME, seeded
+from ..data.start import Start, start_of
 from ..infer.fitting import as_fit
 from ..infer.result import Fit
 from ..model.bound import BoundModel, Own, bind
-from ..model.params import holding_params
+from ..model.params import holding_params, scoped_params
 from ..model.plates import frame_of
 from ..model.run import Recorder, Run, Simulation, Source, Values, is_parameter
 from ..model.study import Study
@@ -70,8 +71,8 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
             "This fit was loaded without its model, so it can be sampled but not simulated. "
             "Open it with load(path, model)."
         )
-    store, learned = pyro.get_param_store(), fit.learned
-    with ONE_AT_A_TIME, seeded(seed), store.scope(), poutine.block(), torch.no_grad():
+    learned, subjects = fit.learned, _from_the_studys_start(fit, subjects)
+    with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad():
         shared, own = learned.source(subjects.table)
         _check_model(fit, Recorder(learned.plate).record(fit.model, subjects.args, fit.kwargs))
         with holding_params(fit.params):
@@ -83,6 +84,17 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
                     "len(data)), and subsample with fit(batch_size=...)."
                 )
             yield Fitted(fit, bound, shared, own)
+
+
+def _from_the_studys_start(fit: Fit, subjects: Subjects) -> Subjects:
+    """Subjects that do not say when their clock starts get the start of those that were fitted."""
+    table, start = subjects.table, fit.learned.start
+    own = None if table is None else start_of(table.times)
+    if table is None or start is None or own is None or not own.assumed:
+        return subjects
+    return subjects.with_table(
+        table.replace(start=Start(torch.tensor(start, dtype=torch.float64), False))
+    )
 
 
 def _check_model(fit: Fit, nodes: dict[str, Any]) -> None:

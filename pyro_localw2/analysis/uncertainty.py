@@ -145,7 +145,11 @@ def bootstrap(
             "that was fitted."
         )
     refit = Refit.of(fit, subjects, loss)
-    folder = None if checkpoint is None else Replicates(Path(checkpoint), refit, steps, seed)
+    folder = (
+        None
+        if checkpoint is None
+        else Replicates(Path(checkpoint).expanduser(), refit, steps, seed)
+    )
     done = {} if folder is None else folder.finished(n)
     each = enumerate(seeds(seed if folder is None else folder.seed, n))
     tasks = [delayed(_replicate)(refit, index, steps, x) for index, x in each if index not in done]

@@ -61,7 +61,7 @@ class Posterior:
 
     @torch.no_grad()
     def as_guide(self, *args: Any) -> PopulationGuide:
-        """A guide that draws new subjects as `sample` does, with the shared sites at their medians."""
+        """A guide that draws new subjects as `sample` does, with shared sites at their medians."""
         model, draws = self._model, self.sample(_GUIDE_DRAWS)
         guide: PopulationGuide = AutoGaussianPopulation(model.model, plate=model.plate)
         if not model.hierarchical:

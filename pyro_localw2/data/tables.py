@@ -45,7 +45,7 @@ def read_table(
     hold: str = "previous",
     start: float | None = None,
 ) -> Trajectories:
-    """Read delimited text, an ``.xlsx`` workbook or a DataFrame, of up to 100 MB.
+    """Read delimited text, an ``.xlsx`` workbook, a SAS or Parquet file, or a DataFrame.
 
     NONMEM's columns (ID, TIME, DV, AMT, EVID, CMT, RATE, ADDL, II, SS, MDV, DVID, CENS) and
     Pmetrics' need no arguments, and all names match in any letter case. Rows may come in any order:
@@ -82,7 +82,7 @@ def read_table(
             by, such as 3600 from seconds to hours; II and RATE follow.
         decimal: ``"."`` or ``","``, where the table leaves it open.
         delimiter: The character between cells, ``" "`` for any white space. By default found.
-        encoding: Of a text file.
+        encoding: Of a text or SAS file.
         sheet: Of a workbook, where several could hold the table.
         dtype: Of values and covariates, by default torch's. Times have it too, unless only
             float64 can hold them.
@@ -99,7 +99,7 @@ def read_table(
     >>> data.times.tolist(), data.values[..., 0].tolist()
     ([1.0, 2.0], [[5.0, 0.5], [4.0, nan]])
     """
-    from .reader import assembly, cells, layout, names, selection
+    from .reader import assembly, cells, layout, names, selection, sources
 
     dtype = dtype or torch.get_default_dtype()
     _check_options(time_unit, decimal, delimiter, dtype, where, rename)
@@ -126,10 +126,10 @@ def read_table(
     asked = [name for name in (id, time, *(values or ()), *request.columns) if name is not None]
     table = selection.select(table, where or {}, _listed(ignore), rename or {}, asked)
     claimed = [table.require(name, argument) for name, argument in request.columns.items()]
-    table = names.with_roles(table, claimed)
+    table = names.with_roles(sources.with_flags(table), claimed)
     found = layout.find_layout(table, id, time, values, wide, claimed)
     data = assembly.assemble(found, request)
-    if found.table is table:
+    if found.table.names is table.names:
         chosen = [column for name in where or () if (column := table.find(name)) is not None]
         names.notice_unread(table, [found.id, found.time, *found.values, *claimed, *chosen])
     for notice in dict.fromkeys(table.notices):
@@ -167,7 +167,7 @@ def _load(
 ) -> "Table":
     import pandas as pd
 
-    from .reader import sources
+    from .reader import binary, sources
 
     if isinstance(source, pd.DataFrame):
         return sources.from_frame(source)
@@ -178,7 +178,9 @@ def _load(
     path = Path(source).expanduser()
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         return sources.from_workbook(path, wanted, sheet)
-    if path.suffix.lower() in (".xls", ".ods", ".gz", ".zip", ".parquet", ".sas7bdat", ".xpt"):
+    if path.suffix.lower() in binary.SUFFIXES:
+        return sources.from_frame(binary.read_frame(path, encoding))
+    if path.suffix.lower() in (".xls", ".ods", ".gz", ".zip"):
         raise ValueError(
             f"{path.name} is neither text nor .xlsx. Open it with pandas and pass the DataFrame."
         )

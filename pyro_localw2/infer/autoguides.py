@@ -172,7 +172,7 @@ class AutoParticles(PopulationGuide):
         positions = torch.cat([convert(g.position, p, slice(width)) for g, p in pairs])
         logits = torch.cat([generator.logits.log_softmax(0) for generator in generators])
         cast(Particles, target.generator).place(positions, logits)
-        target.shape = None
+        target.set_shape(None)
         target.options = pooled.options = {**pooled.options, "particles": len(positions)}
         if target.shared is not None:
             shared = [convert(cast(Tensor, p.shared), p, slice(width, None)) for p in populations]

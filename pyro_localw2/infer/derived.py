@@ -56,8 +56,10 @@ def learn(
         if params[name].numel() <= _LARGEST_SHARED and not belongs_to_module(name, store[name]):
             roles[name] = "shared"
             supports[name] = describe_support(store.get_state()["constraints"][name])
+    data = bound.subjects.table
+    start = None if data is None or data.start.dim() else float(data.start)
     plain = {name: _plain(x) for name, x in supports.items() if x is not None}
-    return Learned(deepcopy(populations), params, table, roles, run.plate, plain)
+    return Learned(deepcopy(populations), params, table, roles, run.plate, plain, start)
 
 
 def tabulate(

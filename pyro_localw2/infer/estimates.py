@@ -46,7 +46,7 @@ class Likelihood:
 
     @property
     def shapes(self) -> "DataFrame":
-        """Each shape tried: its ``parameters``, ``log_likelihood`` and ``bic``, and if ``chosen``."""
+        """Each shape tried, with its ``parameters``, ``log_likelihood``, ``bic``, ``chosen``."""
         import pandas as pd
 
         return pd.DataFrame(self._tried).set_index("shape")

@@ -33,7 +33,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
     parts = groups.get("params", {}), table, header["roles"], header["plate"], supports
     fit = Fit(
         **{name: header[name] for name in ("losses", "converged", "notices", "subjects")},
-        learned=Learned(populations, *parts),
+        learned=Learned(populations, *parts, header.get("start")),
         likelihood=Likelihood(*header["likelihood"]) if header.get("likelihood") else None,
         estimated=[Estimate(*row) for row in header.get("estimates", [])],
         unrefined=header.get("unrefined", "it was saved by a release that had none"),

@@ -130,6 +130,7 @@ class Fit:
             "populations": [population.describe() for population in learned.populations],
             "roles": learned.roles,
             "supports": learned.supports,
+            "start": learned.start,
             "plate": learned.plate,
             "spelled_out": sorted(storage.literals(self.model) & set(learned.roles)),
             "likelihood": self.likelihood and astuple(self.likelihood),

@@ -18,13 +18,14 @@ from ..settings import SETTINGS
 from . import training
 from .checkpoints import Checkpoint
 from .derived import learn
-from .losses.objective import LossState, SimulationLoss
-from .notices import Notices
+from .guide import population_guides
+from .losses.objective import SimulationLoss
 from .refining.reporting import describe_population, estimate, record
 from .refining.stage import Refinement, joint_of, populations_at, quietly
 from .result import Fit
 from .schedule import Schedule
 from .training import State, Task
+from .verdicts import judge_afresh, judge_transport, name_bounds
 
 _CHECKPOINT_EVERY = 50
 
@@ -43,6 +44,9 @@ def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
     from tqdm.auto import tqdm
 
     with ONE_AT_A_TIME, seeded(seed), own_param_store(), torch.enable_grad():
+        for part in () if plan.warm or plan.refine is False else population_guides(task.guide):
+            if part.ready:  # transport trains the generator, and the shape is chosen anew
+                part.population.set_shape(None)
         state = training.start(task, Schedule.of(plan.steps, task.batches.per_pass))
         with tqdm(disable=not plan.progress) as bar:
             return _Course(task, plan, state, bar).run()
@@ -80,7 +84,7 @@ class _Course:
             message = f"The fit was interrupted after {steps} steps, and is not final."
             self.state.loss.notices.say("interrupted", message)
             return self._fit(self._learn(), False, unrefined="the fit was interrupted")
-        return self._fit(self._learn(), self._judge_transport(), unrefined=reason)
+        return self._fit(self._learn(), judge_transport(self.state), unrefined=reason)
 
     def _accept(self, error: OutOfReach) -> str:
         if self.plan.refine:
@@ -118,8 +122,6 @@ class _Course:
                 bound = bind(task.model, everyone, task.kwargs, bound.plate, *values)
             joint = joint_of(bound, state.populations)
         joint.ranks = task.batches.ranks
-        for population in () if self.plan.warm else state.populations:
-            population.shape = None  # transport trains the generator, and the shape is chosen anew
         return joint
 
     def _refined(self, joint: Joint) -> Fit:
@@ -127,7 +129,7 @@ class _Course:
         if not (warm and all(x.shape is not None for x in state.populations)):
             self._train(SETTINGS.rough_steps if self.plan.steps is None else torch.inf)
         self.bar.set_description("Likelihood")
-        notices.withdraw("wild")
+        notices.withdraw("wild", "odd")  # the likelihood looks for itself
         with quietly():
             refinement = Refinement(joint, notices)
             refinement.climb(warm=warm)
@@ -158,48 +160,22 @@ class _Course:
                 "identifiability, and for a likelihood that jumps.",
             )
         if not warm:
-            self._judge_afresh()
+            judge_afresh(self.task, self.state)
         usable = chosen.converged and "singular" not in notices.by_kind
         return self._fit(learned, usable, likelihood=likelihood, estimated=estimated)
 
     def _learn(self, populations: list[Population] | None = None) -> Learned:
         task, loss = self.task, self.state.loss
         with seeded(0):
-            bound, *values = loss.bind(task.batches.draw_from_all(), task.kwargs)
+            bound, shared, own = loss.bind(task.batches.draw_from_all(), task.kwargs)
             if populations is not None:
-                values = [*source_of(populations, bound.subjects.table)]
-            return learn(task.model, populations or self.state.populations, bound, *values)
-
-    def _judge_transport(self) -> bool | None:
-        state, notices = self.state, self.state.loss.notices
-        if state.schedule.settled is False:
-            notices.say(
-                "drifting",
-                "The fit has not settled: the population was still drifting after "
-                f"{len(state.losses)} steps. Centre the priors nearer the data, or pass this "
-                "guide to fit again to continue.",
-            )
-        if state.loss.failed > 0.01 * state.loss.drawn:
-            notices.say(
-                "failures",
-                f"{state.loss.failed:,} of the {state.loss.drawn:,} simulated subjects failed or "
-                "diverged.",
-            )
-        misfit = bool(state.losses) and _misfit(state.losses[-50:], state.chances[-50:], notices)
-        return state.schedule.settled and not misfit
-
-    def _judge_afresh(self) -> None:
-        """Whether the reported population reproduces the data, which no likelihood says."""
-        task, old = self.task, self.state.loss
-        fresh = LossState(task.model, task.guide, old.plate, old.whole, Notices(held=True))
-        fresh.bound = old.bound
-        with seeded(0), torch.no_grad():
-            args = task.batches.draw_from_all()
-            found = [task.loss.evaluate(fresh, args, task.kwargs) for _ in range(10)]
-        _misfit([float(x.value) for x in found], [x.chance for x in found], old.notices)
+                shared, own = source_of(populations, bound.subjects.table)
+            return learn(task.model, populations or self.state.populations, bound, shared, own)
 
     def _fit(self, learned: Learned, converged: bool | None, **more: Any) -> Fit:
         task, loss = self.task, self.state.loss
+        if not self.plan.warm:
+            name_bounds(learned, loss.notices)
         for part in loss.parts:
             # A module keeps its own weights, and the user may go on to change them.
             pairs = learned.params.items()
@@ -218,15 +194,3 @@ class _Course:
             loss=task.loss,
             kwargs=task.kwargs,
         )
-
-
-def _misfit(losses: list[float], chances: list[float], notices: Notices) -> bool:
-    ratio = fmean(losses) / max(fmean(chances), 1e-30)
-    if ratio > SETTINGS.poor_fit:
-        notices.say(
-            "misfit",
-            f"The fitted population does not reproduce the data: the loss is {ratio:.0f} times "
-            "what chance would give. Either the model is wrong for these data, or the fit started "
-            "in the wrong basin, and priors centred elsewhere will give another answer.",
-        )
-    return ratio > SETTINGS.poor_fit

@@ -37,7 +37,7 @@ class Task:
 
 @dataclass(eq=False)
 class State:
-    """All that one step hands to the next, but for torch's random state. Steps change it in place."""
+    """All that one step hands to the next, but torch's random state. It changes in place."""
 
     loss: LossState
     populations: list[Population]
@@ -80,7 +80,7 @@ def start(task: Task, schedule: Schedule) -> State:
             "strays",
             f"The model uses {strays} module weight(s) that Pyro does not know of, and they were "
             "not trained. Call pyro.module(name, module) in the model, or freeze them with "
-            "module.requires_grad_(False). With module_local_params on, no PyroParam is known.",
+            "module.requires_grad_(False).",
         )
     optim: Any = task.optim
     if not isinstance(optim, PyroOptim):

@@ -1,5 +1,6 @@
 """Whether the values of a model's sites settle a density of its data."""
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
@@ -9,6 +10,7 @@ from ..model.bound import BoundModel
 
 
 @torch.no_grad()
+@pyro.validation_enabled(False)
 def missing_likelihood(bound: BoundModel) -> str | None:
     """Why the model has no likelihood, as the end of a sentence. None if it has one."""
     run = bound.plain

@@ -19,15 +19,9 @@ from torch import Tensor
 
 from ..population.gaussians import Gaussians, root_of
 from ..population.shapes import Density
+from ..settings import SETTINGS
 from .joint import Joint
 from .modes import IMPOSSIBLE, Local, convolve, padded, ridges
-
-_REACH = 4.0
-"""A draw's log weight follows the shared values linearly for about so many nats, then levels off."""
-_THIN = 0.25
-"""An axis is thin if the subjects' data remove less than this share of its variance."""
-_FEWEST = 0.2
-"""Of its first effective draws, a bank needs this share to be trusted in full."""
 
 
 class Motion(NamedTuple):
@@ -68,7 +62,7 @@ class Bank:
         extra: Tensor | float = 0.0
         if (motion := self.motion) is not None and (shared := move.shape[1]):
             points = points + move[:, None] @ motion.tangent[..., :shared].mT
-            gains = _levelled((motion.slopes @ move[..., None])[..., 0], _REACH)
+            gains = _levelled((motion.slopes @ move[..., None])[..., 0], SETTINGS.reach)
             exact, model = exact + gains[0], model + gains[1]
         if motion is not None and len(motion.thin):
             whole, tangent = prior.base.merged(), motion.tangent[..., shared:]
@@ -81,14 +75,16 @@ class Bank:
             common = ((motion.pull - bent) * along).sum(-1)
             exact, model = exact + common, model + common
             # Only to first order: the spread of these slopes would pass for a lack of curvature.
-            extra = _levelled((motion.surplus * along).sum((1, 2)), _REACH / 4)
+            extra = _levelled((motion.surplus * along).sum((1, 2)), SETTINGS.reach / 4)
         plain = prior.base.log_prob(points[..., :width])
         exact = exact + (plain if prior.skew is None else prior.log_prob(points[..., :width]))
         weights = (model := model + plain).softmax(1)
         ratio = exact.logsumexp(1) - model.logsumexp(1)
         if self.first is not None:  # on few draws it would be noise, and goes back to what it was
             first, effective = self.first
-            trust = ((1 / weights.square().sum(1) - 1) / (_FEWEST * effective)).clamp(max=1)
+            trust = (
+                (1 / weights.square().sum(1) - 1) / (SETTINGS.fewest_effective * effective)
+            ).clamp(max=1)
             ratio = first + trust * (ratio - first)
         return exact, model, ratio + extra
 
@@ -126,7 +122,7 @@ def with_motion(joint: Joint, bank: Bank, prior: Density, local: Local, shared: 
     axes, spread = padded(whole.whitener[:, 0], size), local.root @ local.root.mT
     left = axes @ spread @ axes.mT
     learned = 1 - left.diagonal(0, 1, 2)
-    thin = (learned.square().mean(0).sqrt() < _THIN).nonzero()[:, 0]
+    thin = (learned.square().mean(0).sqrt() < SETTINGS.thin).nonzero()[:, 0]
     along = spread @ axes[:, thin].mT @ torch.linalg.inv(left[:, thin][:, :, thin])
     following, shifts = ridges(local.fisher, local.root)
     tangent = torch.cat([following, along], 2)
@@ -149,9 +145,9 @@ def with_motion(joint: Joint, bank: Bank, prior: Density, local: Local, shared: 
     surplus = bank.weigh(prior, shared[None])[0].softmax(1)[..., None] * (exact - model)
     slopes, pull = torch.stack([exact, model])[..., :count], pull[:, None] + model
     place = (bank.points - padded(whole.mean, size)) @ axes[:, thin].mT
-    follows = learned[:, None, thin] < 2 * _THIN
-    of_thin = (x[..., count:] for x in (surplus, pull, bend))
-    return replace(bank, motion=Motion(tangent, slopes, *of_thin, thin, place, follows))
+    follows = learned[:, None, thin] < 2 * SETTINGS.thin
+    surplus, pull, bend = (x[..., count:] for x in (surplus, pull, bend))
+    return replace(bank, motion=Motion(tangent, slopes, surplus, pull, bend, thin, place, follows))
 
 
 def shared_steps(local: Local, length: float) -> Tensor:
@@ -159,7 +155,7 @@ def shared_steps(local: Local, length: float) -> Tensor:
     size = local.point.shape[1]
     absorbed = (local.root.mT @ local.fisher[:, :size, size:]).square().sum(1)
     left = (local.fisher.diagonal(0, 1, 2)[:, size:] - absorbed).clamp(min=0)
-    return (length / left.quantile(0.75, dim=0).sqrt()).clamp(2e-4, 0.03)
+    return (length / left.sort(0).values[len(left) * 3 // 4].sqrt()).clamp(2e-4, 0.03)
 
 
 def _proposal(

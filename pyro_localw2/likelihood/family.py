@@ -31,7 +31,7 @@ class Family:
         populations: list[Population], parts: list[Parametric], like: "Family | None" = None
     ) -> "Family":
         """With the classes of ``like``, or else of the populations."""
-        classes = [x.weight for population in populations for x in population.classes]
+        classes = [x for population in populations for x in population.odds]
         classes = classes if like is None else like.split(like.weights)[len(parts) :]
         weights = [
             x.detach().flatten().cpu().double() for x in [p.weights for p in parts] + classes
@@ -43,7 +43,7 @@ class Family:
         own, classes = [], []
         for population, part in zip(self.populations, self.parts, strict=True):
             usable = population.encoding.informative
-            for weight in (chooser.weight for chooser in population.classes):
+            for weight in population.odds:
                 later = [False] + [True] * (weight.shape[1] - 1)  # only odds matter
                 classes.append(torch.tensor([True, *usable])[:, None] & torch.tensor(later))
                 usable += later
@@ -69,7 +69,7 @@ class Family:
 
     def split(self, weights: Tensor) -> list[Tensor]:
         sizes = [part.weights.numel() for part in self.parts]
-        sizes += [x.weight.numel() for each in self.populations for x in each.classes]
+        sizes += [x.numel() for each in self.populations for x in each.odds]
         return list(weights.split(sizes, -1))
 
     def fitted_parts(self) -> list[Parametric]:
@@ -92,8 +92,8 @@ class Family:
         log_prob = weights.new_zeros(combinations * len(joint))
         for index, population in enumerate(self.populations):
             centred = plain = joint.covariates[index].repeat(combinations, 1)
-            for chooser in population.classes:
-                log_probs = class_log_probs(centred, next(choosers).view(-1, *chooser.weight.shape))
+            for odds in population.odds:
+                log_probs = class_log_probs(centred, next(choosers).view(-1, *odds.shape))
                 one_hot = torch.nn.functional.one_hot(next(chosen), log_probs.shape[1])
                 log_prob = log_prob + (log_probs * one_hot).sum(1)
                 centred = torch.cat([centred, one_hot - log_probs.exp()], 1)
@@ -126,12 +126,12 @@ class Family:
     def install(self, populations: list[Population]) -> None:
         """Make populations that are as ``self.populations`` were draw from this family."""
         pieces = self.split(self.weights)
-        choosers = [chooser for population in populations for chooser in population.classes]
+        choosers = [odds for population in populations for odds in population.odds]
         for chooser, weight in zip(choosers, pieces[len(self.parts) :], strict=True):
-            chooser.weight.copy_(weight.view_as(chooser.weight))
+            chooser.copy_(weight.view_as(chooser))
         for population, part in zip(populations, self.fitted_parts(), strict=True):
             if isinstance(part, Shape):
-                population.shape = part.to(population.loc) if population.width else None
+                population.set_shape(part)
             elif isinstance(part, StandIn) and population.generator is not None:
                 population.generator.adjust(
                     *(x.to(population.loc) for x in part.adjustment(part.weights))

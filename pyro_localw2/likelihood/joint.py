@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 
 import torch
+from pyro import poutine
 from torch import Tensor
 from torch.distributions import LogNormal, constraints
 
@@ -48,10 +49,14 @@ class Joint:
             torch.get_default_device(),
         )
         owned = {name for each in populations for name in each.sites}
-        with torch.enable_grad():
+        with torch.enable_grad(), poutine.block():
             shared = {k: x for each in populations for k, x in each.shared_values().items()}
             run = bound.run(fixed | shared, None)
         self.kept = [_kept(x, bound.plate) for x in run.latent(True) if x["name"] not in owned]
+        for site in run.sites:
+            bounds = (describe_support(site.base.support) or {"bounds": []})["bounds"]
+            if any(isinstance(x, Tensor) and x.dim() for x in bounds):
+                raise OutOfReach(f"the likelihood of site {site.name!r} has an edge that moves")
         like = run.sites[0].simulated.detach()
         self.own = Coordinates([site for site in self.kept if not site.discrete], like)
         self.width = sum(each.width for each in populations)
@@ -142,7 +147,7 @@ class Joint:
                 for name, x in (("gap", gap), ("scale", scale), ("weight", torch.ones_like(gap))):
                     found[name] = torch.cat([found[name], run.by_subject(site, x, event)], 2)
         found["density"] = density.masked_fill(run.failed(), -math.inf)
-        found["stop"] = sum(map(_wrong_stop, run.sites), torch.zeros_like(density))
+        found["stop"] = torch.zeros_like(density) + sum(map(_wrong_stop, run.sites))
         return found
 
 

@@ -14,8 +14,6 @@ from .family import Family
 from .joint import Joint
 from .modes import Local, climb, convolve, padded, with_shared
 
-_FIRST_STARTS = 3
-
 
 @dataclass(frozen=True, eq=False)
 class Marginal:
@@ -111,7 +109,7 @@ def search(
     points = torch.cat([own, normal[..., joint.width :]], 2)
     score, starts = joint.log_density(points, shared) + prior.log_prob(own), []
     score = score.clamp(min=-1e30)
-    for _ in range(1 if quick else _FIRST_STARTS):
+    for _ in range(1 if quick else SETTINGS.mode_starts):
         best = score.argmax(1)[:, None, None].expand(-1, 1, joint.size)
         starts.append(points.gather(1, best)[:, 0])
         score = score.masked_fill((normal - normal.gather(1, best)).norm(dim=2) < 1, -math.inf)

@@ -10,10 +10,6 @@ from torch import Tensor
 from ..settings import SETTINGS
 from .marginal import Marginal, banked, follow
 
-_NEARNESS = 0.02
-"""A pull towards the last point, in nats at a prior SD, which holds a flat direction still."""
-_STEPS = 20
-
 
 class Maximum(NamedTuple):
     marginal: Marginal
@@ -49,7 +45,7 @@ def improve(marginal: Marginal, barrier: float, radius: float) -> tuple[Marginal
     def bounded(away: Tensor) -> tuple[Tensor, Tensor]:
         share = (away / radius).tanh()
         value, gradient = objective(marginal, start + radius * share, barrier)
-        pull = _NEARNESS * away
+        pull = SETTINGS.nearness * away
         return value - pull @ away, gradient * (1 - share.square()) - 2 * pull
 
     each = scores(marginal)
@@ -57,7 +53,7 @@ def improve(marginal: Marginal, barrier: float, radius: float) -> tuple[Marginal
     curvature = each.T @ each
     curvature += torch.diag(0.1 + curvature.diagonal() * len(start) / len(each) / 10)
     inverse = torch.linalg.pinv(curvature, hermitian=True)
-    away, gain = ascend(bounded, torch.zeros_like(start), inverse, _STEPS)
+    away, gain = ascend(bounded, torch.zeros_like(start), inverse, SETTINGS.inner_steps)
     return marginal.at(start + radius * (away / radius).tanh()), gain
 
 

@@ -12,17 +12,12 @@ from torch import Tensor
 
 from ..model.run import Values
 from ..population.gaussians import Gaussians
+from ..settings import SETTINGS
 from .joint import Joint
 
 IMPOSSIBLE = -1e12
 """Stands for a log density of minus infinity, wherever arithmetic is done with it."""
-_STEP = 0.25
-"""Of a difference, in posterior SDs: far above rounding, and well within the curvature."""
 _TRIED = (1.0, 0.35, 0.1, 0.02)
-_SETTLED = 0.02
-_UNDONE = 1e-4
-_MOST_GAIN = 20.0
-"""A model rises by at most so many nats, also where it has a slope and no information."""
 
 
 class Local(NamedTuple):
@@ -70,9 +65,9 @@ def _climb(
     # If the climb ends here, at a kink or a wall, the model must not promise a peak far beyond.
     length = white.norm(dim=1)
     gradient = local.gradient - pull * (1 - 1 / length.clamp(min=1))
-    fisher = local.fisher + gradient[:, :, None] * gradient[:, None] / (2 * _MOST_GAIN)
+    fisher = local.fisher + gradient[:, :, None] * gradient[:, None] / (2 * SETTINGS.most_gain)
     local = Local(point, root, local.value, gradient, fisher)
-    moving = length[:, 0] ** 2 / 2 > _SETTLED
+    moving = length[:, 0] ** 2 / 2 > SETTINGS.mode_tolerance
     if not steps or not moving.any():
         return local
     step = (root @ white).mT
@@ -80,7 +75,7 @@ def _climb(
     trials = point[:, None] + step * point.new_tensor(_TRIED)[:, None]
     best, index = (joint.log_density(trials, shared) + log_prior(trials)).max(1)
     gain = best - local.value - log_prior(point[:, None])[:, 0]
-    moving &= gain > _SETTLED / 4
+    moving &= gain > SETTINGS.mode_tolerance / 4
     point = torch.where(moving[:, None], trials[torch.arange(len(point)), index], point)
     rows = moving.view(-1, len(joint)).any(0).nonzero()[:, 0]
     if not len(rows):
@@ -94,7 +89,7 @@ def _climb(
 
 
 def _expand(joint: Joint, shared: Tensor, point: Tensor, root: Tensor) -> Local:
-    moves, size = _STEP * root.mT, joint.size
+    moves, size = SETTINGS.difference * root.mT, joint.size
     found = joint.read(_around(point, moves), shared, parts=True)
     centre, up, down = (
         {name: x[:, part] for name, x in found.items()}
@@ -116,7 +111,7 @@ def _expand(joint: Joint, shared: Tensor, point: Tensor, root: Tensor) -> Local:
 
 def with_shared(joint: Joint, local: Local, shared: Tensor, steps: Tensor) -> Local:
     """The model, extended to the shared values by differences of these sizes."""
-    size, moves = joint.size, _STEP * local.root.mT
+    size, moves = joint.size, SETTINGS.difference * local.root.mT
     if not len(shared):
         return local
     found = joint.read(_around(local.point, moves), shared, parts=True)
@@ -156,7 +151,7 @@ def ridges(fisher: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
 
     def undone(way: Tensor) -> Tensor:
         left = total + (way * (2 * across + own @ way)).sum(1)
-        return (left / total.clamp(min=1e-30)).mean(0).abs().lt(_UNDONE) & total.any(0)
+        return (left / total.clamp(min=1e-30)).mean(0).abs().lt(SETTINGS.undone) & total.any(0)
 
     way, shifts = -root @ root.mT @ across, torch.zeros(total.shape[1], dtype=torch.bool)
     alone = -across / own.diagonal(0, 1, 2)[..., None].clamp(min=1e-30)

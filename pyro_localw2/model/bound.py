@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
@@ -68,10 +69,11 @@ class BoundModel:
         """One run; where the model subsamples, of the subjects of ``like`` if it is given."""
         outer = (copies,) + (1,) * self.depth if copies > 1 else ()
         source = (lambda *_: Draw(own)) if isinstance(own, dict) else own
-        recorder = Recorder(self.plate, shared, source, outer, like and like.nodes)
+        recorder = Recorder(self.plate, shared, source, outer, like.nodes if like else None)
         nodes = recorder.record(self.model, self.subjects.args, self.kwargs)
         return Run(nodes, outer, self.plate, recorder.solutions)
 
+    @pyro.validation_enabled(False)
     def simulate(
         self, shared: Mapping[str, Tensor], own: Source | None, count: int, like: Run | None = None
     ) -> Simulation:
@@ -85,6 +87,7 @@ class BoundModel:
         return self.map(lambda run: {"": run.log_likelihood()}, shared, own, count)[""]
 
     @torch.no_grad()
+    @pyro.validation_enabled(False)
     def map(
         self, read: Callable[[Run], Values], shared: Mapping[str, Tensor], own: Own, count: int
     ) -> Values:
@@ -115,6 +118,7 @@ class BoundModel:
         return {name: values[name] for name in run.nodes if name in values}
 
 
+@pyro.validation_enabled(False)
 def bind(
     model: Model,
     subjects: Subjects,

@@ -51,7 +51,7 @@ class Observation:
         )
         while isinstance(fn, Independent | dist.MaskedDistribution):
             if isinstance(fn, dist.MaskedDistribution):
-                masks.append(_with_event_axes(fn._mask, fn))
+                masks.append(_with_event_axes(fn._mask, fn))  # noqa: SLF001
             fn = fn.base_dist
         self.fn, self.base = fn, fn.expanded_base() if isinstance(fn, Measured) else fn
         self.data, self.lower, self.upper, self.until = None, None, None, None

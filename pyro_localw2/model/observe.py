@@ -28,6 +28,8 @@ class Record:
     lower: Tensor | None
     upper: Tensor | None
     channels: tuple[str, ...]
+    limit: Tensor | None
+    """The far end of a censored value, and NaN where it has none."""
 
     @cached_property
     def filled(self) -> Tensor | None:
@@ -152,7 +154,13 @@ class Measured(TorchDistribution):
         for limit, sign in ((self.record.lower, 1.0), (self.record.upper, -1.0)):
             if limit is not None:
                 censored = sign * value <= sign * (limit[..., 0] if self.flat else limit)
-                terms = torch.where(censored, _log_tail(self.base, value, sign), terms)
+                tail = _log_tail(self.base, value, sign)
+                if (far := self.record.limit) is not None:
+                    far = far[..., 0] if self.flat else far
+                    between = censored & ~far.isnan()
+                    beyond = _log_tail(self.base, torch.where(between, far, value), sign) - tail
+                    tail = tail + (-beyond.masked_fill(~between, -torch.inf).expm1()).log()
+                terms = torch.where(censored, tail, terms)
         return terms
 
 
@@ -195,10 +203,10 @@ def _record(name: str, data: Trajectories, channel: str | Sequence[str] | None) 
                     f"{data.channels}."
                 )
             columns = [data.channels.index(each) for each in names]
-        fields = (data.values, data.mask, data.lower, data.upper)
-        values, mask, lower, upper = (None if x is None else x[..., columns] for x in fields)
+        fields = (data.values, data.mask, data.lower, data.upper, data.limit)
+        values, mask, lower, upper, limit = (None if x is None else x[..., columns] for x in fields)
         assert mask is not None
-        known[names] = Record(values, mask, lower, upper, names or data.channels)
+        known[names] = Record(values, mask, lower, upper, names or data.channels, limit)
     return known[names]
 
 

@@ -25,10 +25,17 @@ def belongs_to_module(name: str, value: Tensor) -> bool:
 
 
 @contextmanager
+def scoped_params() -> Iterator[Any]:
+    """An empty store until the block ends, which a ``PyroModule``'s local params enter too."""
+    with pyro.settings.context(module_local_params=False), pyro.get_param_store().scope() as state:
+        yield state
+
+
+@contextmanager
 def own_param_store() -> Iterator[None]:
     """Start from the model's initial params, not an earlier fit's, and publish the trained ones."""
     store = pyro.get_param_store()
-    with store.scope() as trained:
+    with scoped_params() as trained:
         yield
     for name in trained["params"]:
         if name in store:

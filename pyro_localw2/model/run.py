@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
+from pyro.distributions import Delta
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
@@ -69,7 +70,9 @@ class Recorder(Messenger):
         if site_is_subsample(msg):
             self._keep_subjects(msg)
         elif msg["value"] is not None:
-            if not msg["cond_indep_stack"] and _is_conditioned(name):
+            if _is_masked_point(msg["fn"]) or (
+                not msg["cond_indep_stack"] and _is_conditioned(name)
+            ):
                 msg["infer"] = {**msg["infer"], "_deterministic": True}  # held, and not measured
         elif name in self.shared or name in self.draw.values:
             msg["infer"] = {**msg["infer"], "learned": True}
@@ -116,6 +119,11 @@ class Recorder(Messenger):
             )
         if self.earlier is not None:
             msg["value"] = self.earlier[msg["name"]]["value"]
+
+
+def _is_masked_point(fn: Any) -> bool:
+    """This is what ``poutine.reparam`` leaves of the site that it replaces."""
+    return getattr(fn, "_mask", None) is False and isinstance(unwrapped(fn), Delta)
 
 
 def _is_conditioned(name: str) -> bool:

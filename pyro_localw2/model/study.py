@@ -159,7 +159,7 @@ class Study:
     @cached_property
     def channels(self) -> tuple[tuple[str, ...], list[int]]:
         """The name of each output channel, and its column here, in the data's order."""
-        names = []
+        names: list[str] = []
         for site in self.sites:
             count = site.simulated.shape[-1]
             unnamed = [site.name] if count == 1 else [f"{site.name}[{i}]" for i in range(count)]

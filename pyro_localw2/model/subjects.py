@@ -1,7 +1,8 @@
 """A model's arguments, seen as subjects that can be selected, repeated and resampled."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from dataclasses import fields as fields_of
 from typing import Any
 
 import numpy as np
@@ -59,14 +60,20 @@ class Subjects:
             for position, x in enumerate(self.args)
         )
 
+    def with_table(self, table: Trajectories) -> "Subjects":
+        return replace(self, args=tuple(table if x is self.table else x for x in self.args))
+
     def digest(self) -> str:
         """A checksum of the subjects' measurements and designs."""
         digest = hashlib.sha256()
         for arg in self.args:
             fields = [arg]
             if isinstance(arg, Trajectories):
-                fields = [arg.times, arg.values, arg.initial, arg.lower, arg.upper]
-                fields += [*arg.covariates.values(), *(arg.doses.events if arg.doses else ())]
+                fields = [arg.times, arg.values, arg.initial, arg.lower, arg.upper, arg.limit]
+                fields += [arg.start, *arg.covariates.values()]
+                fields += (
+                    [getattr(arg.doses, x.name) for x in fields_of(arg.doses)] if arg.doses else []
+                )
                 fields += [x.values for x in arg.varying.values()]
             for tensor in (x for x in fields if isinstance(x, Tensor)):
                 digest.update(tensor.detach().to("cpu", torch.float64).numpy().tobytes())

@@ -26,7 +26,7 @@ _FIXED = (
 )
 
 
-def describe_support(constraint: constraints.Constraint) -> Support | None:
+def describe_support(constraint: Any) -> Support | None:
     """Its name and its bounds, as tensors; None if it is not a continuous support that we know."""
     while isinstance(constraint, torch.distributions.constraints.independent):
         constraint = constraint.base_constraint

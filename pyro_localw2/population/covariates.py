@@ -63,7 +63,7 @@ class Encoding:
     @property
     def informative(self) -> list[bool]:
         """Which inputs a linear model can use: all but a first and any absent category."""
-        flags = []
+        flags: list[bool] = []
         for column in self.columns.values():
             present = [share > 0 for share in column.get("shares", [1, 1])]
             present[present.index(True)] = False

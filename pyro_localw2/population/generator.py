@@ -23,6 +23,9 @@ class Generator(nn.Module):
         """From now on draw ``factor * x + shift + inputs @ slope`` in place of ``x``."""
         raise NotImplementedError
 
+    def hold(self, held: bool) -> None:
+        """Keep the weights from optimisers while another generator draws, or give them back."""
+
     def advance(self, chart: Chart, rate: float) -> None:
         """Follow a step's gradient without an optimiser, at this share of the full rate."""
 
@@ -33,6 +36,15 @@ class Packed(Generator):
     def pack(self, **initial: Tensor) -> None:
         self.shapes = {name: value.shape for name, value in initial.items()}
         self.weights = nn.Parameter(torch.cat([value.flatten() for value in initial.values()]))
+
+    def hold(self, held: bool) -> None:
+        weights = self.weights
+        if held == isinstance(weights, nn.Parameter):
+            del self.weights
+            if held:
+                self.register_buffer("weights", weights.data)
+            else:
+                self.weights = nn.Parameter(weights)
 
     def unpack(self, weights: Tensor | None = None) -> dict[str, Tensor]:
         """Views of its own weights, or of ``(..., size)`` others."""

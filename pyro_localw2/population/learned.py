@@ -37,7 +37,7 @@ def source_of(
     inputs = [x.encoding.of_values(data, 0 if data is None else len(data)) for x in populations]
 
     def source(rows: Tensor, copies: int) -> Draw:
-        values, weights = {}, []
+        values, weights = Values(), []
         for index, (population, given) in enumerate(zip(populations, inputs, strict=True)):
             given = given if given is None else given[rows.cpu() % len(given)].repeat(copies, 1)
             draw = population.rsample(copies * len(rows), given, gates[index] if gates else None)
@@ -60,6 +60,8 @@ class Learned:
     plate: str
     supports: dict[str, Support] = field(default_factory=dict)
     """Of the params and of the sites that the model draws itself, where they are known."""
+    start: float | None = None
+    """When the study's clock starts, if that is one time for all its subjects."""
 
     @property
     def owned(self) -> list[str]:

@@ -21,7 +21,7 @@ class StandIn(Parametric):
 
     def __init__(self, inputs: Tensor, draws: Tensor, components: int) -> None:
         super().__init__()
-        self.used, self.centre = inputs.std(0) > 0 if inputs.shape[1] else [], draws.mean(0)
+        self.used, self.centre = (inputs != inputs[0]).any(0), draws.mean(0)
         self.joint = fit_mixture(torch.cat([inputs[:, self.used], draws], 1), components)
         zero = torch.zeros_like(self.centre)
         self.pack(shift=zero, stretch=zero, slope=zero.new_zeros(inputs.shape[1], len(zero)))

@@ -13,7 +13,7 @@ class Particles(Generator):
     logits: Tensor
     velocity: Tensor
     force: Tensor
-    """Zeros added to the draws, whose gradient is the force on each particle. So is ``potential``."""
+    """Zeros that are added to the draws to collect their gradient, as ``potential`` is."""
     potential: Tensor
     size: Tensor
     """The running mean square of the force on each axis, and last of the potential."""

@@ -78,10 +78,18 @@ class Population(nn.Module):
     @property
     def coordinates(self) -> tuple[Coordinates, Coordinates]:
         """Of the continuous per-subject sites, and of the shared ones."""
-        key, both = (self.loc.dtype, self.loc.device), (self.varying, self.common)
-        if key not in self._coordinates:
-            self._coordinates[key] = Coordinates(both[0], self.loc), Coordinates(both[1], self.loc)
+        if (key := (self.loc.dtype, self.loc.device)) not in self._coordinates:
+            own, common = Coordinates(self.varying, self.loc), Coordinates(self.common, self.loc)
+            # Views of the buffers, which a state that is loaded may overwrite.
+            own.loc, common.loc = self.loc[: self.width], self.loc[self.width :]
+            own.scale, common.scale = self.scale[: self.width], self.scale[self.width :]
+            self._coordinates[key] = own, common
         return self._coordinates[key]
+
+    @property
+    def odds(self) -> list[Tensor]:
+        """The weights of each discrete choice, as `class_log_probs` takes them."""
+        return list(self.classes.parameters())
 
     @property
     def source(self) -> Generator | None:
@@ -91,11 +99,11 @@ class Population(nn.Module):
         """By default for stand-ins of the study's covariates."""
         inputs = self.encoding.typical(count) if inputs is None else inputs
         centred = plain = self.loc.new_zeros(count, 0) if inputs is None else inputs.to(self.loc)
-        classes, weights, choosers = {}, [], iter(self.classes)
+        classes, weights, choosers = {}, [], iter(self.odds)
         for site in self.discrete:
             labels = []
             for _ in range(math.prod(site.shape)):
-                log_probs = class_log_probs(centred, next(choosers).weight)
+                log_probs = class_log_probs(centred, next(choosers))
                 probs = log_probs.detach().exp()
                 label = probs.multinomial(1)
                 chosen = torch.zeros_like(probs).scatter_(1, label, 1.0)
@@ -160,8 +168,8 @@ class Population(nn.Module):
         if isinstance(self.generator, Particles):
             self.generator.place(points, points.new_zeros(count))
             return
-        self.shape = Shape(self.width, self.inputs, Form(correlated=True)).to(self.loc)
-        weights, root = self.shape.unpack(), root_of(torch.atleast_2d(points.T.double().cov()))
+        self.set_shape(shape := Shape(self.width, self.inputs, Form(correlated=True)))
+        weights, root = shape.unpack(), root_of(torch.atleast_2d(points.T.double().cov()))
         weights["mean"].copy_(points.mean(0))
         weights["log_sd"].copy_(root.diag().log())
         weights["mix"].copy_(root.tril(-1))
@@ -192,10 +200,15 @@ class Population(nn.Module):
             "shape": None if self.shape is None else self.shape.form.describe(),
         }
 
+    def set_shape(self, shape: Shape | None) -> None:
+        self.shape = None if shape is None or not self.width else shape.to(self.loc)
+        if self.generator is not None:
+            self.generator.hold(self.shape is not None)
+
     def take_form(self, form: dict[str, Any] | None) -> None:
         """Make room for the weights of a described shape."""
         shape = None if form is None else Shape(self.width, self.inputs, Form(**form))
-        self.shape = shape and shape.to(self.loc)
+        self.set_shape(shape)
 
     @staticmethod
     def restore(description: dict[str, Any]) -> "Population":

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..settings import SETTINGS
 from .assignment import assign, assign_arrays
-
-_BANDWIDTH = 0.3
 
 
 class Debiased(NamedTuple):
@@ -84,11 +83,11 @@ def kernel_kl(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
         chosen[1:],
         torch.stack([chosen[1:].flip(0), chosen[:1].expand_as(chosen[1:])]),
     )
-    logits = torch.cdist(queries.expand_as(others), others).square() / (-2 * _BANDWIDTH**2)
+    logits = torch.cdist(queries.expand_as(others), others).square() / (-2 * SETTINGS.bandwidth**2)
     own, data = logits.logsumexp(-1)
     towards_own, towards_data = logits.softmax(-1) @ others
     ratio = (own - data) / 2
-    pull = (towards_own - towards_data) / (2 * _BANDWIDTH**2)
+    pull = (towards_own - towards_data) / (2 * SETTINGS.bandwidth**2)
     mass = ratio - ratio.mean(-1, keepdim=True)
     return _scatter(points, blocks, weight, ratio.sum(), pull, mass, ratio.new_tensor(torch.inf))
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LINEAR = 3.0
-"""Residuals are kept as they are up to this many SDs, and grow logarithmically beyond."""
-BOUND = 8.0
-"""Compressed residuals are clipped here, about 150 SDs out."""
+from ..settings import SETTINGS
+
+LINEAR, BOUND = SETTINGS.linear_residual, SETTINGS.largest_residual
 _MEAN_ABS_NORMAL = 0.7979
 
 

@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 import torch
 from torch import Tensor
 
+from ..settings import SETTINGS
+
 View = Callable[[Tensor], Tensor]
 """Maps residuals ``(K, N, T, D)`` to ``(K, clouds, N, features)``, one point per subject.
 
@@ -14,8 +16,6 @@ averages over its clouds. If it has a method ``update(residuals)``, that is call
 simulations, never with data; attributes ``neighbours`` and ``weight`` override the size of its
 neighbourhoods, 32, and its weight in the sum, 1.
 """
-_LEAST_NOISE = 0.003
-"""As a share of a residual's variance. It bounds the weights, which are equal without noise."""
 _MOST_EXACT, _FACTORS = 256, 32
 """Beyond the first number of coordinates, `Paths` takes noise to be what so many axes leave."""
 
@@ -175,7 +175,9 @@ def _weighted_axes(points: Tensor) -> tuple[Tensor, Tensor]:
     Noise is what all the other coordinates cannot predict, and the precision matrix measures it.
     """
     moments = points.T @ points / len(points)
-    weights = (moments + _LEAST_NOISE * torch.eye(len(moments)).to(moments)).inverse().diag()
+    weights = (
+        (moments + SETTINGS.least_noise * torch.eye(len(moments)).to(moments)).inverse().diag()
+    )
     weights = (weights / weights.mean()).sqrt()[:, None]
     variance, directions = torch.linalg.eigh(weights * moments * weights.T)
     return variance, weights * directions
@@ -185,7 +187,7 @@ def _leading_weighted_axes(points: Tensor, axes: int) -> tuple[Tensor, Tensor]:
     """The same at a cost linear in the coordinates. Noise is what the leading axes leave."""
     # A few points are fitted exactly by as many axes, which would hide their noise.
     left, sizes, right = torch.svd_lowrank(points, min(_FACTORS, 1 + len(points) // 8))
-    weights = 1 / ((points - left * sizes @ right.T).square().mean(0) + _LEAST_NOISE)
+    weights = 1 / ((points - left * sizes @ right.T).square().mean(0) + SETTINGS.least_noise)
     weights = (weights / weights.mean()).sqrt()
     _, sizes, right = torch.svd_lowrank(points * weights, min(2 * axes, *points.shape))
     return sizes.flip(0).square() / len(points), weights[:, None] * right.flip(1)

@@ -184,8 +184,8 @@ def test_cross_validation_prefers_the_model_that_made_the_data(lines, at_prior):
     assert [fit.subjects for fit in right.fits] == [40, 40]
 
 
-def test_a_fold_knows_nothing_of_the_fit(lines):
-    folds = lw.cross_validate(
-        lines.fit, lines.data[:6], 2, steps=1, draws=32, seed=0, progress=False
-    )
+def test_a_fold_knows_nothing_of_the_fit(lines, quick):
+    fit = quick(lines.model, lines.data, steps=100)
+    assert fit.summary().loc["slope", "sd"] < 0.4
+    folds = lw.cross_validate(fit, lines.data[:6], 2, steps=1, draws=32, seed=0, progress=False)
     assert folds.fits[0].summary().loc["slope", "sd"] == pytest.approx(0.6, rel=0.2)

@@ -102,6 +102,6 @@ def test_a_draw_that_underflows_to_zero_is_no_fault_of_the_noise_model():
             lw.observe("level", dist.Normal(level, 0.1 * level), data)
 
     data = lw.Trajectories([1.0], torch.rand(60, 1, 1))
-    fit = lw.fit(model, data, steps=1, seed=0, progress=False)
+    fit = lw.fit(model, data, steps=1, seed=0, progress=False, refine=False)
     assert (fit.sample(1000)["k"] > 110).any()
     assert lw.goodness_of_fit(fit, data, 9, seed=0).p_value == 0.1

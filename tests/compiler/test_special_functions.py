@@ -75,7 +75,7 @@ def test_forward_mode_is_refused_by_name(solve):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize("solve", [sde])
+@pytest.mark.parametrize("solve", [ode, sde])
 def test_tracing_and_transforms_are_refused_by_name(solve):
     with pytest.raises(RuntimeError, match=r"cannot run under torch\.jit\.trace"):
         torch.jit.trace(solve, double(0.5))

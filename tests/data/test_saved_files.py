@@ -33,6 +33,13 @@ def test_summary_columns_are_left_out_by_name(read):
     assert data.ids.tolist() == ["m1", "m2"]
 
 
+def test_summary_rows_and_renamed_flags_of_a_long_table(read):
+    content = "ID,TIME,DV,Lost\n1,0,5,FALSE\n1,1,9,TRUE\nMean,0,5,\nMean,1,9,\n"
+    with pytest.warns(UserWarning, match="summaries.*rows '4', '5'"):
+        data = read(content, rename={"Lost": "MDV"})
+    assert data.values[data.mask].tolist() == [5]
+
+
 def test_names_and_initials_are_subjects(read):
     assert len(read("ID,1,2\nMax,5,4\nSD,6,5\nSummer,4,3\n")) == 3
     assert len(read("time,count 1,count 2\n0,5,4\n1,6,5\n")) == 2
@@ -104,7 +111,7 @@ def test_sas_and_parquet_keep_zeros_and_gaps(tmp_path, name):
     else:
         write = pytest.importorskip("pyreadstat").write_xport
         write(STUDY, str(path), file_format_version=int(name[0]))
-    data = read_table(binary.read_frame(path, "utf-8-sig"), dtype=torch.float64)
+    data = read_table(path, dtype=torch.float64)
     assert data.times.tolist() == [0, 1] and data.values[data.mask].tolist() == [0, 2.5]
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(ValueError, match="not a readable"):

@@ -155,7 +155,7 @@ def test_text_ids_keep_their_spelling(read):
         (CLEAN.replace("8.5,70.5", "8.5,7o.5"), "Row 4, column 'WT' holds '7o.5'"),
         (CLEAN.replace("8.5,70.5", "8.5,71"), r"Row 4.*subject 1.*varying=\['WT'\]"),
         (CLEAN.replace(",61,", ",,"), "subject 2 has no value"),
-        (CLEAN + "Total,3,2700,1212,1,m\n", "Row 7.*summarises"),
+        ("NOTE,ID,TIME,DV,WT,SEX\n,1,0,5,9,m\nSum,1,1,5,9,m\n", "Row 3.*summarises"),
         (CLEAN.replace("AMT", "DV"), "both called"),
         (CLEAN.replace("ID", "Mouse"), "Name it with id="),
         (CLEAN.replace("WT", "W"), "covariates names 'WT'"),

@@ -53,6 +53,7 @@ def find_layout(
             f"wide=True, but {table.names[subject]!r} and {table.names[clock]!r} make this a long "
             "table. For several channels, leave it out and pass value=[...]."
         )
+    table = wide.without_summary_rows(table, subject)
     return Layout(table, subject, clock, _value_columns(table, values, free))
 
 

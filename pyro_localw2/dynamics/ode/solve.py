@@ -13,7 +13,7 @@ from ...compiler.operations import Untraceable
 from ...compiler.tracing import Tracer
 from ...data import Doses
 from ..eager import Function, notice
-from ..gradients import attach, find_wanted
+from ..gradients import attach, find_wanted, refuse_tangents, refuse_transforms
 from ..problem import Problem, check_result, pose, require_positive, time_like
 from ..solution import Solution, publish
 from ..verify import trace_checked
@@ -79,6 +79,8 @@ def solve_ode(
     >>> solve_ode(lambda t, y, k: -k * y, torch.ones(1), [0.0, 1.0], args=(rate,))[:, -1, 0]
     tensor([0.3679, 0.1353])
     """
+    refuse_transforms("solve_ode")
+    refuse_tangents(times, t0)
     require_positive(rtol=rtol, max_step=max_step, max_steps=max_steps, atol=atol or None)
     if doses is not None and not isinstance(doses, Doses):
         raise TypeError(f"doses must be a Doses, but got {type(doses).__name__}.")

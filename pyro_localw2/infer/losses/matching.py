@@ -19,7 +19,6 @@ from ..notices import Notices
 from .objective import Distance
 from .wild import WildValues
 
-_NEIGHBOURS = 32
 _FAILURE_COST = 4 * BOUND**2
 """More than any point within the bound can add to the loss, or take from it."""
 _HISTORY_VALUES = 2_000_000
@@ -71,9 +70,6 @@ class Matching:
     def _arrange(self, study: Study) -> None:
         self.study = study
         self.regrid = Regrid.plan(study.times, study.mask, study.observed.dtype)
-        self.rows = study.mask.flatten(1).any(1).nonzero()[:, 0].cpu().numpy()
-        context = study.design if self.radius is None else study.context
-        self.context = None if context is None else context.double().numpy()[self.rows]
 
     def __call__(self, simulation: Simulation) -> Distance:
         if torch.is_grad_enabled() and self.steps >= self.due and self.history:
@@ -99,7 +95,7 @@ class Matching:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers that let a fit resume exactly."""
-        names = ("steps", "due", "history", "data", "reach")
+        names = ("steps", "due", "history", "data", "reach", "odd")
         views = [getattr(*place) for view in self.views for place in _tensors_of(view)]
         return {name: getattr(self, name) for name in names} | {
             "residuals": vars(self.residuals),
@@ -114,6 +110,7 @@ class Matching:
         for place, tensor in zip(places, state.pop("views"), strict=True):
             setattr(*place, tensor)
         vars(self).update(state)
+        self._choose_rows(self.odd)
 
     def _divergences(self, paths: Tensor) -> tuple[list[Tensor], list[tuple[int, Debiased]]]:
         """The clouds that were compared, and for each its first simulation and its divergence."""
@@ -122,7 +119,7 @@ class Matching:
             _check_clouds(view, points, paths)
             for pair in range(0, 2 * pairs, 2):
                 chosen = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
-                blocks = self._blocks(getattr(view, "neighbours", _NEIGHBOURS))
+                blocks = self._blocks(getattr(view, "neighbours", SETTINGS.neighbours))
                 weight = getattr(view, "weight", 1.0) / pairs / sum(block.size for block in blocks)
                 each = zip(*(self.divergence(chosen, x, weight) for x in blocks), strict=True)
                 clouds.append(chosen)
@@ -131,7 +128,10 @@ class Matching:
 
     def _blocks(self, size: int) -> list[np.ndarray]:
         if self.radius is None or self.context is None:
-            return [self.rows[nearest_blocks(self.context, len(self.rows), size)]]
+            context: Any = self.context
+            if context is not None and self.study.observed.is_cuda:
+                context = torch.from_numpy(context).to(self.study.observed.device)
+            return [self.rows[nearest_blocks(context, len(self.rows), size)]]
         return [self.rows[block] for block in radius_blocks(self.context, self.radius, size)]
 
     def _bounded(self, residual: Tensor, simulation: Simulation) -> tuple[Tensor, Tensor | None]:
@@ -172,11 +172,20 @@ class Matching:
         residual = self.regrid(residual) if self.regrid else residual
         update_views(self.views, residual)
 
+    def _choose_rows(self, odd: Tensor) -> None:
+        study, self.odd = self.study, odd
+        self.rows = (study.mask.flatten(1).any(1).cpu() & ~odd).nonzero()[:, 0].numpy()
+        context = study.design if self.radius is None else study.context
+        self.context = None if context is None else context.double().numpy()[self.rows]
+
     def _map_data(self) -> None:
         study = self.study
         residual = hold_after(self.residuals(study.observed), study.last) * study.mask
         notices = self.notices if self.steps >= SETTINGS.wild_from else None
-        residual = self.wild.tame(residual, study, notices)
+        self._choose_rows(self.wild.odd_subjects(residual, study, notices))
+        residual = self.wild.tame(
+            residual * ~self.odd.to(residual.device)[:, None, None], study, notices
+        )
         self.reach = max(BOUND, float(residual.abs().max()) + 1)
         residual = residual.clamp(-BOUND, BOUND)
         self.data = self.regrid(residual) if self.regrid else residual

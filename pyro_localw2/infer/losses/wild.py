@@ -1,4 +1,4 @@
-"""Tell a mistyped value from an extreme subject, keep it out of the loss, and name it."""
+"""Tell a mistake in the data from an extreme subject, keep it out of the loss, and name it."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from ...model.study import Study
 from ...settings import SETTINGS
 from ...transport.residuals import BOUND, LINEAR
-from ..notices import Notices
+from ..notices import Notices, listed
 
 
 @dataclass
@@ -17,10 +17,35 @@ class WildValues:
     threshold: float = torch.inf
     suspects: dict[int, int] = field(default_factory=dict)
     """For each flat index that is clipped now, how many times in a row it has been."""
+    farthest: float = torch.inf
+    """How far out a whole simulated subject has been."""
 
     def calibrate(self, simulated: Tensor, mask: Tensor) -> None:
         """A wild value stands out twice as far as any of these simulated residuals."""
-        self.threshold = max(SETTINGS.least_spike, 2 * float(_spikes(simulated, mask)[0].max()))
+        height, usual = _spikes(simulated, mask)
+        self.threshold = max(SETTINGS.least_spike, 2 * float(height.max()))
+        self.farthest = float(_expanded(usual.abs()).max())
+
+    def odd_subjects(self, residual: Tensor, study: Study, notices: Notices | None) -> Tensor:
+        """``(N,)``: the few that are far beyond all simulations and all others, as in other units.
+
+        To reach one, the population would grow so wide that the rest could not be told apart.
+        """
+        odd = torch.zeros(len(study), dtype=torch.bool, device="cpu")
+        if residual.abs().max() <= 4 or len(study) < SETTINGS.odd_among:
+            return odd
+        level = _expanded(_spikes(residual, study.mask)[1].abs()).flatten(1).amax(1).cpu()
+        far = (level > 2 * self.farthest) & (level > SETTINGS.odd_subject[1] * level.median())
+        if not 0 < int(far.sum()) <= max(1, SETTINGS.odd_share * len(study)):
+            return odd
+        if notices:
+            names = listed(map(study.subject, far.nonzero()[:11, 0].tolist()))
+            notices.say(
+                "odd",
+                f"Subject(s) {names} are far from all the others, and are left out of the loss. "
+                "Check their units, doses and covariates.",
+            )
+        return far
 
     def tame(self, residual: Tensor, study: Study, notices: Notices | None) -> Tensor:
         """Give a wild value its subject's usual residual, and name it once it has stayed wild."""
@@ -52,13 +77,17 @@ def _indices(flags: Tensor) -> list[int]:
     return flags.flatten().nonzero()[:, 0].tolist()
 
 
+def _expanded(size: Tensor) -> Tensor:
+    """Undo the compression of residuals."""
+    return torch.where(size > LINEAR, LINEAR + (size - LINEAR).clamp(max=60).expm1(), size)
+
+
 def _spikes(residual: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """How far each value stands out from its own subject, and that subject's usual residual.
 
     An extreme subject is far out at many times in a row; a mistyped value is far out alone.
     """
-    size = residual.abs() * mask
-    size = torch.where(size > LINEAR, LINEAR + (size - LINEAR).clamp(max=60).expm1(), size)
+    size = _expanded(residual.abs() * mask)
     usual = residual.masked_fill(~mask, torch.nan).nanmedian(-2, keepdim=True).values.nan_to_num()
     usual = usual * (mask.sum(-2, keepdim=True) > 2)
     padded = torch.nn.functional.pad(size, (0, 0, 1, 1))

@@ -12,10 +12,6 @@ from ...likelihood.maximising import objective, scores
 from ...settings import SETTINGS
 
 _STEP = 1e-5
-_VAGUE = 0.25
-"""With less information than this, a standard error is over twice the prior's SD."""
-_LEAST = 0.01
-"""The information given to a spread that has vanished, whose logarithm has next to none."""
 
 
 class Singular(Exception):
@@ -40,7 +36,7 @@ def standard_errors(
     information = _information(marginal, used)
     _check(information, used, names, 3e-3)
     values, axes = torch.linalg.eigh(information)
-    directions = axes / values.abs().clamp(min=_LEAST).sqrt()
+    directions = axes / values.abs().clamp(min=SETTINGS.least_information).sqrt()
     centre, slopes = statistics(marginal), []
     for direction in directions.T:
         length = min(0.5, 0.2 / float(direction.abs().max()))
@@ -72,5 +68,5 @@ def _check(information: Tensor, indices: Tensor, names: dict[int, str], share: f
             indices.tolist(), (axis * axis[axis.abs().argmax()].sign()).tolist(), strict=True
         )
         moves = {names[i]: x for i, x in pairs if i in names and abs(x) > 0.15}
-        if moves and abs(value) < min(_VAGUE, share * part + 1e-5):
+        if moves and abs(value) < min(SETTINGS.vague, share * part + 1e-5):
             raise Singular(" and ".join(f"{name} by {x:+.2f}" for name, x in moves.items()))

@@ -11,9 +11,6 @@ from ...population.mixture import fit_mixture
 from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
 
-_PROMISING = 2.0
-"""A shape whose BIC on the best one's bank is within this of it gets banks of its own."""
-
 
 @dataclass(frozen=True, eq=False)
 class Rung:
@@ -44,7 +41,7 @@ class Ladder:
         """Fit a shape, as far as it has a chance of being chosen."""
         count = self.shared + (len(start.family.free) if parameters is None else parameters)
         rung = Rung(name or str(start.family.form), count, start, False)
-        least = self.best.bic + _PROMISING if self.rungs else math.inf
+        least = self.best.bic + SETTINGS.promising if self.rungs else math.inf
 
         def hopeless(better: Marginal, gain: float) -> bool:
             # A step that the trust region has cut short leaves more to gain.

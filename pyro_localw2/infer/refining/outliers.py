@@ -8,9 +8,6 @@ from ...model.study import Study
 from ...settings import SETTINGS
 from ..notices import Notices, listed
 
-_FEWEST = 8
-"""Among fewer subjects, none can be called odd."""
-
 
 def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
     """``(N, T, D)``: the values to leave out, judged from a fit that they could not pull far."""
@@ -25,7 +22,7 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
     distance = _distances(points[units], local.root[units].square().sum(2), measured > 0)
     named, far = (distance > limit for limit in SETTINGS.odd_subject)
     far |= (2 * wild.sum((1, 2)) > measured) & (measured > 2)
-    few = max(1, count // 50) * (count >= _FEWEST)
+    few = max(1, SETTINGS.odd_share * count) * (count >= SETTINGS.odd_among)
     if not 0 < int(far.sum()) <= few:
         far = torch.zeros_like(far)
     if far.any():
@@ -45,12 +42,12 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
         wild = torch.zeros_like(wild)
     if wild.any():
         places = wild.nonzero()[deficit.view(wild.shape)[wild].argsort(descending=True)].tolist()
-        others = [
-            f"{study.observed[tuple(x)]:g} of subject {study.subject(x[0])}" for x in places[1:12]
-        ]
+        values = [f"{float(study.observed[tuple(place)]):g}" for place in places[:12]]
+        pairs = zip(values[1:], places[1:], strict=False)
+        others = [f"{value} of subject {study.subject(place[0])}" for value, place in pairs]
         notices.say(
             "wild",
-            f"{study.locate(*places[0])}, {study.observed[tuple(places[0])]:g}, is far from the "
+            f"{study.locate(*places[0])}, {values[0]}, is far from the "
             "model and is clipped: it is left out of the likelihood"
             + f", as are {len(places) - 1} other value(s): {listed(others)}" * bool(others)
             + ". Check it for a typing or unit error.",

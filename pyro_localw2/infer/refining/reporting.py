@@ -42,7 +42,7 @@ def record(refinement: Refinement, chosen: Rung) -> Likelihood:
 
 
 def estimate(refinement: Refinement, chosen: Rung, learned: Learned) -> list[Estimate]:
-    """Every statistic of ``learned``, with its standard error unless the information is singular."""
+    """Every statistic of ``learned``, with its standard error where there is one."""
     conditional = any(x.encoding.width for x in learned.populations)
     study = refinement.joint.bound.subjects.table if conditional else None
     draws = learned.typical(study)

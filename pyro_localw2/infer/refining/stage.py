@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 from pyro import poutine
-from torch import Tensor
 
 from ..._process import default_device, seeded
 from ...likelihood.applicability import missing_likelihood
@@ -19,7 +18,6 @@ from ...likelihood.modes import IMPOSSIBLE
 from ...model.bound import BoundModel
 from ...model.columns import labels
 from ...model.study import Study
-from ...model.supports import describe_support
 from ...population.population import Population
 from ...population.shapes import Form
 from ...settings import SETTINGS
@@ -50,10 +48,6 @@ def joint_of(bound: BoundModel, populations: list[Population]) -> Joint:
     owned = {name for population in populations for name in population.sites}
     if drawn := [x["name"] for x in bound.plain.latent(False) if x["name"] not in owned]:
         raise OutOfReach(f"the shared sites {drawn} are drawn afresh in each run")
-    for site in bound.plain.sites:
-        bounds = (describe_support(site.base.support) or {"bounds": []})["bounds"]
-        if any(isinstance(x, Tensor) and x.dim() for x in bounds):
-            raise OutOfReach(f"the likelihood of site {site.name!r} has an edge that moves")
     joint = Joint(bound, populations, {})
     limits = (
         (joint.size, SETTINGS.most_own, "values of its own for each subject"),
@@ -156,7 +150,7 @@ class Refinement:
                 "unsupported",
                 f"{self.study.locate(*zeros.nonzero()[0].tolist())} is not positive, so its noise "
                 f"cannot make it. {int(zeros.sum())} such value(s) are left out of the likelihood. "
-                "If they are below a limit, give the data lower=; or use noise that can reach zero.",
+                "If they are below a limit, give the data lower=; or use noise that reaches zero.",
             )
 
     def _check_possible(self, marginal: Marginal) -> None:
@@ -165,8 +159,9 @@ class Refinement:
             names = listed(map(self.study.subject, hopeless.nonzero()[:11, 0].tolist()))
             self.notices.say(
                 "impossible",
-                f"The likelihood of subject(s) {names} cannot be computed, so this is the transport "
-                "fit. Look for a design that the solver fails on, or for a noise that is exactly 0.",
+                f"The likelihood of subject(s) {names} cannot be computed, so this is the "
+                "transport fit. Look for a design that the solver fails on, or for a noise that "
+                "is exactly 0.",
             )
             raise OutOfReach(
                 f"the likelihood of {int(hopeless.sum())} subject(s) cannot be computed"

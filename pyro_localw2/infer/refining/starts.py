@@ -15,8 +15,6 @@ from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
 
 _DRAWS = 2048
-_BARRIER, _TOLERANCE, _ROUNDS = 1.0, 0.3, 6
-"""Laplace's likelihood is only a guide, and would let a variance vanish too soon."""
 
 
 def find_basins(joint: Joint, form: Form) -> list[Marginal]:
@@ -28,7 +26,14 @@ def find_basins(joint: Joint, form: Form) -> list[Marginal]:
     for family, shared in _starts(joint, form):
         known = partial(_is_known, found)
         start = search(joint, family, shared, quick=True)
-        peak = maximise(start, 0, _BARRIER, _TOLERANCE, known, _ROUNDS).marginal
+        peak = maximise(
+            start,
+            0,
+            SETTINGS.search_barrier,
+            SETTINGS.search_tolerance,
+            known,
+            SETTINGS.search_rounds,
+        ).marginal
         if not known(peak, 0):
             found.append(peak)
     found.sort(key=lambda x: -x.value)
@@ -37,14 +42,14 @@ def find_basins(joint: Joint, form: Form) -> list[Marginal]:
 
 
 def settle(joint: Joint, basin: Marginal) -> Marginal:
-    """A basin on all subjects, each searched well: its modes were those of a population now past."""
+    """A basin on all subjects, searched well, since its modes were found under a past start."""
     if basin.joint is not joint:
         basin = search(joint, basin.family, basin.shared, quick=True)
     for _ in range(3):
         found = search(joint, basin.family, basin.shared, basin)
         if found.value < basin.value + SETTINGS.tie + len(joint) / 10:
             return found
-        basin = maximise(found, 0, _BARRIER, _TOLERANCE).marginal
+        basin = maximise(found, 0, SETTINGS.search_barrier, SETTINGS.search_tolerance).marginal
     return basin
 
 

@@ -96,8 +96,8 @@ def test_nothing_carries_over_between_data_sets(model, data, make_data):
 
 def test_the_order_of_subjects_does_not_matter(model, data, fitted):
     def average(data):
-        loss = lw.LocalW2Loss(num_particles=20)
-        return np.mean([loss.loss(model, fitted.guide, data) for _ in range(5)])
+        losses = [lw.LocalW2Loss(num_particles=10) for _ in range(10)]
+        return np.mean([loss.loss(model, fitted.guide, data) for loss in losses])
 
     assert average(data[data.values[:, 0, 0].argsort()]) == pytest.approx(average(data), rel=0.15)
 
