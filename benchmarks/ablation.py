@@ -70,7 +70,9 @@ def anywhere(context, subjects, size, blocks=matching.nearest_blocks):
 
 SWITCHES = {
     "nothing": nullcontext,
-    "the second simulation": lambda: patch.object(lw.LocalW2Loss, "_divergence", staticmethod(plain_w2)),
+    "the second simulation": lambda: patch.object(
+        lw.LocalW2Loss, "_divergence", staticmethod(plain_w2)
+    ),
     "each subject's own residuals": lambda: patch.object(matching, "Residuals", pooled),
     "compression": lambda: patch.object(residuals, "LINEAR", 1e6),
     "the common grid": lambda: patch.object(residuals.Regrid, "plan", lambda *given: None),
@@ -112,7 +114,9 @@ def class_share(seed):
 
     def model(values):
         with pyro.plate("subjects", len(values)):
-            pyro.sample("y", dist.Normal(3 * pyro.sample("class", dist.Bernoulli(0.5)), 0.3), obs=values)
+            pyro.sample(
+                "y", dist.Normal(3 * pyro.sample("class", dist.Bernoulli(0.5)), 0.3), obs=values
+            )
 
     return abs(float(transport_fit(model, values, seed).sample(20_000)["class"].mean()) - 0.25)
 
@@ -135,7 +139,9 @@ CASES = {
     "banana": partial(known, partial(populations.curved, "banana")),
     "Lotka-Volterra": partial(known, problems.lotka_volterra),
     "tumours": partial(real, models.tumour, models.tumour_data, studies.TUMOUR),
-    "phenobarbital": partial(real, models.phenobarbital, models.phenobarbital_data, studies.PHENOBARBITAL),
+    "phenobarbital": partial(
+        real, models.phenobarbital, models.phenobarbital_data, studies.PHENOBARBITAL
+    ),
     "Virkler": partial(real, models.virkler, models.virkler_data, studies.VIRKLER),
 }
 # These act in one kind of study only.
@@ -175,12 +181,26 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     special = [
-        [name, case, error("nothing", nullcontext, case, f, seeds), error(name, off, case, f, seeds)]
+        [
+            name,
+            case,
+            error("nothing", nullcontext, case, f, seeds),
+            error(name, off, case, f, seeds),
+        ]
         for name, (off, case, f) in SPECIAL.items()
     ]
-    rows = [[name, *(error(name, off, *case, seeds) for case in CASES.items())] for name, off in SWITCHES.items()]
-    rows[1:] = [[name, *(round(x / y, 1) for x, y in zip(row, rows[0][1:], strict=True))] for name, *row in rows[1:]]
-    parts = table(["Without", *CASES], rows), table(["Without", "Case", "Error with", "Error without"], special)
+    rows = [
+        [name, *(error(name, off, *case, seeds) for case in CASES.items())]
+        for name, off in SWITCHES.items()
+    ]
+    rows[1:] = [
+        [name, *(round(x / y, 1) for x, y in zip(row, rows[0][1:], strict=True))]
+        for name, *row in rows[1:]
+    ]
+    parts = (
+        table(["Without", *CASES], rows),
+        table(["Without", "Case", "Error with", "Error without"], special),
+    )
     write_section("ablation", f"Means over {seeds} seeds.\n\n" + "\n\n".join(parts), "method.md")
 
 

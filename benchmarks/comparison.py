@@ -167,7 +167,7 @@ def against_nuts(seeds, everything):
         cases += [(*case, "pooled_nuts") for case in product(POPULATIONS, DESIGNS)]
     rows = []
     for population, design, method in cases:
-        ours, nuts = (on_logistic(population, design, x, seeds) for x in ("local_w2", method))
+        ours, nuts = (on_logistic(population, design, x, seeds) for x in ("default", method))
         row = [population, design, method.removesuffix("_nuts")]
         row += [f"{max(x['r_hat'] for x in nuts):.3f}", round(min(x["ess"] for x in nuts))]
         for name in ("scaled_error", "cpu_seconds"):
@@ -178,7 +178,7 @@ def against_nuts(seeds, everything):
 
 
 def against_elbo(cases, seeds, subjects):
-    methods, rows = ("local_w2", "hierarchical_elbo", "pooled_elbo"), []
+    methods, rows = ("default", "local_w2", "hierarchical_elbo", "pooled_elbo"), []
     for population, design in cases:
         for method in methods:
             runs = on_logistic(population, design, method, seeds, subjects)
@@ -190,7 +190,7 @@ def against_elbo(cases, seeds, subjects):
 
 def bayesian(options):
     seeds = min(options.seeds, 3)
-    cases = list(product(("lognormal", "two_modes"), DESIGNS))
+    cases = list(product(POPULATIONS, DESIGNS))
     text = f"""## Beside pooled and hierarchical posteriors
 
 `python -m benchmarks.comparison bayesian`. 200 subjects grow as `sigmoid(c t - 3)`, with noise of

@@ -157,10 +157,16 @@ def censored_gaps(problem, data, own, fitted):
 
 def shape_rows():
     normal = trials("false-modes", lambda: populations.decay("normal"), 20, subjects=100)
+    noisy = trials("false-modes-noisy", lambda: populations.decay("normal", 0.05), 40, subjects=100)
     fast = trials("subgroup", lambda: populations.bolus(0.1), 5, share_gap("cl", 4.0))
     rows = [
         (
-            "Gaussian, 100 subjects: data sets of 20 with a second mode",
+            "Gaussian, 100 subjects: data sets of 40 with a second mode",
+            sum(x["modes"] > 1 for x in noisy),
+            "≤ 2",
+        ),
+        (
+            "The same without noise, so by transport alone: data sets of 20",
             sum(x["modes"] > 1 for x in normal),
             "≤ 2",
         ),

@@ -1,13 +1,14 @@
 """Real studies, fitted with the default settings, beside their references.
 
-    python -m benchmarks.studies [STUDY ...]
+    python -m benchmarks.studies [studies] [egfp]
 
-The references are those listed with the data sets. Warfarin's is computed here if nlmixr2 is found.
+The references are those listed with the data sets. Warfarin's is from `benchmarks/nlmixr2.R`.
 """
 
 import argparse
-import statistics
 import warnings
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,6 @@ import torch
 
 import pyro_localw2 as lw
 
-from . import nlmixr2
 from . import study_models as models
 from .record import DATA, remembered, table, write_section
 
@@ -29,13 +29,26 @@ THEOPHYLLINE = {"ka": 1.59, "sd_log ka": 0.64, "cl": 2.74, "sd_log cl": 0.27, "v
 THEOPHYLLINE |= {"sd_log v": 0.13, "noise": 0.70}
 VIRKLER = {"mean m": 3.07, "sd m": 0.21, "mean log_c": -27.3, "sd log_c": 1.25}
 VIRKLER |= {"correlation": -0.999}
+THEOPHYLLINE_NONMEM = {"ka": 1.49, "sd_log ka": 0.659, "v": 32.4, "sd_log v": 0.139, "k": 0.0873}
+THEOPHYLLINE_NONMEM |= {"sd_log k": 0.142, "proportional": 0.131, "additive": 0.288}
+THEOPHYLLINE_NONMEM |= {"se ka": 0.30, "se v": 1.66, "se k": 0.0043}
+INFUSION = {"cl": 3.03, "sd_log cl": 0.175, "cl_weight": 0.660, "cl_age": -0.534, "cl_sex": 0.904}
+INFUSION |= {"v": 32.4, "sd_log v": 0.216, "v_weight": 1.32, "v_age": 0.052, "v_sex": 0.947}
+INFUSION |= {"noise": 0.224, "se cl": 0.116, "se cl_weight": 0.160, "se cl_age": 0.103}
+INFUSION |= {"se cl_sex": 0.051, "se v": 1.58, "se v_weight": 0.202, "se v_age": 0.131}
+INFUSION |= {"se v_sex": 0.068}
+CLASSES = {"slow share": 0.667, "slow v": 69.4, "sd_log slow v": 0.215, "slow k": 0.100}
+CLASSES |= {"sd_log slow k": 0.165, "fast v": 70.8, "sd_log fast v": 0.222, "fast k": 0.509}
+CLASSES |= {"sd_log fast k": 0.245, "noise": 0.101}
+CENSORED = {"cl": 5.35, "sd_log cl": 0.393, "v1": 4.94, "sd_log v1": 0.343, "q": 2.28}
+CENSORED |= {"sd_log q": 0.335, "v2": 10.9, "sd_log v2": 0.429, "noise": 0.269}
+WARFARIN = {"ka": 1.03, "sd_log ka": 0.601, "lag": 0.848, "sd_log lag": 0.689, "cl": 0.1377}
+WARFARIN |= {"sd_log cl": 0.247, "v": 7.96, "sd_log v": 0.139, "ic50": 1.142, "sd_log ic50": 0.407}
+WARFARIN |= {"kout": 0.0534, "sd_log kout": 0.061, "baseline": 96.7, "sd_log baseline": 0.051}
+WARFARIN |= {"additive": 0.511, "proportional": 0.117, "effect_noise": 3.75}
+REMIFENTANIL = {"age_v1": -0.02, "age_q2": -0.81, "age_q3": -0.94}
 EGFP = {"production": 275.0, "sd_log production": 0.81, "onset": 1.07, "sd_log onset": 0.47}
 EGFP |= {"offset": 7.8}
-EGFP_FITS = {
-    "": "AutoSNN",
-    "gaussian ": "log-normal",
-    "same noise ": "log-normal, at AutoSNN's noise",
-}
 
 
 def fitted(model, data, seed, **options):
@@ -50,179 +63,193 @@ def estimates(fit, pair=None):
         found |= {f"{statistic} {k}": x for k, x in summary[statistic].dropna().items()}
     if pair:
         found["correlation"] = fit.correlation().loc[pair]
-    return found | {"steps": len(fit.losses), "converged": fit.converged}
+    if fit.likelihood is not None:
+        errors = fit.estimates()["se"].items()
+        found |= {f"se {site}": x for (site, kind), x in errors if kind in ("median", "value")}
+        found |= {"OFV": fit.likelihood.ofv, "shape": fit.likelihood.shape}
+    return found | {"converged": fit.converged, "notices": fit.notices}
 
 
-def tumour(seed):
-    return estimates(fitted(models.tumour, models.tumour_data(), seed), ("alpha", "beta"))
-
-
-def tumour_mistyped(seed):
-    data = models.tumour_data()
-    values = data.values.clone()
-    values[0, 2] *= 1000
-    return estimates(fitted(models.tumour, data.replace(values=values), seed), ("alpha", "beta"))
-
-
-def oral(seed):
-    return estimates(fitted(models.oral, models.oral_data(), seed))
-
-
-def phenobarbital(seed):
-    data = models.phenobarbital_data()
-    fit = fitted(models.phenobarbital, data, seed)
-    draws = lw.individuals(fit, data, seed=seed).draws
+def individual_correlations(fit, data):
+    draws = lw.individuals(fit, data, seed=0).draws
     etas = pd.read_csv(DATA / "phenobarbital.phi", sep=r"\s+", skiprows=1, index_col="ID")
-    found = estimates(fit)
-    for name, eta in (("cl", "ETA(1)"), ("v", "ETA(2)")):
-        own = draws[name].log().mean(0)
-        found[f"individual {name}"] = np.corrcoef(own, etas.loc[data.ids, eta])[0, 1]
+    return {
+        f"individual {name}": np.corrcoef(draws[name].log().mean(0), etas.loc[data.ids, eta])[0, 1]
+        for name, eta in (("cl", "ETA(1)"), ("v", "ETA(2)"))
+    }
+
+
+def by_class(fit, data):
+    """The two classes, told apart in the gap between their rates."""
+    draws = fit.sample(100_000, seed=0)
+    slow = draws["k"] < 0.2
+    found = {"slow share": float(slow.float().mean())}
+    for label, members in (("slow", slow), ("fast", ~slow)):
+        for name, x in ((name, draws[name][members]) for name in ("v", "k")):
+            found |= {
+                f"{label} {name}": float(x.median()),
+                f"sd_log {label} {name}": float(x.log().std()),
+            }
     return found
 
 
-def theophylline(seed):
-    data = models.theophylline_data()
-    fit = fitted(models.theophylline, data, seed)
-    folds = lw.cross_validate(fit, data, 4, seed=seed, progress=False)
-    checks = [
-        lw.predictive_check(each, data[folds.fold == index], 1000, seed=seed)
-        for index, each in enumerate(folds.fits)
-    ]
-    inside = pd.concat([check.points["inside"] for check in checks])
-    return estimates(fit) | {"held-out coverage": inside.mean()}
-
-
-def virkler(seed):
-    return _crack(models.virkler, seed)
-
-
-def virkler_centred(seed):
-    return _crack(models.virkler_centred, seed)
-
-
-def _crack(model, seed):
-    fit = fitted(model, models.virkler_data(), seed)
+def plain_correlation(fit, data):
     draws = fit.sample(20_000, seed=0)
-    return estimates(fit) | {"correlation": np.corrcoef(draws["m"], draws["log_c"])[0, 1]}
+    return {"correlation": np.corrcoef(draws["m"], draws["log_c"])[0, 1]}
 
 
-def warfarin(seed):
-    return estimates(fitted(models.warfarin, models.warfarin_data(), seed))
+class Study(NamedTuple):
+    model: Callable
+    read: Callable
+    source: str
+    reference: dict
+    correlated: bool
+    ofv: float | str = ""
+    extra: Callable = lambda fit, data: {}
 
 
-def egfp(seed):
-    """Fit every other cell with each guide, and score all on the same held-out cells.
+STUDIES = {
+    "tumours": Study(
+        models.tumour,
+        models.tumour_data,
+        "nlmixr2 SAEM",
+        TUMOUR,
+        True,
+        extra=lambda fit, _: estimates(fit, ("alpha", "beta")),
+    ),
+    "theophylline": Study(
+        models.theophylline, models.theophylline_data, "nlmixr2 SAEM", THEOPHYLLINE, False
+    ),
+    "theophylline, combined noise": Study(
+        models.theophylline_nonmem,
+        models.theophylline_nonmem_data,
+        "NONMEM FOCEI",
+        THEOPHYLLINE_NONMEM,
+        True,
+        92.83,
+    ),
+    "phenobarbital": Study(
+        models.phenobarbital,
+        models.phenobarbital_data,
+        "NONMEM",
+        PHENOBARBITAL,
+        False,
+        586.28,
+        individual_correlations,
+    ),
+    "oral_1cpt": Study(models.oral, models.oral_data, "NONMEM", ORAL, False),
+    "infusion with covariates": Study(
+        models.infusion, models.infusion_data, "NONMEM FOCEI", INFUSION, False, 1053.3
+    ),
+    "two classes": Study(
+        models.two_classes, models.two_classes_data, "NONMEM", CLASSES, True, -9967.3, by_class
+    ),
+    "censored": Study(
+        models.censored, models.censored_data, "NONMEM Laplace", CENSORED, True, -31.28
+    ),
+    "warfarin": Study(models.warfarin, models.warfarin_data, "nlmixr2 SAEM", WARFARIN, False),
+    "remifentanil": Study(
+        models.remifentanil, models.remifentanil_data, "a plain SAEM", REMIFENTANIL, False
+    ),
+    "Virkler's cracks": Study(
+        models.virkler,
+        models.virkler_data,
+        "least squares per specimen",
+        VIRKLER,
+        True,
+        extra=plain_correlation,
+    ),
+}
 
-    The score is sensitive to the noise, so the log-normal also gets a try at the network's.
-    """
-    data, found, scores = models.egfp_data(), {}, []
-    held = data[1::2]
-    for prefix in EGFP_FITS:
-        guide = (lw.AutoGaussianPopulation if prefix else lw.AutoSNN)(models.egfp)
-        fixed = {"noise": found["noise"]} if prefix == "same noise " else {}
-        fit = fitted(models.egfp, data[::2], seed, guide=guide, kwargs=fixed)
-        scores.append(lw.individuals(fit, held, draws=64, seed=seed).log_likelihood)
-        check = lw.goodness_of_fit(fit, held, 5, seed=seed)
-        own = (
-            fixed
-            | estimates(fit)
-            | {
-                "held-out log-likelihood per cell": float(scores[-1].mean()),
-                "held-out loss over its null mean": check.loss / float(check.null.mean()),
-                "held-out coverage": lw.predictive_check(fit, held, 50, seed=seed).coverage,
-            }
+
+def measured(name, seed, gaussian=False):
+    def measure():
+        study = STUDIES[name]
+        data, guide = (
+            study.read(),
+            lw.AutoGaussianPopulation(study.model, correlated=study.correlated),
         )
+        fit = fitted(study.model, data, seed, guide=guide if gaussian else None)
+        return estimates(fit) | study.extra(fit, data)
+
+    return remembered("studies", f"{name} {seed}" + " gaussian" * gaussian, measure)
+
+
+def agrees(name, found, reference):
+    """Within half a standard error, or else 5%; 10% for an SD, and 30% for a standard error."""
+    share = 0.3 if name.startswith("se ") else 0.1 if name.startswith("sd") else 0.05
+    allowed = reference.get(f"se {name}", 2 * share * abs(reference[name])) / 2
+    return abs(found[name] - reference[name]) <= allowed
+
+
+def seed_gap(runs, name):
+    """On the log scale for a median, and as it is for an SD or a slope."""
+    values = np.array([run[name] for run in runs])
+    plain = name.startswith("sd") or "age" in name or "weight" in name or (values <= 0).any()
+    return np.ptp(values if plain else np.log(values))
+
+
+def overview(seeds):
+    rows = []
+    for name, study in STUDIES.items():
+        runs, reference = [measured(name, seed) for seed in range(seeds)], study.reference
+        gaussian, first = measured(name, 0, gaussian=True), runs[0]
+        apart = [
+            f"{x} {first[x]:.3g} ({reference[x]:.3g})"
+            for x in reference
+            if not agrees(x, first, reference)
+        ]
+        gap = max(seed_gap(runs, x) for x in reference if not x.startswith("se "))
+        values = [
+            x if isinstance(x, str) else f"{x:.1f}"
+            for x in (first["OFV"], gaussian["OFV"], study.ofv)
+        ]
+        agreed = f"{len(reference) - len(apart)} of {len(reference)}"
+        rows.append(
+            [name, study.source, first["shape"], agreed, "; ".join(apart), f"{gap:.3f}", *values]
+        )
+    header = [
+        "Study",
+        "Reference",
+        "Shape chosen",
+        "Agree",
+        "The others: ours (theirs)",
+        "Gap between seeds",
+    ]
+    return table([*header, "OFV", "OFV, Gaussian", "Their OFV"], rows)
+
+
+def egfp():
+    """Fit every other cell with each guide, and score both on the same held-out cells."""
+    data, found, scores = models.egfp_data(), {}, []
+    for prefix, guide in (("", lw.AutoSNN), ("gaussian ", lw.AutoGaussianPopulation)):
+        fit = fitted(models.egfp, data[::2], 0, guide=guide(models.egfp))
+        scores.append(lw.individuals(fit, data[1::2], draws=64, seed=0).log_likelihood)
+        own = estimates(fit) | {
+            "held-out log-likelihood per cell": float(scores[-1].mean()),
+            "held-out coverage": lw.predictive_check(fit, data[1::2], 50, seed=0).coverage,
+        }
         found |= {prefix + name: value for name, value in own.items()}
-    gain = scores[0] - max(scores[1:], key=torch.mean)
+    gain = scores[0] - scores[1]
     return found | {"gain": float(gain.mean()), "its error": float(gain.std() / len(gain) ** 0.5)}
 
 
-def column(measure, seeds, names, prefix=""):
-    """The median over seeds, with the range where there are several."""
-    runs = [
-        remembered("studies", f"{measure.__name__}_{seed}", lambda seed=seed: measure(seed))
-        for seed in range(seeds)
+def egfp_section(_):
+    found = remembered("studies", "egfp", egfp)
+    names = [
+        *EGFP,
+        "noise",
+        "shape",
+        "converged",
+        "held-out log-likelihood per cell",
+        "held-out coverage",
     ]
-    cells = []
-    for name in names:
-        values = [run[prefix + name] for run in runs]
-        span = f" ({min(values):.4g} to {max(values):.4g})" if seeds > 1 else ""
-        cells.append(f"{statistics.median(values):.4g}{span}")
-    return cells
+    rows = [[x, EGFP.get(x, ""), found.get(x, ""), found.get(f"gaussian {x}", "")] for x in names]
+    gain = f"The default leads by {found['gain']:.2f} ± {found['its error']:.2f} nats a cell."
+    return table(["", "Arruda et al. 2024", "default", "log-normal"], rows) + f"\n\n{gain}"
 
 
-def beside(title, source, reference, seeds, **measures):
-    columns = [column(measure, seeds, reference) for measure in measures.values()]
-    given = [x if isinstance(x, str) else f"{x:.4g}" for x in reference.values()]
-    header = ["", source, *(name.replace("_", " ") for name in measures)]
-    return f"**{title}**\n\n" + table(header, zip(reference, given, *columns, strict=True))
-
-
-def warfarin_section(seeds):
-    try:
-        reference = remembered("studies", "nlmixr2_warfarin", _warfarin_reference)
-    except FileNotFoundError:
-        reference = {"estimates": {"cl": "", "v": ""}, "version": "(skipped: not found)"}
-    title = "Warfarin: concentration and effect, with a lag and weight"
-    source = f"nlmixr2 {reference['version']} SAEM"
-    return beside(title, source, reference["estimates"], seeds, ours=warfarin)
-
-
-def _warfarin_reference():
-    if found := nlmixr2.run("warfarin", "saem"):
-        return found
-    raise FileNotFoundError("Rscript")
-
-
-def egfp_section(seeds):
-    scores = ["held-out log-likelihood per cell", "held-out loss over its null mean"]
-    names = [*EGFP, "noise", *scores, "held-out coverage"]
-    given = [EGFP.get(name, "") for name in names]
-    ours = [column(egfp, seeds, names, prefix) for prefix in EGFP_FITS]
-    gain, error = column(egfp, seeds, ["gain", "its error"])
-    header = ["", "Arruda et al. 2024", *EGFP_FITS.values()]
-    return (
-        "**eGFP: fitted to every other cell, scored on the rest**\n\n"
-        + table(header, zip(names, given, *ours, strict=True))
-        + f"\n\nAutoSNN minus the better log-normal, in log-likelihood per cell: {gain} ± {error}."
-    )
-
-
-SECTIONS = {
-    "tumour": lambda seeds: beside(
-        "Breast tumours in mice",
-        "nlmixr2 SAEM",
-        TUMOUR,
-        seeds,
-        ours=tumour,
-        with_one_value_times_1000=tumour_mistyped,
-    ),
-    "oral": lambda seeds: beside("oral_1cpt, single dose", "NONMEM", ORAL, seeds, ours=oral),
-    "phenobarbital": lambda seeds: beside(
-        "Phenobarbital; the last rows correlate the individuals' values with NONMEM's",
-        "NONMEM",
-        PHENOBARBITAL | {"individual cl": "goal 0.8", "individual v": "goal 0.9"},
-        seeds,
-        ours=phenobarbital,
-    ),
-    "theophylline": lambda seeds: beside(
-        "Theophylline; coverage is of 90% predictive intervals, over four folds",
-        "nlmixr2 SAEM",
-        THEOPHYLLINE | {"held-out coverage": "ideally 0.9"},
-        seeds,
-        ours=theophylline,
-    ),
-    "virkler": lambda seeds: beside(
-        "Virkler's cracks",
-        "Least squares per specimen",
-        VIRKLER,
-        seeds,
-        sampling_m_and_log_C=virkler,
-        sampling_m_and_a_central_rate=virkler_centred,
-    ),
-    "warfarin": warfarin_section,
-    "egfp": lambda _: egfp_section(1),
-}
+SECTIONS = {"studies": overview, "egfp": egfp_section}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Fit the real studies.")
@@ -236,4 +263,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
     for name in options.studies or SECTIONS:
-        write_section(f"study {name}", SECTIONS[name](options.seeds))
+        write_section(name, SECTIONS[name](options.seeds))

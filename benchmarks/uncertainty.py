@@ -18,7 +18,6 @@ from pyro_localw2.problems import lotka_volterra
 from .record import remembered, table, write_section
 
 SUBJECTS = 60
-REFITS, STEPS = 6, 60
 TIMES = torch.tensor([0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 12.0, 24.0])
 TRUTH = {
     ("cl", "median"): 4.0,
@@ -40,13 +39,17 @@ def one_compartment(data):
         lw.observe("level", dist.Normal(level, noise[..., None] * level), data)
 
 
-def study(seed, exchange=0.0):
-    """With ``exchange``, the drug also flows at that rate to and from a volume of 40."""
+def own_parameters(seed):
     torch.manual_seed(10_000 + seed)
-    cl, v = (
+    return [
         TRUTH[name, "median"] * (TRUTH[name, "sd_log"] * torch.randn(SUBJECTS)).exp()
         for name in ("cl", "v")
-    )
+    ]
+
+
+def study(seed, exchange=0.0):
+    """With ``exchange``, the drug also flows at that rate to and from a volume of 40."""
+    cl, v = own_parameters(seed)
     back = torch.full_like(v, exchange / 40)
     rates = torch.stack([-(cl + exchange) / v, back, exchange / v, -back], 1).view(-1, 1, 2, 2)
     level = 100 / v[:, None] * torch.matrix_exp(rates * TIMES[:, None, None])[..., 0, 0]
@@ -58,9 +61,12 @@ def right_model(seed):
     """One fit serves both the intervals and the size of the test."""
     data = study(seed)
     fit = lw.fit(one_compartment, data, seed=seed, progress=False)
-    summary = lw.bootstrap(fit, data, REFITS, steps=STEPS, seed=seed, progress=False).summary()
+    summary, draws = fit.estimates(), lw.individuals(fit, data, seed=seed).draws
+    ends = [draws[name].quantile(torch.tensor([0.05, 0.95]), dim=0) for name in ("cl", "v")]
+    pairs = zip(ends, own_parameters(seed), strict=True)
     return {
-        "intervals": [summary.loc[key].tolist() for key in TRUTH],
+        "intervals": [summary.loc[key].tolist()[:3] for key in TRUTH],
+        "individuals": [float(((low < x) & (x < high)).float().mean()) for (low, high), x in pairs],
         "p": lw.goodness_of_fit(fit, data, 19, seed=seed).p_value,
     }
 
@@ -85,11 +91,13 @@ def coverage(studies):
         width = statistics.median(high - low for _, low, high in intervals)
         spread = statistics.fmean(estimates), statistics.stdev(estimates)
         rows.append([" ".join(key), truth, *spread, width, f"{covered / studies:.0%}"])
+    for index, name in enumerate(("cl", "v")):
+        covered = statistics.fmean(result["individuals"][index] for result in found)
+        rows.append([f"each subject's own {name}", "", "", "", "", f"{covered:.0%}"])
     header = ["Quantity", "Truth", "Mean estimate", "Its SD", "Median width", "Covered"]
     return (
-        f"90% intervals in {studies} simulated studies of {SUBJECTS} subjects, each from "
-        f"{REFITS} refits of {STEPS} steps. The goal for medians and SDs is 82 to 96%.\n\n"
-        + table(header, rows)
+        f"90% intervals of `Fit.estimates` and `individuals` in {studies} simulated studies of "
+        f"{SUBJECTS} subjects.\n\n" + table(header, rows)
     )
 
 
@@ -97,7 +105,7 @@ def goodness(studies):
     rows = []
     for name, measure, count, goal in (
         ("one compartment", right_model, studies, "at most 10%"),
-        ("two compartments", wrong_model, max(studies // 5, 1), "at least 80%"),
+        ("two compartments", wrong_model, max(studies // 10, 1), "at least 80%"),
     ):
         rejected = sum(result["p"] <= 0.05 for result in results(measure, count))
         rows.append([name, f"{rejected} of {count}", goal])
@@ -143,7 +151,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (coverage, goodness, identifiability)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {list(parts)}; by default all")
-    parser.add_argument("--studies", type=int, default=100)
+    parser.add_argument("--studies", type=int, default=200)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"{sorted(unknown)} is not among {list(parts)}")

@@ -130,7 +130,7 @@ class Settings:
     most_gain: float = 20.0
     """A quadratic model rises by at most so many nats, also at a kink with no information."""
     undone: float = 1e-4
-    """A shared value is a shift if sites undo all but this share of its effect, which is rounding."""
+    """A shared value is a shift if sites undo all but this share of its effect."""
     reach: float = 4.0
     """A draw's log weight follows a slope for about so many nats; a wild draw's is huge."""
     thin: float = 0.25

@@ -132,7 +132,7 @@ class _Course:
         notices.withdraw("wild", "odd")  # the likelihood looks for itself
         with quietly():
             refinement = Refinement(joint, notices)
-            refinement.climb(warm=warm)
+            refinement.climb(warm=warm, trained=state.finished)
         if not (state.finished or warm) and refinement.wants_transport:
             said = dict(notices.by_kind)
             self._train()

@@ -73,11 +73,8 @@ class Ladder:
         (shape, *others), form = gaussian.family.fitted_parts(), cast(Form, gaussian.family.form)
         if others or not gaussian.joint.width:
             return
-        starts = [reformed(gaussian, skewed=True)]
-        starts += [
-            _split(gaussian, cast(Shape, shape), replace(form, components=k)) for k in (2, 3)
-        ]
-        for start in starts:
+        starts = [_split(gaussian, cast(Shape, shape), replace(form, components=k)) for k in (2, 3)]
+        for start in (starts[0], reformed(gaussian, skewed=True), starts[1]):
             if 2 * len(start.family.free) <= len(start.joint):
                 self.add(start)
         chosen = cast(Form, self.best.marginal.family.form)
@@ -85,14 +82,17 @@ class Ladder:
             self.add(reformed(self.best.marginal, correlated=not chosen.correlated))
 
     def add_generators(self, name: str) -> None:
-        """What transport has trained, free to shift and stretch. It counts as a mixture of 3."""
+        """What transport has trained, free to shift and stretch.
+
+        It counts as many parameters as the skewed shape, since on Gaussian data it gains as much.
+        """
         start = self.best.marginal
         populations, covariates = start.family.populations, start.joint.covariates
         components = 12 if len(populations) == 1 else 3
         parts = [
             x.parametric(own, components) for x, own in zip(populations, covariates, strict=True)
         ]
-        form = Form(correlated=True, by_class=True, fanned=True, components=3)
+        form = Form(correlated=True, by_class=True, fanned=True, skewed=True)
         like = Family.of(populations, [Shape(x.width, x.inputs, form) for x in populations])
         self.rungs = [rung for rung in self.rungs if rung.name != name]
         self.add(replace(start, family=Family.of(populations, parts)), name, len(like.free))

@@ -20,7 +20,7 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
     points = local.point - torch.nn.functional.pad(centre, (0, joint.size - joint.width))
     measured = trusted.sum((1, 2))
     distance = _distances(points[units], local.root[units].square().sum(2), measured > 0)
-    named, far = (distance > limit for limit in SETTINGS.odd_subject)
+    named, far = (_isolated(distance, limit) for limit in SETTINGS.odd_subject)
     far |= (2 * wild.sum((1, 2)) > measured) & (measured > 2)
     few = max(1, SETTINGS.odd_share * count) * (count >= SETTINGS.odd_among)
     if not 0 < int(far.sum()) <= few:
@@ -53,6 +53,12 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
             + ". Check it for a typing or unit error.",
         )
     return (wild | far[:, None, None]).to(joint.trusted.device)
+
+
+def _isolated(distance: Tensor, limit: float) -> Tensor:
+    """Beyond the limit, and half as far again as anyone within it: a long tail has no such gap."""
+    beyond = distance > limit
+    return beyond & (distance > 1.5 * distance.masked_fill(beyond, 0).max())
 
 
 def _distances(points: Tensor, variances: Tensor, present: Tensor) -> Tensor:

@@ -69,8 +69,11 @@ class Refinement:
         self.gaussian = all(x.options.get("hidden") == [] for x in joint.populations)
         self.generators = "particles" if self.options["kind"] == "particles" else "network"
 
-    def climb(self, *, warm: bool = False) -> None:
-        """Find the basin, and try the shapes. A ``warm`` refit keeps those that it starts with."""
+    def climb(self, *, warm: bool, trained: bool) -> None:
+        """Find the basin, and try the shapes. A ``warm`` refit keeps those that it starts with.
+
+        A generator that is not yet ``trained`` is tried only if it would otherwise not be.
+        """
         joint, populations = self.joint, self.joint.populations
         self._leave_out_unsupported()
         joint.robust = True
@@ -95,7 +98,8 @@ class Refinement:
         if not (warm or self.gaussian):
             if self.generators == "network":
                 self.ladder.climb_others()
-            self.add_generators()
+            if trained or not self.wants_transport:
+                self.add_generators()
 
     @property
     def wants_transport(self) -> bool:
