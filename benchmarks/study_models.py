@@ -233,7 +233,14 @@ def two_classes(data):
 
 
 def censored_data():
-    return lw.read_table(DATA / "censored_2cpt.csv", value="LOGC")
+    """Censored where TYPE says so, as in the reference, and not wherever a value is below LOQ."""
+    rows = pd.read_csv(DATA / "censored_2cpt.csv", skiprows=1).query("EVID == 0")
+    times, values, kinds, limits = (
+        torch.tensor(rows[name].to_numpy("float32")).view(rows["ID"].nunique(), -1, 1)
+        for name in ("TIME", "LOGC", "TYPE", "LOQ")
+    )
+    lower = torch.where(kinds == 2, limits, -torch.inf)
+    return lw.Trajectories(times[..., 0], torch.where(kinds == 2, limits, values), lower=lower)
 
 
 def censored(data):

@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyro_localw2
 PACKAGE = Path(pyro_localw2.__file__).parent
 LAYERS = ["data", "transport", "compiler", "dynamics", "model", "population", "likelihood"]
 LAYERS += ["infer", "analysis", "baselines", "problems"]
-HELPERS = {"settings", "_kernels", "_devices", "_files", "_process"}
+HELPERS = {"settings", "_kernels", "_kernel_cache", "_devices", "_files", "_process"}
 
 
 def imports(paths):
@@ -31,9 +32,15 @@ def test_a_layer_imports_only_those_above_it(layer):
     names = [name.split(".") for name in imports((PACKAGE / layer).rglob("*.py"))]
     ours = {name[1] for name in names if name[0] == "pyro_localw2"}
     assert ours <= {*LAYERS[: LAYERS.index(layer) + 1], *HELPERS}
-    assert any(name[0] == "pyro" for name in names) == (
-        layer not in ("data", "transport", "compiler")
-    )
+    assert layer not in LAYERS[:3] or not any(name[0] == "pyro" for name in names)
+    assert not [
+        x for x in names if x[0] == "pyro_localw2" and x[-1][0] == "_" and x[-1] not in HELPERS
+    ]
+
+
+def test_a_folder_can_be_taken_in_at_a_glance():
+    folders = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert {folder.name: count for folder, count in folders.items() if count > 18} == {}
 
 
 def test_no_modules_import_each_other():

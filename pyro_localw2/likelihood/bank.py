@@ -20,8 +20,9 @@ from torch import Tensor
 from ..population.gaussians import Gaussians, root_of
 from ..population.shapes import Density
 from ..settings import SETTINGS
+from .following import ridges
 from .joint import Joint
-from .modes import IMPOSSIBLE, Local, convolve, padded, ridges
+from .modes import IMPOSSIBLE, Local, convolve, padded
 
 
 class Motion(NamedTuple):
@@ -124,7 +125,7 @@ def with_motion(joint: Joint, bank: Bank, prior: Density, local: Local, shared: 
     learned = 1 - left.diagonal(0, 1, 2)
     thin = (learned.square().mean(0).sqrt() < SETTINGS.thin).nonzero()[:, 0]
     along = spread @ axes[:, thin].mT @ torch.linalg.inv(left[:, thin][:, :, thin])
-    following, shifts = ridges(local.fisher, local.root)
+    following, shifts = ridges(local.fisher, local.root, joint.may_shift)
     tangent = torch.cat([following, along], 2)
     of_shared = torch.eye(count, count + len(thin), dtype=tangent.dtype)
     way = torch.cat([tangent, of_shared.expand(units, -1, -1)], 1)
@@ -148,14 +149,6 @@ def with_motion(joint: Joint, bank: Bank, prior: Density, local: Local, shared: 
     follows = learned[:, None, thin] < 2 * SETTINGS.thin
     surplus, pull, bend = (x[..., count:] for x in (surplus, pull, bend))
     return replace(bank, motion=Motion(tangent, slopes, surplus, pull, bend, thin, place, follows))
-
-
-def shared_steps(local: Local, length: float) -> Tensor:
-    """Steps of so many SDs, as one subject would know each shared value."""
-    size = local.point.shape[1]
-    absorbed = (local.root.mT @ local.fisher[:, :size, size:]).square().sum(1)
-    left = (local.fisher.diagonal(0, 1, 2)[:, size:] - absorbed).clamp(min=0)
-    return (length / left.sort(0).values[len(left) * 3 // 4].sqrt()).clamp(2e-4, 0.03)
 
 
 def _proposal(

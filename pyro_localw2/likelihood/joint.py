@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from pyro import poutine
 from torch import Tensor
-from torch.distributions import LogNormal, constraints
+from torch.distributions import LogNormal, Normal, constraints
 
 from .._process import default_device
 from ..model.bound import BoundModel
@@ -23,6 +23,9 @@ from ..model.supports import describe_support
 from ..population.population import Population
 from ..settings import SETTINGS
 from .shared import Shared
+
+INCALCULABLE = 1e30
+"""The deficit of a value whose log density is not a number."""
 
 
 class OutOfReach(ValueError):
@@ -40,6 +43,8 @@ class Joint:
         covariates: For each population, its ``(N, ...)`` inputs.
         trusted: ``(N, T, D)``, the values that count.
         robust: Whether a value far from the model counts only by the log of its distance.
+        may_shift: Which shared values may only shift sites, and for which that is ``checked``.
+        only_noise: Which have so far been seen to change only the scale of Gaussian noise.
     """
 
     def __init__(self, bound: BoundModel, populations: list[Population], fixed: Values) -> None:
@@ -73,6 +78,10 @@ class Joint:
         self.covariates = [empty if x is None else x.cpu().double() for x in inputs]
         self.trusted = join([site.measured for site in run.sites], False)
         self.robust, self.ranks = False, 1
+        self.checked = torch.zeros(len(self.shared), dtype=torch.bool, device="cpu")
+        self.may_shift = ~self.checked
+        gaussian = all(isinstance(site.base, Normal | LogNormal) for site in run.sites)
+        self.only_noise = self.may_shift & (gaussian and not self.kept)
 
     def __len__(self) -> int:
         return len(self.trusted)
@@ -177,7 +186,9 @@ def _terms(site: Observation, robust: bool, parts: bool) -> Values:
             censored = sign * site.recorded <= sign * limit
             peak = peak.masked_fill(censored, 0.0)
             weight = torch.where(censored, torch.special.ndtr(sign * gap / scale + 0.5), weight)
-    deficit = (peak - terms).nan_to_num(1e30, 1e30, 0).masked_fill(scale.isinf(), 0.0)
+    deficit = (
+        (peak - terms).nan_to_num(INCALCULABLE, INCALCULABLE / 4, 0).masked_fill(scale.isinf(), 0.0)
+    )
     if robust:
         excess = (deficit / SETTINGS.robust_deficit).clamp(min=1)
         tamed = peak.nan_to_num(0, 0, 0) - SETTINGS.robust_deficit * (1 + excess.log())

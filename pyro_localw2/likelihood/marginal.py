@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..population.gaussians import Gaussians
 from ..settings import SETTINGS
-from .bank import Bank, apart, draw_bank, quasi_random, shared_steps, with_motion
+from .bank import Bank, apart, draw_bank, quasi_random, with_motion
 from .family import Family
+from .following import shared_steps, with_shared
 from .joint import Joint
-from .modes import Local, climb, convolve, padded, with_shared
+from .modes import Local, climb, convolve, padded
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,8 @@ class Marginal:
     second: Local
     """Each unit's next best mode, which may be the same one."""
     bank: Bank | None = None
+    bend: tuple[Tensor, Tensor] | None = None
+    """A vector, and the curvature around it that new solves have shown to be missing."""
 
     @property
     def shared(self) -> Tensor:
@@ -45,7 +48,11 @@ class Marginal:
 
     def terms(self, vector: Tensor) -> Tensor:
         """``(N,)`` log-likelihoods at a ``(1 or N, P)`` vector."""
-        return self._units(vector)[0].view(-1, len(self.joint)).logsumexp(0)
+        terms = self._units(vector)[0].view(-1, len(self.joint)).logsumexp(0)
+        if self.bend is None:
+            return terms
+        away = vector - self.bend[0]
+        return terms - (away @ self.bend[1] * away).sum(1) / (2 * len(terms))
 
     @cached_property
     def value(self) -> float:

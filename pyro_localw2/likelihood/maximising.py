@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..settings import SETTINGS
+from .following import ridges
 from .marginal import Marginal, banked, follow
 
 
@@ -120,6 +122,32 @@ def maximise(
         if stalls > 2 * bool(draws) or radius < (0.01 if draws else 0.15):
             return Maximum(marginal.differentiable(steps)[0], gain < 1)
     return Maximum(marginal.differentiable(steps)[0], False)
+
+
+def polished(marginal: Marginal, draws: int) -> Marginal:
+    """With its curvature measured, for each shared value whose quadratic model is not exact.
+
+    That is the change of the gradient at a new bank, one standard error away.
+    """
+    joint, own, vector = marginal.joint, len(marginal.family.free), marginal.vector
+    exact = (
+        ridges(marginal.local.fisher, marginal.local.root, joint.may_shift)[1] | joint.only_noise
+    )
+    indices = own + (~exact).nonzero()[:, 0]
+    if not len(indices):
+        return marginal
+    steps = (1 / scores(marginal).norm(dim=0)).clamp(max=0.2)
+    here = visit(marginal, draws).differentiable()[0]
+    missing = torch.zeros(len(vector), len(vector), dtype=vector.dtype)
+    for index in indices[:, None]:
+        there = here.at(here.vector.index_add(0, index, steps[index]))
+        solved = visit(there, draws).differentiable()[0]
+        gradients = [objective(x, x.vector, 0.0)[1] for x in (there, solved)]
+        missing[index] = ((gradients[0] - gradients[1]) / steps[index]).nan_to_num(0, 0, 0)
+    missing = missing + missing.T
+    missing[indices[:, None], indices] /= 2
+    here = replace(here, bend=(here.vector, missing))
+    return improve(here, SETTINGS.barrier, float(steps.max()))[0]
 
 
 def visit(marginal: Marginal, draws: int) -> Marginal:

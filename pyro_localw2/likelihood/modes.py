@@ -90,7 +90,7 @@ def _climb(
 
 def _expand(joint: Joint, shared: Tensor, point: Tensor, root: Tensor) -> Local:
     moves, size = SETTINGS.difference * root.mT, joint.size
-    found = joint.read(_around(point, moves), shared, parts=True)
+    found = joint.read(around(point, moves), shared, parts=True)
     centre, up, down = (
         {name: x[:, part] for name, x in found.items()}
         for part in (slice(1), slice(1, 1 + size), slice(1 + size, None))
@@ -101,7 +101,7 @@ def _expand(joint: Joint, shared: Tensor, point: Tensor, root: Tensor) -> Local:
     width = (ends[0].double() + ends[1]).clamp(min=1)
     back = torch.linalg.inv(moves) / width[:, None]
     rise = (up["density"] - down["density"]).nan_to_num(0, 0, 0)
-    slopes = back @ _changes(centre, up, down)
+    slopes = back @ changes(centre, up, down)
     fisher = slopes @ slopes.mT
     # A kept site has a prior, whatever its moments say.
     fisher.diagonal(0, 1, 2)[:, joint.width :] += 0.01
@@ -109,63 +109,7 @@ def _expand(joint: Joint, shared: Tensor, point: Tensor, root: Tensor) -> Local:
     return Local(point, root, value, (back @ rise[..., None])[..., 0], fisher)
 
 
-def with_shared(joint: Joint, local: Local, shared: Tensor, steps: Tensor) -> Local:
-    """The model, extended to the shared values by differences of these sizes."""
-    size, moves = joint.size, SETTINGS.difference * local.root.mT
-    if not len(shared):
-        return local
-    found = joint.read(_around(local.point, moves), shared, parts=True)
-    centre = {name: x[:, :1] for name, x in found.items()}
-    up, down = ({k: x[:, 1 + i : 1 + i + size] for k, x in found.items()} for i in (0, size))
-    own = torch.linalg.inv(2 * moves) @ _changes(centre, up, down)
-    each = [joint.read(local.point[:, None], shared + x, parts=True) for x in steps.diag()]
-    moved = {name: torch.cat([x[name] for x in each], 1) for name in centre}
-    slopes = _changes(centre, moved, centre) / steps[:, None]
-    across, among = own @ slopes.mT, slopes @ slopes.mT
-    rise = (moved["density"] - centre["density"]).nan_to_num(0, 0, 0) / steps
-    # The posterior widens with the noise, which its mode alone does not show.
-    count = own.shape[2] // 2
-    leverage = (local.root.mT @ own[..., :count]).square().sum(1, keepdim=True)
-    widening = (slopes[..., count:] * leverage).sum(2) / math.sqrt(2)
-    gradient = rise + among.diagonal(0, 1, 2) * steps / 2 + widening
-    rows = torch.cat([own @ own.mT, across], 2), torch.cat([across.mT, among], 2)
-    fisher = torch.cat(rows, 1)
-    way, shifts = ridges(fisher, local.root)
-    fisher[:, :size, :size] = local.fisher
-    # A shift gets its slope and curvature from the sites that it shifts, with no error of its own.
-    basis = torch.eye(fisher.shape[1], dtype=fisher.dtype).repeat(len(fisher), 1, 1)
-    basis[:, :size, size:], basis[:, size:, size:] = -way * shifts, torch.diag(~shifts)
-    gradient = (torch.cat([local.gradient, gradient], 1)[:, None] @ basis)[:, 0]
-    return local._replace(gradient=gradient, fisher=basis.mT @ fisher @ basis)
-
-
-def ridges(fisher: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
-    """``(U, d, m)``: how points follow the shared values; and which of these only shift sites.
-
-    Such a shift, as a covariate's effect usually is, can be undone exactly, and along that way no
-    likelihood changes. For the others the points follow the modes.
-    """
-    size = root.shape[1]
-    own, across = fisher[:, :size, :size], fisher[:, :size, size:]
-    total = fisher.diagonal(0, 1, 2)[:, size:]
-
-    def undone(way: Tensor) -> Tensor:
-        left = total + (way * (2 * across + own @ way)).sum(1)
-        return (left / total.clamp(min=1e-30)).mean(0).abs().lt(SETTINGS.undone) & total.any(0)
-
-    way, shifts = -root @ root.mT @ across, torch.zeros(total.shape[1], dtype=torch.bool)
-    alone = -across / own.diagonal(0, 1, 2)[..., None].clamp(min=1e-30)
-    candidates = [alone * (torch.arange(size) == site)[:, None] for site in range(size)]
-    # Where the data pin every site, a shift of several can be told from any other effect.
-    if size and (torch.linalg.eigvalsh(root.mT @ own @ root)[:, 0].median() > 0.1):
-        candidates.append(-torch.linalg.pinv(own, hermitian=True, rtol=1e-9) @ across)
-    for candidate in candidates:
-        found = undone(candidate) & ~shifts
-        way, shifts = torch.where(found, candidate, way), shifts | found
-    return way, shifts
-
-
-def _around(point: Tensor, moves: Tensor) -> Tensor:
+def around(point: Tensor, moves: Tensor) -> Tensor:
     return point[:, None] + torch.cat([torch.zeros_like(point[:, None]), moves, -moves], 1)
 
 
@@ -176,7 +120,7 @@ def _where(condition: Tensor, first: Values, second: Values) -> Values:
     return {name: torch.where(shaped[x.dim()], x, second[name]) for name, x in first.items()}
 
 
-def _changes(centre: Values, up: Values, down: Values) -> Tensor:
+def changes(centre: Values, up: Values, down: Values) -> Tensor:
     """``(U, moves, ...)`` changes of location and log scale, whose products are the information."""
     location = (up["gap"] - down["gap"]) / centre["scale"]
     scale = math.sqrt(2) * (up["scale"] / down["scale"]).log()

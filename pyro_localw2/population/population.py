@@ -142,6 +142,14 @@ class Population(nn.Module):
         with default_device("cpu"):
             return StandIn(inputs, points, 1 if plain else components)
 
+    @torch.no_grad()
+    def log_prob(self, points: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """Of ``(count, width)`` points, given the `Standard` inputs of each. See `parametric`."""
+        inputs = points[:, :0] if inputs is None else inputs
+        part = self.parametric(inputs[:, : self.encoding.width])
+        density = part.density(inputs.cpu().double(), part.weights[None])
+        return density.log_prob(points.cpu().double()[:, None])[:, 0]
+
     def constrain(self, standard: Tensor) -> Values:
         """The continuous per-subject sites, from ``(..., width)`` points."""
         own = self.coordinates[0]

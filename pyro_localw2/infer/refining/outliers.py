@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...likelihood.joint import INCALCULABLE
 from ...likelihood.marginal import Marginal
 from ...model.study import Study
 from ...settings import SETTINGS
@@ -15,7 +16,8 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
     units = marginal.weights[0].view(-1, count).argmax(0) * count + torch.arange(count)
     deficit = joint.read(local.point[:, None], marginal.shared, parts=True)["deficit"][units, 0]
     trusted = joint.trusted.cpu()
-    wild = deficit.view(trusted.shape) > SETTINGS.wild_deficit
+    # A value whose likelihood cannot be computed at all is no mistake that can be left out.
+    wild = ((deficit > SETTINGS.wild_deficit) & (deficit < INCALCULABLE / 2)).view(trusted.shape)
     centre = marginal.family.prior(joint)[0].base.merged().mean[:, 0].expand(len(local.point), -1)
     points = local.point - torch.nn.functional.pad(centre, (0, joint.size - joint.width))
     measured = trusted.sum((1, 2))

@@ -22,6 +22,7 @@ from .ladder import Rung
 from .stage import Refinement, populations_at
 
 _DRAWS = 8192
+_SAMPLES, _SAMPLE = 80, 250
 _PRECISE, _LARGE = 0.15, 2000
 """With a larger error the reported value gets a larger bank, unless the subjects are so many."""
 
@@ -50,13 +51,15 @@ def estimate(refinement: Refinement, chosen: Rung, learned: Learned) -> list[Est
     values = learned.statistics(draws, logs)
     scales = [learned.scale_of(key) for key in values]
 
-    def statistics(marginal: Marginal) -> np.ndarray:
-        moved = _learned_at(marginal, learned)
-        found = moved.statistics(moved.typical(study, _DRAWS), logs, _smooth_median)
+    def on_scale(draws: Values) -> np.ndarray:
+        found = learned.statistics(draws, logs, _smooth_median)
         with np.errstate(all="ignore"):
             return np.array(
                 [SCALES[s][0](found[key]) for key, s in zip(values, scales, strict=True)]
             )
+
+    def statistics(marginal: Marginal) -> np.ndarray:
+        return on_scale(_learned_at(marginal, learned).typical(study, _DRAWS))
 
     centres = np.array([*values.values()])
     try:
@@ -70,7 +73,16 @@ def estimate(refinement: Refinement, chosen: Rung, learned: Learned) -> list[Est
             "in SDs of their priors, hardly changes the likelihood. The data do not pin that down. "
             "Fix one of them, or sample the combination that the model uses.",
         )
-    errors[errors == 0] = np.nan  # a hyperparameter, which only describes the population
+    if chosen.marginal.family.form is None:
+        # A generator's shape was taken as known. It is at least as uncertain as a sample's is.
+        size = min(learned_from := len(refinement.joint), _SAMPLE)
+        many = learned.typical(study, _SAMPLES * size)
+        samples = [
+            on_scale({k: x[i * size : (i + 1) * size] for k, x in many.items()})
+            for i in range(_SAMPLES)
+        ]
+        errors = np.maximum(errors, np.std(samples, 0) * (size / learned_from) ** 0.5)
+    errors[errors < 1e-12] = np.nan  # a hyperparameter, which only describes the population
     for index in _held_at_zero(chosen.marginal, learned, [*values]):
         values[[*values][index]] = centres[index] = 0.0
         errors[index] *= 0

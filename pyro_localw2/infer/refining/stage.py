@@ -13,7 +13,7 @@ from ...likelihood.applicability import missing_likelihood
 from ...likelihood.family import Family
 from ...likelihood.joint import Joint, OutOfReach, unsupported
 from ...likelihood.marginal import Marginal, search
-from ...likelihood.maximising import draws_for, maximise, visit
+from ...likelihood.maximising import draws_for, maximise, polished, visit
 from ...likelihood.modes import IMPOSSIBLE
 from ...model.bound import BoundModel
 from ...model.columns import labels
@@ -125,6 +125,7 @@ class Refinement:
             marginal, converged = maximise(
                 visit(marginal, draws), draws, SETTINGS.barrier, SETTINGS.tolerance
             )
+        marginal = polished(marginal, draws)
         self.ladder.rungs[index] = replace(rung, marginal=marginal, converged=converged)
         return self.ladder.rungs[index]
 

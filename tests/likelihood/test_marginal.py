@@ -1,0 +1,168 @@
+"""The marginal likelihood and its maximum, against closed forms and quadrature."""
+
+import math
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import optimize, special, stats
+
+import pyro_localw2 as lw
+
+pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
+TIMES = torch.tensor([0.0, 1.0, 2.0, 4.0])
+
+
+def gaussian_fit(model, data, **options):
+    guide = lw.AutoGaussianPopulation(model, correlated=False, **options)
+    return lw.fit(model, data, guide=guide, steps=5, seed=0, progress=False)
+
+
+def maximum(log_likelihood, start):
+    """The estimates, their standard errors from the information, and the maximum."""
+    found = optimize.minimize(lambda x: -log_likelihood(x).sum(), start, method="BFGS")
+    steps = 1e-3 * np.eye(len(start))
+    total = lambda x: log_likelihood(found.x + x).sum()  # noqa: E731
+    hessian = [
+        [total(a + b) - total(a - b) - total(b - a) + total(-a - b) for a in steps] for b in steps
+    ]
+    return found.x, np.sqrt(np.diag(np.linalg.inv(-np.array(hessian) / 4e-6))), -found.fun
+
+
+@pytest.mark.parametrize("slope_sd", [0.3, 0.0], ids=["varying", "vanishing"])
+def test_a_linear_mixed_model_has_its_exact_maximum(slope_sd):
+    dose, z = torch.randn(70), torch.randn(6, 70, 1)
+    values = (
+        2 + 0.5 * z[0] + 0.4 * dose[:, None] + (1 + slope_sd * z[1]) * TIMES + 0.3 * z[2:, :, 0].T
+    )
+    data = lw.Trajectories(TIMES, values[..., None], covariates={"dose": dose})
+
+    def model(data):
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))
+        effect = pyro.param("effect", torch.tensor(0.0))
+        with pyro.plate("subjects", len(data)):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0)) + effect * data.covariates["dose"]
+            b = pyro.sample("b", dist.Normal(0.0, 1.0))
+            lw.observe(
+                "y", dist.Normal(a[..., None] + b[..., None] * data.times, noise[..., None]), data
+            )
+
+    def exact(x):
+        a, b, effect, noise, sd_a, sd_b = x
+        t = TIMES.double().numpy()
+        covariance = sd_a**2 + sd_b**2 * np.outer(t, t) + noise**2 * np.eye(4)
+        residuals = values.numpy() - a - b * t - effect * dose.double().numpy()[:, None]
+        return stats.multivariate_normal(cov=covariance).logpdf(residuals)
+
+    best, errors, value = maximum(exact, [2, 1, 0.4, 0.3, 0.5, 0.2])
+    fit = gaussian_fit(model, data)
+    rows = [("a", "median"), ("b", "median"), ("effect", "value"), ("noise", "value"), ("a", "sd")]
+    found = fit.estimates().loc[rows]
+    assert fit.converged and fit.likelihood.value == pytest.approx(value, abs=0.1)
+    assert (abs(found["estimate"] - abs(best[:5])) < 0.25 * errors[:5]).all()
+    assert (found["se"] / errors[:5]).between(0.9, 1.3).all()
+    assert fit.estimates().loc[("b", "sd"), "estimate"] == pytest.approx(abs(best[5]), abs=0.02)
+    assert fit.likelihood.ofv == pytest.approx(-2 * value - 280 * math.log(2 * math.pi), abs=0.2)
+    assert fit.likelihood.aic == pytest.approx(12 - 2 * value, abs=0.2)
+    assert fit.likelihood.bic == pytest.approx(6 * math.log(70) - 2 * value, abs=0.2)
+
+
+FAMILIES = {
+    "proportional": (lambda m, s: dist.Normal(m, s * m), lambda m, s: stats.norm(m, s * m).logpdf),
+    "log-normal": (
+        lambda m, s: dist.LogNormal(m.log(), s),
+        lambda m, s: stats.lognorm(s, 0, m).logpdf,
+    ),
+    "Student": (
+        lambda m, s: dist.StudentT(4.0, m, 3 * s),
+        lambda m, s: stats.t(4, m, 3 * s).logpdf,
+    ),
+    "Gamma": (
+        lambda m, s: dist.Gamma(s**-2, s**-2 / m),
+        lambda m, s: stats.gamma(s**-2, scale=m * s**2).logpdf,
+    ),
+    "counts": (
+        lambda m, s: dist.GammaPoisson(s**-2, s**-2 / m),
+        lambda m, s: stats.nbinom(s**-2, 1 / (1 + m * s**2)).logpmf,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_nonlinear_model_has_the_maximum_that_quadrature_gives(family):
+    """The offset is shared and inside the dynamics, where no site can undo it."""
+    ours, theirs = FAMILIES[family]
+    k = 0.5 * (0.4 * torch.randn(60, 1)).exp()
+    values = ours(40 * torch.exp(-k * TIMES) + 5, torch.tensor(0.25)).sample()
+
+    def model(data):
+        noise = pyro.sample("noise", dist.LogNormal(-2.0, 1.0))[..., None]
+        offset = pyro.sample("offset", dist.LogNormal(1.0, 1.0))[..., None]
+        with pyro.plate("subjects", len(data)):
+            k = pyro.sample("k", dist.LogNormal(0.0, 1.0))[..., None]
+            lw.observe("y", ours(40 * torch.exp(-k * data.times) + offset, noise), data)
+
+    def exact(x):
+        median, sd, offset, noise = np.exp(x)
+        z = np.linspace(-6, 6, 241)
+        mean = 40 * np.exp(-median * np.exp(sd * z)[:, None, None] * TIMES.numpy()) + offset
+        terms = theirs(mean, noise)(values.numpy()).sum(2) + stats.norm.logpdf(z)[:, None]
+        return special.logsumexp(terms, 0) + math.log(0.05)
+
+    best, errors, value = maximum(exact, np.log([0.5, 0.4, 5, 0.25]))
+    fit = gaussian_fit(model, lw.Trajectories(TIMES, values[..., None]))
+    found = fit.estimates().loc[
+        [("k", "median"), ("k", "sd_log"), ("offset", "value"), ("noise", "value")]
+    ]
+    assert fit.likelihood.value == pytest.approx(value, abs=0.25)
+    assert (abs(np.log(found["estimate"]) - best) < 0.3 * errors).all()
+    assert (found["se"] / found["estimate"] / errors).between(0.8, 1.5).all()
+
+
+def test_an_effect_that_is_added_to_a_positive_site_is_not_taken_for_a_shift():
+    x = 2 * torch.rand(200)
+    values = (0.6 * torch.randn(200)).exp() + 0.5 * x + 0.01 * torch.randn(200)
+
+    def model(x, values):
+        effect = pyro.sample("effect", dist.Normal(0.0, 1.0))
+        with pyro.plate("subjects", len(x)):
+            level = pyro.sample("k", dist.LogNormal(0.0, 1.0)) + effect * x
+            pyro.sample("y", dist.Normal(level, 0.01), obs=values)
+
+    def exact(w):  # the noise is negligible
+        return stats.lognorm(w[1], 0, w[0]).logpdf((values.numpy() - w[2] * x.numpy()).clip(1e-9))
+
+    best, errors, _ = maximum(exact, [1, 0.6, 0.4])
+    guide = lw.AutoGaussianPopulation(model)
+    found = lw.fit(model, x, values, guide=guide, steps=5, seed=0, progress=False).estimates()
+    assert found.loc[("effect", "value"), "estimate"] == pytest.approx(
+        best[2], abs=0.25 * errors[2]
+    )
+    assert 0.8 < found.loc[("effect", "value"), "se"] / errors[2] < 1.4
+
+
+def test_a_population_that_the_model_draws_itself_gives_the_same_maximum():
+    values = 1 + 0.6 * torch.randn(50, 1) + 0.5 * torch.randn(50, 4)
+
+    def model(data, centred):
+        mu, tau = pyro.sample("mu", dist.Normal(0.0, 2.0)), pyro.sample("tau", dist.HalfNormal(2.0))
+        with pyro.plate("subjects", len(data)):
+            x = pyro.sample("x", dist.Normal(mu, tau) if centred else dist.Normal(0.0, 1.0))
+            x = x if centred else mu + tau * x
+            lw.observe("y", dist.Normal(x[..., None] + 0 * data.times, 0.5), data)
+
+    def exact(x):
+        return stats.multivariate_normal(cov=x[1] ** 2 + 0.25 * np.eye(4)).logpdf(
+            values.numpy() - x[0]
+        )
+
+    best, errors, value = maximum(exact, [1, 0.6])
+    for centred in (True, False):
+        bound = lambda data, centred=centred: model(data, centred)  # noqa: E731
+        fit = gaussian_fit(bound, lw.Trajectories(TIMES, values[..., None]), keep_prior=["x"])
+        found = fit.estimates().loc[[("mu", "value"), ("tau", "value")]]
+        assert fit.likelihood.value == pytest.approx(value, abs=0.1)
+        assert (abs(found["estimate"] - best) < 0.2 * errors).all()
+        assert (found["se"] / errors).between(0.85, 1.3).all()
