@@ -105,6 +105,8 @@ class Settings:
     """While searching, a value that costs more nats than one 4 SDs out counts only by its log."""
     wild_deficit: float = 32.0
     """A value that still costs as much as one 8 SDs out is a mistake, and is left out."""
+    few_wild: int = 8
+    """More such values are left out only beyond a gap, since a heavy tail makes many too."""
     odd_subject: tuple[float, float] = (6.0, 10.0)
     """SDs from all other subjects at which one is named, and at which it is left out."""
     odd_share: float = 0.02

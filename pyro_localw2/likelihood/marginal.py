@@ -122,7 +122,7 @@ def search(
         score = score.masked_fill((normal - normal.gather(1, best)).norm(dim=2) < 1, -math.inf)
     starts += [] if earlier is None else [earlier.local.point]
     root = 0.01 * torch.eye(joint.size, dtype=torch.float64).expand(units * len(starts), -1, -1)
-    return _from_starts(joint, family, shared, torch.cat(starts), root, 3 if quick else 10)
+    return _from_starts(joint, family, shared, torch.cat(starts), root, 3 if quick else 25)
 
 
 def follow(earlier: Marginal, both: bool) -> Marginal:

@@ -127,7 +127,7 @@ def maximise(
 def polished(marginal: Marginal, draws: int) -> Marginal:
     """With its curvature measured, for each shared value whose quadratic model is not exact.
 
-    That is the change of the gradient at a new bank, one standard error away.
+    That is the change of the gradient at a new bank, half a standard error towards the top.
     """
     joint, own, vector = marginal.joint, len(marginal.family.free), marginal.vector
     exact = (
@@ -136,8 +136,9 @@ def polished(marginal: Marginal, draws: int) -> Marginal:
     indices = own + (~exact).nonzero()[:, 0]
     if not len(indices):
         return marginal
-    steps = (1 / scores(marginal).norm(dim=0)).clamp(max=0.2)
-    here = visit(marginal, draws).differentiable()[0]
+    steps = (0.5 / scores(marginal).norm(dim=0)).clamp(max=0.1)
+    here, radius = visit(marginal, draws).differentiable()[0], 2 * float(steps.max())
+    steps = steps.copysign(improve(here, SETTINGS.barrier, radius)[0].vector - here.vector)
     missing = torch.zeros(len(vector), len(vector), dtype=vector.dtype)
     for index in indices[:, None]:
         there = here.at(here.vector.index_add(0, index, steps[index]))
@@ -147,7 +148,7 @@ def polished(marginal: Marginal, draws: int) -> Marginal:
     missing = missing + missing.T
     missing[indices[:, None], indices] /= 2
     here = replace(here, bend=(here.vector, missing))
-    return improve(here, SETTINGS.barrier, float(steps.max()))[0]
+    return improve(here, SETTINGS.barrier, radius)[0]
 
 
 def visit(marginal: Marginal, draws: int) -> Marginal:

@@ -31,7 +31,12 @@ class Sampled(NamedTuple):
 def around_modes(joint: Joint, family: Family, shared: Tensor, draws: int) -> Sampled:
     """Importance sampling from a first bank's improvement on each subject's modes."""
     count, subjects = 2 ** math.ceil(math.log2(PROPOSALS * draws)), len(joint)
-    marginal = visit(banked(search(joint, family, shared), max(64, count // 8)), count)
+    marginal = banked(search(joint, family, shared), max(64, count // 8))
+    for _ in range(3):
+        if marginal.variances.max() < 0.5:  # or one draw carries a subject, whose mode is elsewhere
+            break
+        marginal = visit(marginal, 64)
+    marginal = visit(marginal, count)
     assert marginal.bank is not None
     share, weights, _ = marginal.weights
 

@@ -9,6 +9,8 @@ from ...model.study import Study
 from ...settings import SETTINGS
 from ..notices import Notices, listed
 
+_GAP = 1.5
+
 
 def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
     """``(N, T, D)``: the values to leave out, judged from a fit that they could not pull far."""
@@ -40,8 +42,8 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
             "population. Check their units, doses and covariates.",
         )
     wild &= ~far[:, None, None]
-    if int(wild.sum()) > max(1, SETTINGS.wild_share * int(measured.sum())):
-        wild = torch.zeros_like(wild)
+    if int(wild.sum()) > SETTINGS.few_wild:
+        wild = _beyond_the_tail(wild, deficit.view(wild.shape), int(measured.sum()), notices)
     if wild.any():
         places = wild.nonzero()[deficit.view(wild.shape)[wild].argsort(descending=True)].tolist()
         values = [f"{float(study.observed[tuple(place)]):g}" for place in places[:12]]
@@ -57,10 +59,27 @@ def mistakes(marginal: Marginal, study: Study, notices: Notices) -> Tensor:
     return (wild | far[:, None, None]).to(joint.trusted.device)
 
 
+def _beyond_the_tail(wild: Tensor, deficit: Tensor, measured: int, notices: Notices) -> Tensor:
+    """Of many wild values, those that a gap parts from the rest. The others are the noise's own."""
+    within = deficit.masked_fill(deficit > SETTINGS.wild_deficit, 0).max()
+    ordered = torch.cat([within[None], deficit[wild].sort().values])
+    gaps = (ordered[1:] > _GAP**2 * ordered[:-1]).nonzero()
+    apart = wild & (deficit > ordered[gaps[0, 0] if len(gaps) else -1])
+    apart &= int(apart.sum()) <= SETTINGS.wild_share * measured
+    if kept := int((wild & ~apart).sum()):
+        notices.say(
+            "tails",
+            f"{kept} values are over 8 SDs of the noise from the model: too many for mistakes, so "
+            "they are kept, and they pull the fit. Look for a missing-value code, or use noise "
+            "with heavier tails, such as StudentT.",
+        )
+    return apart
+
+
 def _isolated(distance: Tensor, limit: float) -> Tensor:
     """Beyond the limit, and half as far again as anyone within it: a long tail has no such gap."""
     beyond = distance > limit
-    return beyond & (distance > 1.5 * distance.masked_fill(beyond, 0).max())
+    return beyond & (distance > _GAP * distance.masked_fill(beyond, 0).max())
 
 
 def _distances(points: Tensor, variances: Tensor, present: Tensor) -> Tensor:

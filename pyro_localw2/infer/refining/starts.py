@@ -1,5 +1,6 @@
 """Let the likelihood choose the basin, among transport's answer and starts around the priors."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -26,14 +27,7 @@ def find_basins(joint: Joint, form: Form) -> list[Marginal]:
     for family, shared in _starts(joint, form):
         known = partial(_is_known, found)
         start = search(joint, family, shared, quick=True)
-        peak = maximise(
-            start,
-            0,
-            SETTINGS.search_barrier,
-            SETTINGS.search_tolerance,
-            known,
-            SETTINGS.search_rounds,
-        ).marginal
+        peak = _roughly(start, known)
         if not known(peak, 0):
             found.append(peak)
     found.sort(key=lambda x: -x.value)
@@ -45,12 +39,19 @@ def settle(joint: Joint, basin: Marginal) -> Marginal:
     """A basin on all subjects, searched well, since its modes were found under a past start."""
     if basin.joint is not joint:
         basin = search(joint, basin.family, basin.shared, quick=True)
-    for _ in range(3):
+    for _ in range(2):
         found = search(joint, basin.family, basin.shared, basin)
         if found.value < basin.value + SETTINGS.tie + len(joint) / 10:
             return found
-        basin = maximise(found, 0, SETTINGS.search_barrier, SETTINGS.search_tolerance).marginal
+        basin = _roughly(found)
     return basin
+
+
+def _roughly(
+    start: Marginal, give_up: Callable[[Marginal, float], bool] = lambda marginal, gain: False
+) -> Marginal:
+    rule = SETTINGS.search_barrier, SETTINGS.search_tolerance, give_up, SETTINGS.search_rounds
+    return maximise(start, 0, *rule).marginal
 
 
 def _explains(first: Marginal, second: Marginal) -> bool:
