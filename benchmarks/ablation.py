@@ -85,12 +85,11 @@ SWITCHES = {
     "neighbourhoods": lambda: patch.object(matching, "nearest_blocks", anywhere),
     "brakes": setting("knee", 1e3),
     "sharp units": setting("sharpness", 1.0),
-    "whitened gradients": setting("balance_damping", 1e6),
 }
 
 
-def transport_fit(model, data, seed):
-    return lw.fit(model, data, seed=seed, progress=False, refine=False)
+def transport_fit(model, data, seed, **options):
+    return lw.fit(model, data, seed=seed, progress=False, refine=False, **options)
 
 
 def known(make, seed):
@@ -121,6 +120,24 @@ def class_share(seed):
     return abs(float(transport_fit(model, values, seed).sample(20_000)["class"].mean()) - 0.25)
 
 
+def covariate_effect(seed):
+    """The error of a conditional log median that has a kink."""
+    torch.manual_seed(seed)
+    x, times = 4 * torch.rand(200) - 2, torch.linspace(0.5, 3, 6)
+    k = (0.5 * x.abs() - 1 + 0.15 * torch.randn(200)).exp()
+    data = lw.Trajectories(times, torch.exp(-k[:, None] * times)[..., None], covariates={"x": x})
+
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            k = pyro.sample("k", dist.LogNormal(0.0, 0.7))
+            lw.observe("y", dist.Delta(torch.exp(-k[..., None] * data.times)), data)
+
+    fit = transport_fit(model, data, seed, guide=lw.AutoSNN(model, covariates=["x"]))
+    places = torch.linspace(-1.5, 1.5, 5)
+    found = [fit.sample(2000, covariates={"x": float(x)}, seed=0)["k"].median() for x in places]
+    return float((torch.stack(found).log() - 0.5 * places.abs() + 1).square().mean().sqrt())
+
+
 def mistyped():
     data = models.tumour_data()
     values = data.values.clone()
@@ -147,6 +164,8 @@ CASES = {
 # These act in one kind of study only.
 SPECIAL = {
     "sorted increments": (views(), "jump-diffusion", partial(known, problems.jump_diffusion)),
+    "time slices": (SWITCHES["time slices"], "a covariate's effect", covariate_effect),
+    "neighbourhoods": (SWITCHES["neighbourhoods"], "a covariate's effect", covariate_effect),
     "dual potentials": (
         lambda: patch.object(lw.LocalW2Loss, "_divergence", staticmethod(without_potentials)),
         "a class's share",

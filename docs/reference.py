@@ -25,7 +25,15 @@ TOPICS = {
     "Baselines": lw.baselines,
     "Problems": lw.problems,
 }
-RESULTS = {"Fit", "Comparison", "Cost", "Outcome", "Posterior", *lw.analysis.__all__}
+RESULTS = {"Fit", "Likelihood", "Comparison", "Cost", "Outcome", "Posterior", *lw.analysis.__all__}
+# Members through which the package's layers talk to each other, by the class that defines them.
+INTERNAL = {
+    "Fit": {"learned", "estimated", "unrefined"},
+    "Individuals": {"fit", "study"},
+    "Posterior": {"as_guide"},
+    "PopulationGuide": {"adopt", "announce", "population", "prepare", "ready"},
+    "SimulationLoss": {"evaluate", "measure", "simulations"},
+}
 
 
 def public_names(module):
@@ -43,6 +51,7 @@ def members(item):
     inherited = {name for base in lineage if base not in ours for name in dir(base)}
     fields = {name for base in ours for name in inspect.get_annotations(base)}
     kept = names - inherited - {"training"} | names & {"median", "quantiles"}
+    kept -= {name for base in ours for name in INTERNAL.get(base.__name__, ())}
     for name in sorted(name for name in kept if not name.startswith("_")):
         yield name, None if name in fields else getattr(item, name)
 

@@ -34,7 +34,7 @@ class Settings:
     knee: float = 1.25
     """With this much room, ``tanh`` makes a standard Normal nearly uniform."""
     sharpness: float = 3.0
-    """The units' first slope. Flat ones keep the population Gaussian for hundreds of steps."""
+    """The units' first slope. Flat ones split more slowly. Saved networks rely on it and `knee`."""
     first_weight_sd: float = 0.02
     """Small, so that the population starts at its prior."""
 
@@ -43,10 +43,6 @@ class Settings:
     """Adam forgets in 100 steps, since gradients shrink as the population narrows."""
     gradient_norm: float = 1.0
     """Gradients are clipped here: the first are huge, and would silence Adam for long."""
-    balance_memory: float = 0.95
-    """The whitening of gradients averages over 20 steps, in which the population moves little."""
-    balance_damping: float = 0.01
-    """No direction gains more than ten times on another."""
     drift_window: int = 100
     """The steps over which a drift shows above the noise of the gradient."""
     drift: float = 0.15
@@ -109,6 +105,8 @@ class Settings:
     """More such values are left out only beyond a gap, since a heavy tail makes many too."""
     odd_subject: tuple[float, float] = (6.0, 10.0)
     """SDs from all other subjects at which one is named, and at which it is left out."""
+    odd_beyond: float = 5.0
+    """Transport leaves one out at this multiple of its farthest simulation. Long tails reach 4."""
     odd_share: float = 0.02
     """More odd subjects than this share, or than one, are a subgroup."""
     odd_among: int = 8

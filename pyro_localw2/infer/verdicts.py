@@ -57,8 +57,9 @@ def _misfit(losses: list[float], chances: list[float], notices: Notices) -> bool
         notices.say(
             "misfit",
             f"The fitted population does not reproduce the data: the loss is {ratio:.0f} times "
-            "what chance would give. Either the model is wrong for these data, or the fit started "
-            "in the wrong basin, and priors centred elsewhere will give another answer.",
+            "what chance would give. Either the model is wrong for these data or lacks a "
+            "covariate, or the fit started in the wrong basin, and priors centred elsewhere will "
+            "give another answer.",
         )
     return ratio > SETTINGS.poor_fit
 

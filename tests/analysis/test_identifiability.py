@@ -61,7 +61,8 @@ def test_a_hierarchy_is_not_flagged(at_prior, keep):
 
 def test_the_table_holds_the_textbook_standard_errors(lines):
     table = lw.identifiability(lines.fit, lines.data).table
-    expected = [0.5 / 80**0.5 / 1.0, 0.3 / 80**0.5 / 0.6, (2 * 80 * 4) ** -0.5 / 0.7]
+    spread = float(lines.data.values[:, 0].std())
+    expected = [spread / 80**0.5 / 1.0, 0.3 / 80**0.5 / 0.6, (2 * 80 * 4) ** -0.5 / 0.7]
     assert table.centre[["intercept", "slope", "noise"]].tolist() == pytest.approx(
         expected, rel=0.25
     )

@@ -32,7 +32,11 @@ def test_a_loaded_fit_is_the_same_and_holds_no_data(fitted, path, data, model, q
 @pytest.mark.parametrize("file", sorted(SAVED.glob("*.fit")), ids=lambda file: file.stem)
 def test_files_of_every_format_version_open_with_the_population_that_was_saved(file):
     expected = json.loads(file.with_suffix(".json").read_text())
-    draws = lw.load(file).sample(100_000, covariates=expected["covariates"], seed=0)
+    fit = lw.load(file)
+    if "likelihood" in expected:
+        assert fit.likelihood.value == pytest.approx(expected["likelihood"], abs=1e-3)
+        assert list(fit.estimates()["se"]) == pytest.approx(expected["standard errors"], abs=1e-5)
+    draws = fit.sample(100_000, covariates=expected["covariates"], seed=0)
     assert list(draws) == list(expected["moments"])
     for name, (mean, sd) in expected["moments"].items():
         assert float(draws[name].double().mean()) == pytest.approx(mean, abs=0.02 * sd + 1e-6)

@@ -35,7 +35,8 @@ class WildValues:
         if residual.abs().max() <= 4 or len(study) < SETTINGS.odd_among:
             return odd
         level = _expanded(_spikes(residual, study.mask)[1].abs()).flatten(1).amax(1).cpu()
-        far = (level > 2 * self.farthest) & (level > SETTINGS.odd_subject[1] * level.median())
+        far = level > SETTINGS.odd_beyond * self.farthest
+        far &= level > SETTINGS.odd_subject[1] * level.median()
         if not 0 < int(far.sum()) <= max(1, SETTINGS.odd_share * len(study)):
             return odd
         if notices:

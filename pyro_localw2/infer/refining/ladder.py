@@ -84,7 +84,8 @@ class Ladder:
     def add_generators(self, name: str) -> None:
         """What transport has trained, free to shift and stretch.
 
-        It counts as many parameters as the skewed shape, since on Gaussian data it gains as much.
+        It counts as many parameters as the skewed shape, since on Gaussian data it gains as much,
+        and two more for each site and covariate, for the bends that it is free to follow.
         """
         start = self.best.marginal
         populations, covariates = start.family.populations, start.joint.covariates
@@ -95,7 +96,8 @@ class Ladder:
         form = Form(correlated=True, by_class=True, fanned=True, skewed=True)
         like = Family.of(populations, [Shape(x.width, x.inputs, form) for x in populations])
         self.rungs = [rung for rung in self.rungs if rung.name != name]
-        self.add(replace(start, family=Family.of(populations, parts)), name, len(like.free))
+        count = len(like.free) + sum(2 * x.width * x.encoding.width for x in populations)
+        self.add(replace(start, family=Family.of(populations, parts)), name, count)
 
 
 def reformed(marginal: Marginal, **changes: bool) -> Marginal:

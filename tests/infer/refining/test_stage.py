@@ -345,3 +345,14 @@ def test_real_studies_agree_with_nonmem(shared_data, name):
     found = studies.estimates(fit(study.model, study.read(), guide=guide))
     assert [x for x in study.reference if not studies.agrees(x, found, study.reference)] == []
     assert found["OFV"] == pytest.approx(study.ofv, abs=0.5)
+
+
+@pytest.mark.parametrize("kind", ["codes", "tail"])
+def test_many_wild_values_are_left_out_only_beyond_a_gap(kind):
+    data = study(0.5 * (0.3 * scores(150)).exp())
+    values = data.values.clone()
+    values[:20, 2, 0] += -99 if kind == "codes" else torch.logspace(-0.3, 0.5, 20)
+    with pytest.warns(UserWarning, match="left out" if kind == "codes" else "too many for mis"):
+        found = fit(decay_of(), data.replace(values=values))
+    assert (found.estimates().loc[("noise", "value"), "estimate"] < 0.115) == (kind == "codes")
+    assert found.estimates().loc[("k", "median"), "estimate"] == pytest.approx(0.5, rel=0.03)
