@@ -85,6 +85,7 @@ SWITCHES = {
     "neighbourhoods": lambda: patch.object(matching, "nearest_blocks", anywhere),
     "brakes": setting("knee", 1e3),
     "sharp units": setting("sharpness", 1.0),
+    "whitened gradients": setting("balance_damping", 1e6),
 }
 
 

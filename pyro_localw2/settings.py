@@ -43,6 +43,10 @@ class Settings:
     """Adam forgets in 100 steps, since gradients shrink as the population narrows."""
     gradient_norm: float = 1.0
     """Gradients are clipped here: the first are huge, and would silence Adam for long."""
+    balance_memory: float = 0.95
+    """The whitening of gradients averages over 20 steps, in which the population moves little."""
+    balance_damping: float = 0.01
+    """No direction gains more than ten times on another."""
     drift_window: int = 100
     """The steps over which a drift shows above the noise of the gradient."""
     drift: float = 0.15
@@ -95,6 +99,8 @@ class Settings:
     """Keeps a variance from exactly 0, where no bank can be drawn, for at most so many nats."""
     shape_prior: float = 1.0
     """The SD of a mixture's log widths and of a skew, so that none collapses on one subject."""
+    strays: tuple[float, float] = (0.01, 1.5)
+    """The share and relative width of a Gaussian that gives a network's stand-in its tails."""
     tie: float = 2.0
     """Solutions closer than this in log-likelihood fit equally well."""
     robust_deficit: float = 8.0

@@ -11,9 +11,11 @@ from torch import Tensor
 from .._devices import device_memory
 from ..model.params import continue_params, parameters_behind, weights_in
 from ..model.run import Model
+from ..population.networks import Network
 from ..population.population import Population
 from ..settings import SETTINGS
 from .batches import Batches
+from .losses.local import LocalW2Loss
 from .losses.objective import Distance, LossState, SimulationLoss, release
 from .notices import Notices
 from .schedule import Schedule
@@ -83,6 +85,10 @@ def start(task: Task, schedule: Schedule) -> State:
     optim: Any = task.optim
     if not isinstance(optim, PyroOptim):
         optim = torch.optim.Adam(weights or [torch.zeros(1)], optim, SETTINGS.betas, fused=True)
+        for gate, population in zip(loss.gates, populations, strict=True):
+            gate.whitens = type(task.loss) is LocalW2Loss and isinstance(
+                population.generator, Network
+            )
     if batches.ranks > 1:
         for tensor in weights + [x for each in populations for x in each.buffers()]:
             torch.distributed.broadcast(tensor.data, 0)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..settings import SETTINGS
 from .gaussians import Gaussians, root_of
 from .shapes import Density, Parametric
 
@@ -22,7 +23,10 @@ class StandIn(Parametric):
     def __init__(self, inputs: Tensor, draws: Tensor, components: int) -> None:
         super().__init__()
         self.used, self.centre = (inputs != inputs[0]).any(0), draws.mean(0)
-        self.joint = fit_mixture(torch.cat([inputs[:, self.used], draws], 1), components)
+        points = torch.cat([inputs[:, self.used], draws], 1)
+        self.joint = fit_mixture(points, components)
+        if components > 1:
+            self.joint = _with_strays(self.joint, fit_mixture(points, 1))
         zero = torch.zeros_like(self.centre)
         self.pack(shift=zero, stretch=zero, slope=zero.new_zeros(inputs.shape[1], len(zero)))
 
@@ -49,6 +53,14 @@ class StandIn(Parametric):
         mask = torch.ones_like(self.weights, dtype=torch.bool)
         self.unpack(mask)["slope"] &= covariates[:, None]
         return mask
+
+
+def _with_strays(mixture: Gaussians, whole: Gaussians) -> Gaussians:
+    """Or the few subjects beyond a generator's reach would stretch all of it."""
+    share, width = SETTINGS.strays
+    weights = mixture.log_weight + math.log1p(-share), whole.log_weight + math.log(share)
+    parts = weights, (mixture.mean, whole.mean), (mixture.root, width * whole.root)
+    return Gaussians(*(torch.cat(part, 1) for part in parts))
 
 
 def fit_mixture(points: Tensor, components: int) -> Gaussians:

@@ -12,6 +12,7 @@ import torch
 import pyro_localw2 as lw
 from pyro_localw2.infer import training
 from pyro_localw2.infer.batches import Batches
+from pyro_localw2.population.gate import Gate
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
 
@@ -149,6 +150,14 @@ def test_steps_leave_nothing_behind(model, data):
 
     before = objects_after(50)
     assert objects_after(200) - before < 100
+
+
+def test_balancing_finds_the_way_along_a_ridge():
+    balance, ridge = Gate(whitens=True), torch.tensor([[1.0, 1.0], [0.1, -0.1]])
+    for _ in range(60):
+        whitened = balance.backward(torch.randn(500, 2) @ ridge)
+    along, across = torch.linalg.eigvalsh(whitened.T.cov()).sqrt()
+    assert 0.6 < along / across < 0.8  # a tenth before, and 1 without the damping
 
 
 def test_noise_takes_in_a_ripple_that_the_model_cannot_make(quick):
