@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m pyro_localw2.problems.demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
