@@ -11,6 +11,7 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import pyro_localw2 as lw
+from benchmarks.study_models import tumour
 
 NAN = math.nan
 
@@ -47,30 +48,17 @@ def test_a_failed_solve_has_zero_likelihood_in_that_run_alone():
     assert log_prob(model, torch.tensor([0.1, 0.2])).isfinite()
 
 
-def gompertz(t, volume, alpha, beta):
-    return (alpha - beta * torch.log(volume)) * volume
-
-
-def tumours(data):
-    noise = pyro.sample("noise", dist.LogNormal(-2.0, 1.0))
-    with pyro.plate("mice", len(data)):
-        alpha = pyro.sample("alpha", dist.LogNormal(-0.7, 0.5))
-        beta = pyro.sample("beta", dist.LogNormal(-2.8, 0.5))
-        volume = lw.solve_ode(gompertz, torch.ones(1), data.times, args=(alpha, beta), t0=0.0)
-        lw.observe("volume", dist.Normal(volume, noise[..., None, None] * volume), data)
-
-
 def test_the_same_model_runs_under_pyros_algorithms():
     values = torch.tensor([[9.0, 60.0, 250.0], [12.0, NAN, 300.0], [8.0, 50.0, NAN]])
     data = lw.Trajectories([5.0, 10.0, 15.0], values[..., None])
     elbo = Trace_ELBO(num_particles=2, vectorize_particles=True)
-    svi = SVI(tumours, AutoNormal(tumours), pyro.optim.Adam({"lr": 0.05}), elbo)
+    svi = SVI(tumour, AutoNormal(tumour), pyro.optim.Adam({"lr": 0.05}), elbo)
     losses = [svi.step(data) for _ in range(60)]
     assert sum(losses[-10:]) < sum(losses[:10])
-    mcmc = MCMC(NUTS(tumours, max_tree_depth=4), 5, 15, disable_progbar=True)
+    mcmc = MCMC(NUTS(tumour, max_tree_depth=4), 5, 15, disable_progbar=True)
     mcmc.run(data)
     assert mcmc.get_samples()["alpha"].std(0).min() > 0
-    fresh = Predictive(poutine.uncondition(tumours), num_samples=4, parallel=True)(data)["volume"]
+    fresh = Predictive(poutine.uncondition(tumour), num_samples=4, parallel=True)(data)["volume"]
     assert fresh.shape == (4, 3, 3, 1)
     assert fresh.isfinite().all()
     assert fresh.unique().numel() == 36
@@ -80,7 +68,7 @@ def test_real_tumours_match_the_reference(shared_data):
     data = lw.read_table(
         shared_data / "tumour_breast.tsv", id="ID", time="Time", value="Observation"
     )
-    result = lw.fit(tumours, data, seed=0, progress=False)
+    result = lw.fit(tumour, data, seed=0, progress=False)
     summary = result.summary().loc[["alpha", "beta"]]
     assert summary["median"].tolist() == pytest.approx([0.586, 0.0735], rel=0.1)
     assert summary["sd_log"].tolist() == pytest.approx([0.198, 0.256], rel=0.25)
