@@ -1,27 +1,31 @@
 """The rows of ``$DATA`` that its IGNORE and ACCEPT rules leave, under the names of ``$INPUT``."""
 
+import csv
 import operator
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pharmpy.model.external.nonmem.dataset.convert import convert_fortran_number
-from pharmpy.model.external.nonmem.dataset.nmtran import SEP_INPUT
 
-from ...data.reader import clock, sources
+from ...data.reader import sources
 from ..limits import check_size
 from .stream import Record, Stream
 
 _MEGABYTES = 100
 EVENT_ITEMS = ("AMT", "RATE", "SS", "II", "ADDL", "CMT", "EVID")
-_DATES = {"DATE": "%m/%d/%Y", "DAT1": None, "DAT2": None, "DAT3": None}
-_UNSUPPORTED = ("L2", "CALL", "CONT", "RAW_", "MRG_", "RPT_", "REPL_", "XVID1")
-RESERVED = ("ID", "L1", "DV", "MDV", "TIME", "PCMT", *EVENT_ITEMS, *_DATES, *_UNSUPPORTED)
+_DATES = {"DATE": "mdy", "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
+_UNSUPPORTED = ("CALL", "CONT", "RAW_", "MRG_", "RPT_", "REPL_", "XVID1")
+RESERVED = ("ID", "L1", "L2", "DV", "MDV", "TIME", "PCMT", *EVENT_ITEMS, *_DATES, *_UNSUPPORTED)
 _OF_THE_FILE = re.compile(r"(NO)?(WIDE|REW\w*)|LRECL|CHECK\w*|BLANKOK|NOOPEN|(NO)?FDATACSV")
+_SEPARATOR = re.compile(r" *[,\t] *| +")
+_WITH_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?").fullmatch
 _OPERATORS = {
     **{"OP_EQ": operator.eq, "OP_NE": operator.ne, "OP_LT": operator.lt, "OP_GT": operator.gt},
     **{"OP_LT_EQ": operator.le, "OP_GT_EQ": operator.ge},
@@ -57,22 +61,37 @@ def read_dataset(stream: Stream) -> Dataset:
     record = stream.single("DATA")
     options = record.parsed()
     names, dropped, synonyms = _columns(stream)
+    given: dict[str, list[str]] = {"REC": [], "LAST20": [], "MISDAT": []}
     for node in (x for x in options.root.children if x.rule in ("option", "format", "ASTERISK")):
-        if not _OF_THE_FILE.fullmatch(str(node).partition("=")[0].strip().upper()):
+        key, _, value = "".join(str(node).upper().split()).partition("=")
+        if (key := re.sub(r"^N?REC(ORD)?S?$", "REC", key)) in given:
+            given[key].append(value)
+        elif not _OF_THE_FILE.fullmatch(key):
             raise record.refusal(f"{str(node).strip()} is not supported.")
     path = stream.path.parent / options.filename.replace("\\", "/")
     with record.parsing():
         cells, comments = _cells(path, names, options.ignore_character or "#")
-    reader = _Cells(path, record, float(options.null_value))
-    kept = reader.filtered(cells, options, synonyms)
+        reader = _Cells(path, record, _number(str(options.null_value), 0.0))
+    kept = reader.filtered(reader.first(cells, given["REC"], synonyms), options, synonyms)
+    if "MDV" in names and "MDV" not in dropped:  # such rows are for tables alone
+        kept = kept[~reader.parsed(kept["MDV"]).isin([100, 101])]
     if kept.empty:
         raise record.refusal(f"no row of {path.name} is left. Check IGNORE and ACCEPT.")
-    rows = {x: reader.numbers(kept[x]) for x in names if x not in {*dropped, *_DATES, "TIME"}}
-    if "TIME" in names and "TIME" not in dropped:
-        rows["TIME"] = reader.times(kept, rows["ID"])
-    for line in kept.index[~kept["ID"].str.contains(r"\d")]:
+    used = [x for x in names if x not in {*dropped, *_DATES}]
+    rows = {x: reader.numbers(kept[x], _hours if x in ("TIME", "II") else _number) for x in used}
+    missing = [_number(x, np.nan) for x in given["MISDAT"]]
+    rows = {"ID": pd.Series(1.0, kept.index)} | {
+        k: x.mask(x.isin(missing), 0) for k, x in rows.items()
+    }
+    if "TIME" in rows:
+        rows["TIME"] = reader.times(kept, rows, _number(["", *given["LAST20"]][-1], 50))
+    for name, factor in re.findall(r"\b(TIME|II)\s*/\s*(\d*\.?\d+)(?=[^(]*\))", record.code):
+        if name not in rows or not float(factor):
+            raise record.refusal(f"{name}/{factor} cannot be translated.")
+        rows[name] = rows[name] / float(factor)
+    for line in kept.index[~kept["ID"].str.contains(r"\d")] if "ID" in used else ():
         raise ValueError(f"{path.name}, line {line}: every row needs an ID. Fill it in.")
-    blank = kept[list(rows)].isin([".", ""])
+    blank = kept[used].isin([".", ""])
     synonyms = {name: column for name, column in synonyms.items() if column in rows}
     return Dataset(path, pd.DataFrame(rows), blank, synonyms, comments + len(cells) - len(kept))
 
@@ -97,7 +116,8 @@ def _columns(stream: Stream) -> tuple[list[str], set[str], dict[str, str]]:
             names.append(name)
             dropped |= {name} if drop else set()
             synonyms |= dict.fromkeys(labels, name)
-    for name in (x for x in ("ID", "DV") if x not in names or x in dropped):
+    needed = ("ID", "DV") if stream.records["SIGMA"] else ("DV",)  # a single subject needs no ID
+    for name in (x for x in needed if x not in names or x in dropped):
         raise stream.records["INPUT"][0].refusal(f"there is no {name}.")
     return names, dropped, synonyms
 
@@ -107,13 +127,28 @@ def _cells(path: Path, names: list[str], mark: str) -> tuple[pd.DataFrame, int]:
     check_size(path, _MEGABYTES)
     comment = re.compile(r"[ \t]*[A-Za-z#@]" if mark == "@" else re.escape(mark))
     lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-    written = {number: line for number, line in enumerate(lines, 1) if line.strip(", \t")}
+    written = {number: line for number, line in enumerate(lines, 1) if line.strip(",; \t\x1a")}
     sources.check_size(len(written) * len(names), path.name)
-    rows = {
-        number: SEP_INPUT.split(line.strip(" "), len(names))[: len(names)]
-        for number, line in written.items()
-        if not comment.match(line)
-    }
+    skipped = {k: x for k, x in written.items() if comment.match(x) or comment.match(x.lstrip('"'))}
+    rows = _items(path, {k: x for k, x in written.items() if k not in skipped}, len(names))
+    plain = (k for k, row in rows.items() if ",".join(row) == written[k].strip())
+    lengths = {number: len(rows[number]) for number in plain if rows[number][-1].isdigit()}
+    if (usual := min(lengths.values(), default=0)) >= len(names):
+        for number in (k for k, length in lengths.items() if length > usual):
+            raise ValueError(
+                f"{path.name}, line {number}: this row has {lengths[number]} items, and others "
+                f"have {usual}. If its numbers have decimal commas, write them with points."
+            )
+    for number, line in list(skipped.items())[:1]:
+        header = re.split(r"[,;\s]+", line.upper().replace('"', "").strip("#@ "))
+        pairs = [(a, b) for a, b in zip(header, names, strict=False) if a != b]
+        for theirs, ours in [x for x in pairs if set(x) <= {*header} & {*names}][:1]:
+            warnings.warn(
+                f"{path.name}, line {number}: the header has {theirs} where $INPUT has {ours}. As "
+                "in NONMEM, $INPUT decides. If the header is right, put $INPUT in its order.",
+                stacklevel=2,
+            )
+    rows = {number: row[: len(names)] for number, row in rows.items()}
     if short := [number for number, row in rows.items() if len(row) < len(names)]:
         warnings.warn(
             f"{path.name}, line {short[0]}: {len(short)} row(s) have fewer items than the "
@@ -122,6 +157,57 @@ def _cells(path: Path, names: list[str], mark: str) -> tuple[pd.DataFrame, int]:
         )
     padded = [row + ["."] * (len(names) - len(row)) for row in rows.values()]
     return pd.DataFrame(padded, list(rows), names, object), len(written) - len(rows)
+
+
+def _items(path: Path, lines: dict[int, str], count: int) -> dict[int, list[str]]:
+    """As NM-TRAN splits them; or as a spreadsheet saved them, with quotes or decimal commas."""
+    delimiter = next((x for x in ";\t, " if all(x in line for line in lines.values())), ",")
+    try:
+        cells = csv.reader(
+            map(str.strip, lines.values(), " " * len(lines)),
+            delimiter=delimiter,
+            skipinitialspace=True,
+            strict=True,
+        )
+        rows = {number: [x.strip() for x in row] for number, row in zip(lines, cells, strict=True)}
+    except (csv.Error, ValueError):
+        raise ValueError(f"{path.name} cannot be split into items. Check its quotes.") from None
+    quoted = any('"' in line for line in lines.values())
+    if not quoted and delimiter != ";":
+        if delimiter == ",":
+            rows = {number: line.split() for number, line in lines.items()}
+        commas = [x for row in rows.values() for x in row if "," in x]
+        whole = all(len(row) >= count for row in rows.values())
+        if not (whole and commas and all(map(_WITH_COMMA, commas))):
+            return {number: _SEPARATOR.split(line.strip(" ")) for number, line in lines.items()}
+    if any(re.fullmatch(r"[+-]?\d*\.\d+", x) for row in rows.values() for x in row):
+        return rows  # then a comma is no decimal mark, and its item is no number
+    return {
+        k: [x.replace(",", ".") if _WITH_COMMA(x) else x for x in row] for k, row in rows.items()
+    }
+
+
+def _hours(cell: str, null: float) -> float:
+    if clock := re.fullmatch(r"(-?)(\d{0,9}):(\d\d?)(?::(\d\d?))?", cell):
+        hours = sum(int(x or 0) / 60**i for i, x in enumerate(clock.groups()[1:]))
+        return -hours if clock[1] else hours
+    return _number(cell, null)
+
+
+def _day(cell: str, order: str, last20: float) -> float:
+    """One number is the day, and two leave out the year. Anything else may separate them."""
+    if re.fullmatch(r"-?\d{1,9}(\.0*)?", cell):
+        return float(cell)
+    parts = re.split(r"\D", cell)
+    try:
+        found = dict(
+            zip(order if parts[2:] else order.replace("y", ""), map(int, parts), strict=True)
+        )
+        year = found.get("y", 2001)  # no leap year, so 29 February needs its year
+        year += 0 if year > 99 else 1900 if year > last20 else 2000
+        return date(year, found["m"], found["d"]).toordinal()
+    except (ValueError, OverflowError):
+        return np.nan
 
 
 def _number(cell: str, null: float) -> float:
@@ -138,31 +224,52 @@ class _Cells:
     record: Record
     null: float
 
-    def parsed(self, cells: pd.Series) -> pd.Series:
-        return cells.map({x: _number(x, self.null) for x in cells.unique()}).astype(float)
+    def parsed(self, cells: pd.Series, parse: Callable[[str, float], float] = _number) -> pd.Series:
+        return cells.map({x: parse(x, self.null) for x in cells.unique()}).astype(float)
 
-    def numbers(self, cells: pd.Series) -> pd.Series:
-        values = self.parsed(cells)
+    def numbers(
+        self, cells: pd.Series, parse: Callable[[str, float], float] = _number
+    ) -> pd.Series:
+        values = self.parsed(cells, parse)
         for line, cell in cells[~np.isfinite(values)].items():
+            problem = (
+                f"is no number. Leave a header out with IGNORE=@, and a column of text with "
+                f"{cells.name}=DROP"
+            )
+            if cells.name in _DATES:
+                problem = f"is no date in the order {'-'.join(_DATES[cells.name])}. Correct it"
             raise ValueError(
-                f"{self.path.name}, line {line}: {cell[:40]!r} in {cells.name} is no number. Items "
-                "are separated by commas or spaces. Leave a header out with IGNORE=@, and a column "
-                f"of text with {cells.name}=DROP."
+                f"{self.path.name}, line {line}: {cell[:40]!r} in {cells.name} {problem}."
             )
         return values
 
-    def times(self, cells: pd.DataFrame, ids: pd.Series) -> pd.Series:
+    def times(self, cells: pd.DataFrame, rows: dict[str, pd.Series], last20: float) -> pd.Series:
         """Clock times and dates become hours since each subject's first row."""
-        dates = [name for name in _DATES if name in cells]
+        hours, dates = rows["TIME"], [name for name in _DATES if name in cells]
+        for name in dates[:1]:
+            hours = hours + 24 * self.numbers(
+                cells[name], lambda x, _: _day(x, _DATES[dates[0]], last20)
+            )
         if not dates and not cells["TIME"].str.contains(":").any():
-            return self.numbers(cells["TIME"])
-        table = sources.from_frame(cells[["TIME", *dates]])
-        subject = (ids.diff() != 0).cumsum().to_numpy() - 1
-        full = dates and cells[dates[0]].str.fullmatch(r"\d+/\d+/\d{4}").all()
-        order = _DATES[dates[0]] if full else None
-        found = clock.read_times(table, 0, 1 if dates else None, subject, None, order)
-        hours = pd.Series(found.times, cells.index)
-        return hours - hours.groupby(subject).transform("first")
+            return hours
+        return (hours - hours.groupby((rows["ID"].diff() != 0).cumsum()).transform("first")).round(
+            8
+        )
+
+    def first(
+        self, cells: pd.DataFrame, limits: list[str], synonyms: dict[str, str]
+    ) -> pd.DataFrame:
+        """RECORDS gives a number of rows, or an item that they share with the first."""
+        for limit in limits:
+            name = synonyms.get(re.sub(r"^(IR|INDREC|INDIVIDUALRECORD)$", "ID", limit))
+            if name is None and not re.fullmatch(r"\d{1,9}", limit):
+                raise self.record.refusal(f"RECORDS={limit} is no number, and no item of $INPUT.")
+            cells = (
+                cells[(cells[name] != cells[name].shift()).cumsum() == 1]
+                if name
+                else cells[: int(limit)]
+            )
+        return cells
 
     def filtered(self, cells: pd.DataFrame, options: Any, synonyms: dict[str, str]) -> pd.DataFrame:
         """A row is ignored, or accepted, by the first condition that it meets."""

@@ -17,18 +17,20 @@ from ..formulas import TIME, expand, leaves, name_of
 from .dataset import EVENT_ITEMS, RESERVED
 from .model import Modifier
 from .observations import Observations
-from .records import Records
+from .records import ADDED, Records
 
 _MOST_KINDS = 50
+_TRICKLE = 1e-200
+"""An infusion too slow to matter, whose steady state is the one that the body reaches alone."""
 
 
 class Design:
     """Each method turns the columns in some formulas into ``"covariate"`` or ``"varying"`` ones."""
 
-    def __init__(self, records: Records, kinetic: bool) -> None:
-        self.records, self.kinetic, rows = records, kinetic, records.rows
+    def __init__(self, records: Records) -> None:
+        self.records, rows = records, records.rows
         self.steady = rows.groupby(records.subject).nunique().max() == 1
-        own = [x for x in rows if x not in (*RESERVED, "NEWIND", "A_0FLG") and " " not in x]
+        own = [x for x in rows if x not in (*RESERVED, *ADDED) and " " not in x]
         self.covariates = {name: rows[name] for name in own if self.steady[name]}
         self.varying: dict[str, pd.Series] = {}
 
@@ -44,17 +46,24 @@ class Design:
             )
         return expand(outputs, definitions)
 
-    def at_samples(self, outputs: Iterable[Expr]) -> list[Expr]:
+    def at_samples(self, outputs: Iterable[Expr], rows: pd.Series, label: str) -> list[Expr]:
+        """For the channel that these rows are."""
         records, definitions = self.records, {}
-        restarts = (records.time.groupby(records.subject).diff() < 0).any()
         for leaf in leaves(outputs := list(outputs), "column"):
             name, values = name_of(leaf), records.rows[name_of(leaf)]
-            if name == "TIME" and values.equals(records.time) and not restarts:
+            if name == "TIME" and values.equals(records.time) and not records.restarts:
                 definitions[leaf] = TIME
-            elif (self._changes_at_once(values) & records.measured).any():
-                seen = records.measured.groupby(records.subject).transform("any")
-                values = values.where(records.measured | ~seen)
-                definitions[leaf] = self._add(f"{name} at samples", values, False)
+            elif (self._changes_at_once(values) & rows).any():
+                records.refuse(
+                    rows & self._changes_at_once(values.where(rows)),
+                    f"Y reads {name}, which differs between replicates. That is not supported.",
+                )
+                own = values.where(records.measured)
+                alike = not (self._changes_at_once(own) & records.measured).any()
+                among = records.measured if alike else rows
+                values = values.where(among | ~among.groupby(records.subject).transform("any"))
+                name += " at samples" + f" of {label}" * (not alike)
+                definitions[leaf] = self._add(name, values, False)
             else:
                 definitions[leaf] = self._add(name, values, self.steady[name])
         return expand(outputs, definitions)
@@ -115,12 +124,22 @@ class Design:
         (self.covariates if steady else self.varying)[name] = values
         return load("covariate" if steady else "varying", name)
 
-    def trajectories(self, observations: Observations) -> Trajectories:
+    def trajectories(
+        self, observations: Observations, endogenous: bool, steady: bool
+    ) -> Trajectories:
+        """Only an ``endogenous`` model moves without a dose. ``steady`` is I_SS."""
         records, rows = self.records, self.records.rows
-        table = pd.DataFrame({"ID": self._ids(), "TIME": records.time, "MDV": rows["MDV"]})
-        if self.kinetic:
+        table = pd.DataFrame({"ID": self._ids(), "TIME": records.time, "MDV": 1 - records.measured})
+        if records.kinetic:
             table = table.join(rows[[x for x in EVENT_ITEMS if x in rows]])
             table["CMT"] = records.compartment.where(records.dose, records.item("CMT"))
+            table["EVID"] = table["EVID"].mask(records.measured, 0)
+            undosed = (records.item("SS") > 0) & (records.item("AMT") == 0) & records.dose
+            if endogenous and (undosed := undosed & (records.item("RATE") == 0)).any():
+                table = table.assign(
+                    AMT=records.item("AMT"), II=records.item("II").mask(undosed, 0)
+                )
+                table["RATE"] = records.item("RATE").mask(undosed, _TRICKLE)
         below = observations.limits.notna()
         table["DV"] = rows["DV"].where(records.measured).mask(below, observations.limits)
         table["DVID"] = observations.labels
@@ -130,8 +149,15 @@ class Design:
         names = {f"x{i}": name for i, name in enumerate([*self.covariates, *self.varying])}
         columns = zip(names, [*self.covariates.values(), *self.varying.values()], strict=True)
         covariates, varying = np.split(list(names), [len(self.covariates)])
+        table = table.assign(**dict(columns))
+        if steady:
+            records.refuse(rows["EVID"] >= 3, "a reset is not supported with I_SS.")
+            given = {"EVID": 1, "SS": 1, "RATE": _TRICKLE, "CMT": 1, "MDV": 1, "DV": np.nan}
+            starts = table[rows["NEWIND"] < 2].assign(AMT=0, II=0, ADDL=0).assign(**given)
+            table = pd.concat([starts, table]).sort_index(kind="stable")
+            table = table.fillna(dict.fromkeys(EVENT_ITEMS, 0))
         data = read_table(
-            table.assign(**dict(columns)),
+            table,
             covariates=covariates.tolist(),
             varying=varying.tolist(),
             hold="next",
@@ -141,6 +167,7 @@ class Design:
             covariates={names[key]: x for key, x in data.covariates.items()},
             varying={names[key]: x for key, x in data.varying.items()},
             start=data.start,
+            values=None if records.planned else data.values,
         )
 
     def _ids(self) -> pd.Series:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...compiler.expression import ZERO, Expr, load
 from ..formulas import expand
 from ..limits import MOST_STATES
+from .abbreviations import Abbreviations
 from .code import Program
 from .stream import Record, Stream
 
@@ -15,6 +16,7 @@ _LIBRARY = {1: (0, 1), 2: (1, 1), 3: (0, 2), 4: (1, 2), 10: (0, 1), 11: (0, 3), 
 _TRANSLATORS = {1: (1, 2), 2: (1, 3, 4, 5, 6), 3: (1, 4, 6)}
 _LINEAR, _GENERAL = (5, 7), (6, 8, 9, 13, 14, 15, 18)
 _ATTRIBUTES = ["INITIALOFF", "NODOSE", "EQUILIBRIUM", "EXCLUDE", "DEFOBSERVATION", "DEFDOSE"]
+_ATTRIBUTES += ["NOOFF"]
 _Flows = dict[tuple[int, int], Expr]
 """Rate constants, from one compartment to another, or to 0 for the outside."""
 
@@ -35,6 +37,8 @@ class Kinetics:
     observed: int
     off: tuple[int, ...] = ()
     undosed: tuple[int, ...] = ()
+    steady: bool = False
+    """Whether ``$MODEL`` starts each subject at a steady state, by I_SS."""
 
     @property
     def general(self) -> bool:
@@ -122,14 +126,15 @@ class Kinetics:
         return found | {(p, c): x for p, x in zip(others, back, strict=True)}
 
 
-def read_kinetics(stream: Stream) -> Kinetics:
+def read_kinetics(stream: Stream, names: Abbreviations) -> Kinetics:
     record, chosen = stream.single("SUBROUTINES"), {"TRANS": 1}
-    for key, value in record.parsed().all_options:
-        if found := re.fullmatch(
-            r"(ADVAN|TRANS)(?:=|=\1)?(\d+)", f"{key}={value}" if value else key
-        ):
+    code = re.sub(r"\b(ADVAN|TRANS)[ =]*(?:\1)?(?=\d)", r"\1", record.code)
+    for key, _ in record._replace(text=code).options():
+        if found := re.fullmatch(r"(ADVAN|TRANS)(\d{1,3})", key):
             chosen[found[1]] = int(found[2])
-        elif not re.fullmatch(r"(SS)?A?TOLC?|SS\d*|DES", key):  # how NONMEM integrates
+        elif not re.fullmatch(
+            r"((SS)?A?TOLC?|SS)?\d*|DES|DP|DOUBLE|SUB\w*", key
+        ):  # how it integrates
             raise record.refusal(f"{key} is not supported.")
     advan, trans = chosen.get("ADVAN", 0), chosen["TRANS"]
     if advan not in (*_LIBRARY, *_LINEAR, *_GENERAL):
@@ -141,7 +146,10 @@ def read_kinetics(stream: Stream) -> Kinetics:
             raise record.refusal(f"ADVAN{advan} {'needs' if wanted else 'takes no'} ${name}.")
     if advan in _LIBRARY:
         return Kinetics(record, advan, trans, sum(_LIBRARY[advan]), 1, _LIBRARY[advan][0] + 1)
-    compartments = _compartments(stream.records["MODEL"])
+    compartments, steady = _compartments(stream.records["MODEL"])
+    for number, words in enumerate(compartments, 1):
+        for word in (x for x in words if x not in _ATTRIBUTES):
+            names.label(word, number, "A", "DADT", "A_0")
 
     def having(word: str) -> tuple[int, ...]:
         return tuple(i for i, words in enumerate(compartments, 1) if word in words)
@@ -150,26 +158,32 @@ def read_kinetics(stream: Stream) -> Kinetics:
     dosable = [i for i in (*having("DEPOT"), *range(1, len(compartments) + 1)) if i not in undosed]
     dosed = (*having("DEFDOSE"), *dosable, 1)[0]
     observed = (*having("DEFOBSERVATION"), *having("CENTRAL"), 1)[0]
-    size = len(compartments)
-    return Kinetics(record, advan, trans, size, dosed, observed, having("INITIALOFF"), undosed)
+    size, off = len(compartments), having("INITIALOFF")
+    return Kinetics(record, advan, trans, size, dosed, observed, off, undosed, steady)
 
 
-def _compartments(records: list[Record]) -> list[list[str]]:
-    """The name and the attributes of each."""
-    found, count = list[list[str]](), 0
+def _compartments(records: list[Record]) -> tuple[list[list[str]], bool]:
+    """The name and the attributes of each, and whether they start at a steady state."""
+    found, count, steady = list[list[str]](), 0, False
     for record in records:
-        parsed = record.parsed()
-        for key, value in parsed.all_options:
-            if key.startswith("NC") and (value or "").isdigit():
+        text = re.sub(r"\b(N[CPE]\w*|I_SS)[ \t]+(?=\d)", r"\1=", record.code)
+        for key, value in record._replace(text=text).options():
+            if key[2:] and "COMPARTMENT".startswith(key):
+                words = re.findall(r"""\"[^"]*"|'[^']*'|[^\s,()]+""", value)
+                found.append([_attribute(word) for word in words])
+            elif key.startswith("NC") and re.fullmatch(r"\d{1,6}", value):
                 count = int(value)
-            elif not ("COMPARTMENT".startswith(key) or key.startswith(("NPAR", "("))):
+            elif key == "I_SS" and value in ("0", "1", "3"):
+                steady = value != "0"
+            elif not (key.startswith("NP") or (key.startswith("NE") and value == "0")):
                 raise record.refusal(f"{key} is not supported. Write each as COMP=(NAME).")
-        found += [
-            [parsed.match_option(_ATTRIBUTES, word) or word for word in words if word]
-            for words in parsed.get_option_lists("COMPARTMENT")
-        ]
-        if words := {"EQUILIBRIUM", "EXCLUDE"} & {word for words in found for word in words}:
-            raise record.refusal(f"{min(words)} is not supported.")
+        if refused := {"EQUILIBRIUM", "EXCLUDE"} & {word for words in found for word in words}:
+            raise record.refusal(f"{min(refused)} is not supported.")
     if not 0 < max(count, len(found)) <= MOST_STATES:
         raise records[0].refusal(f"there must be from 1 to {MOST_STATES:,} compartments.")
-    return found + [[]] * (count - len(found))
+    return found + [[]] * (count - len(found)), steady
+
+
+def _attribute(word: str) -> str:
+    """The attribute that a word abbreviates, or else the name that it is."""
+    return next((x for x in _ATTRIBUTES if word[2:] and x.startswith(word)), word.strip("\"'"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyro
@@ -9,8 +10,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ...compiler.expression import ONE, ZERO, Expr, equal, in_order, load, where
+from ...compiler.expression import ONE, ZERO, Expr, dot, equal, in_order, load, where
 from ...data import Trajectories
+from ...data.start import start_of, with_start
 from ...dynamics import solve_ode
 from ...dynamics.occasions import ByOccasion
 from ...model.observe import observe
@@ -26,16 +28,17 @@ from ..formulas import (
     stacked,
     under_a_branch,
 )
-from .observations import Channel
+from .noise import Correlated, Stated
+from .observations import VALUE, Channel
 from .parameters import site
 from .priors import Prior
+from .records import SUBPOPULATION
 
 if TYPE_CHECKING:
     from pandas import Series
 
     from ...infer import Fit
 
-_MEASURED = load("mask", "measured")
 _LEAST_VARIANCE = 1e-30
 
 
@@ -71,7 +74,7 @@ class Compartments:
         )
         self.states, self.modifiers = list(states), modifiers
 
-    def solve(self, data: Trajectories, values: Values) -> Values:
+    def solve(self, data: Trajectories, values: Values, times: Tensor) -> dict[Expr, Tensor]:
         inputs = iter(self.inputs(values))
         initial = stacked([next(inputs) for _ in self.states]).to(data.times.device)
         options: dict[str, Any] = {}
@@ -81,7 +84,7 @@ class Compartments:
             options.setdefault(argument, {})[index] = value or each[0]
         args = [*inputs, *(_item(data.varying, leaf) for leaf in self.varying)]
         options = {"doses": data.doses, **options} if data.doses is not None else {}
-        path = solve_ode(self.rhs, initial, data.times, args=args, compiled=True, **options)
+        path = solve_ode(self.rhs, initial, times, args=args, compiled=True, **options)
         return dict(zip(self.states, path.unbind(-1), strict=True))
 
 
@@ -95,22 +98,47 @@ def _item(items: Mapping[str, Any], leaf: Expr) -> Any:
     return items[name_of(leaf)]
 
 
+def _at_value(formulas: Formulas, known: Values, value: Tensor) -> Tensor:
+    return formulas({**known, VALUE: value})[0]
+
+
 def _normal(moments: Sequence[Tensor], like: Tensor) -> dist.Normal:
     mean, sd = moments
     return dist.Normal(mean.to(like), sd.to(like))
 
 
-def _guarded(channel: Channel) -> list[Expr]:
-    """Its mean and SD. A time that only pads a subject's row may have none, as at LOG(0)."""
-    mean, sd = channel.mean, (channel.variance + _LEAST_VARIANCE) ** 0.5
-    used = where(_MEASURED, ONE, equal((mean + sd) - (mean + sd), ZERO))
+def _measured(channel: str) -> Expr:
+    return load("mask", channel)
+
+
+def _guarded(name: str, channel: Channel) -> list[Expr]:
+    """Its mean and SD, or its log-likelihood. A time that only pads a row may have none."""
+    if channel.loadings is None:
+        return [where(where(_measured(name), ONE, abs(channel.y) < 1e300), channel.y, ZERO)]
+    mean, sd = channel.y, (dot(channel.loadings, channel.loadings) + _LEAST_VARIANCE) ** 0.5
+    used = where(_measured(name), ONE, equal((mean + sd) - (mean + sd), ZERO))
     return [where(used, mean, ZERO), where(used, sd, ONE)]
+
+
+def _root(channels: Mapping[str, Channel], together: Expr) -> list[Expr]:
+    """The rows of the Cholesky factor of the channels' covariance, among those measured."""
+    rows: dict[str, list[Expr]] = {}
+    for name, channel in channels.items():
+        row = list[Expr]()
+        for other, earlier in rows.items():
+            covariance = dot(channel.loadings or [], channels[other].loadings or [])
+            both = together * _measured(name) * _measured(other)
+            row.append((where(both, covariance, ZERO) - dot(row, earlier)) / earlier[-1])
+        rows[name] = [*row, (_guarded(name, channel)[1] ** 2 - dot(row, row)) ** 0.5]
+    return [x for row in rows.values() for x in row]
 
 
 @dataclass(frozen=True)
 class Sites:
     shared: dict[Expr, Prior]
     freed: dict[Expr, Prior]
+    shares: Formulas
+    """Of the subpopulations, if there is a mixture."""
     etas: dict[Expr, Formulas]
     """The mean and SD of each, given the sites before it."""
     occasions: dict[Expr, int]
@@ -128,13 +156,20 @@ class StreamModel:
         sites: Sites,
         compartments: Compartments | None,
         channels: Mapping[str, Channel],
+        together: Expr,
+        earlier: Mapping[Expr, tuple[Expr, Expr]],
         summary: str,
     ) -> None:
+        """``earlier`` gives the state and the time of each amount at an earlier record."""
         self._sites, self._compartments, self._summary = sites, compartments, summary
-        self._channels = {name: Formulas(_guarded(x)) for name, x in channels.items()}
-        parts = [*self._channels.values(), *sites.derived.values()]
+        self._channels = {name: Formulas(_guarded(name, x)) for name, x in channels.items()}
+        self._outcomes = {name: x.outcomes for name, x in channels.items() if x.loadings is None}
+        self._normal = {name: x for name, x in channels.items() if x.loadings}
+        self._root = Formulas([] if together is ZERO else _root(self._normal, together))
+        self._earlier = {leaf: (state, Formulas([x])) for leaf, (state, x) in earlier.items()}
+        parts = [*self._channels.values(), *sites.derived.values(), sites.shares, self._root]
         parts += [compartments.inputs] if compartments else []
-        outputs = [x for part in parts for x in part.outputs]
+        outputs = [x for part in parts for x in part.outputs] + [x for _, x in earlier.values()]
         self._covariates, self._varying = (leaves(outputs, x) for x in ("covariate", "varying"))
 
     @property
@@ -154,25 +189,54 @@ class StreamModel:
         with pyro.plate("subjects", len(data)):
             for leaf, prior in sites.freed.items():
                 sample(leaf, prior.like(like))
+            if sites.shares.outputs:
+                shares = stacked(sites.shares(values)).to(like)
+                sample(SUBPOPULATION, dist.Categorical(shares), {"keep_prior": True})
             for leaf, moments in sites.etas.items():
                 occasion = sites.occasions.get(leaf)
                 infer = {"keep_prior": True} if occasion is None else {"occasion": occasion}
                 sample(leaf, _normal(moments(values), like), infer)
             for name, formula in sites.derived.items():
                 pyro.deterministic(name, formula(values)[0].to(like), event_dim=0)
-            observe("Y", _normal(self._moments(data, values), like), data)
+            self._observe(data, self._known(data, values), like)
+
+    def _observe(self, data: Trajectories, known: Values, like: Tensor) -> None:
+        names = self._names(data)
+        if normal := [x for x, own in names.items() if own in self._normal]:
+            moments = [self._channels[names[x]](known) for x in normal]
+            noise: Any = _normal([stacked(x) for x in zip(*moments, strict=True)], like)
+            if self._root.outputs:
+                if [names[x] for x in normal] != list(self._normal):
+                    raise ValueError(f"With L2, the channels must be {list(self._normal)}.")
+                entries = iter(self._root(known))
+                root = [[next(entries).to(like) for _ in range(i + 1)] for i in range(len(normal))]
+                noise = Correlated([mean.to(like) for mean, _ in moments], root)
+            observe("Y", noise, data, channel=normal if self._outcomes else None)
+        for name in (x for x in names if x not in normal):
+            formulas = self._channels[names[name]]
+            shapes = [known[x].shape for x in formulas.leaves if x is not VALUE]
+            shape = torch.broadcast_shapes(data.mask.shape[:2], *shapes)
+            log = partial(_at_value, formulas, known)
+            stated = Stated(log, like.new_tensor(self._outcomes[names[name]]), shape)
+            observe("Y" + f" at {name}" * (len(names) > 1), stated, data, channel=name)
 
     def predict(self, data: Trajectories, **values: Any) -> dist.Normal:
         """The distribution of the measurements, ``(..., N, T, D)``, at given values of the sites.
 
-        By default these are the initial estimates, and each ETA is 0.
+        By default these are the initial estimates, and each ETA is 0. Where Y is a likelihood, the
+        mean is that of the measured value, as NONMEM's PRED is, and there is no SD.
         """
         starts = self._sites.starts
         if unknown := [name for name in values if site(name) not in starts]:
             raise ValueError(f"{unknown} are not among the sites, {list(map(name_of, starts))}.")
         given = starts | {site(name): x for name, x in values.items()}
         inputs = {leaf: torch.as_tensor(x, dtype=torch.float64) for leaf, x in given.items()}
-        mean, sd = self._moments(data, inputs | self._design(data))
+        known, moments = self._known(data, inputs | self._design(data)), []
+        for index, name in enumerate(self._names(data).values()):
+            value = number(torch.nan) if data.values is None else data.values[..., index].double()
+            found = self._channels[name]({**known, VALUE: value})
+            moments += found if name in self._normal else [found[0].exp(), number(torch.nan)]
+        mean, sd = stacked(moments).unflatten(-1, (-1, 2)).unbind(-1)
         return dist.Normal(mean, sd, validate_args=False)
 
     def parameters(self, fit: "Fit | None" = None) -> "Series":
@@ -187,19 +251,27 @@ class StreamModel:
     def _design(self, data: Trajectories) -> dict[Expr, Tensor]:
         return {leaf: _item(data.covariates, leaf).double() for leaf in self._covariates}
 
-    def _moments(self, data: Trajectories, values: Values) -> list[Tensor]:
+    def _names(self, data: Trajectories) -> dict[str, str]:
+        """For each of the data's channels, the stream's."""
+        only = next(iter(self._channels)) if len(self._channels) == 1 else None
+        for name in (x for x in data.channels if x not in self._channels and not only):
+            raise ValueError(f"The channel {name!r} is not one of {list(self._channels)}.")
+        return {name: only or name for name in data.channels or self._channels}
+
+    def _known(self, data: Trajectories, values: Values) -> dict[Expr, Tensor]:
+        """All that the channels read, at each time."""
         known = {leaf: x[..., None] for leaf, x in values.items()} | {TIME: data.times.double()}
         known |= {x: _item(data.varying, x).at(data.times).double() for x in self._varying}
+        for index, name in enumerate(self._names(data).values()):
+            measured = data.mask[..., index if data.channels else 0] | (data.values is None)
+            known[_measured(name)] = measured.double()
         if self._compartments is not None:
-            known |= self._compartments.solve(data, values)
-        moments = []
-        for index, name in enumerate(data.channels or self._channels):
-            if name not in self._channels and len(self._channels) > 1:
-                raise ValueError(f"The channel {name!r} is not one of {list(self._channels)}.")
-            measured = data.mask[..., index] if data.channels else data.mask[..., 0]
-            formulas = self._channels.get(name) or next(iter(self._channels.values()))
-            moments += formulas(known | {_MEASURED: (measured | (data.values is None)).double()})
-        return list(stacked(moments).unflatten(-1, (-1, 2)).unbind(-1))
+            known |= self._compartments.solve(data, values, data.times)
+            for leaf, (state, time) in self._earlier.items():
+                times = time(known)[0].expand(data.mask.shape[:2]).maximum(data.start[..., None])
+                times = with_start(times, start_of(data.times))  # type: ignore[arg-type]
+                known[leaf] = self._compartments.solve(data, values, times)[state]
+        return known
 
     def __repr__(self) -> str:
         return f"StreamModel({self._summary})"

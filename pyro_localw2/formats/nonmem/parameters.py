@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,9 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiler.expression import ONE, ZERO, Expr, as_expr, dot, load
+from .abbreviations import Abbreviations
 from .stream import Record, Stream
 
 _MOST = 200
+_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[ED][+-]?\d+)?"
+_PARTS = re.compile(
+    r";.*|(?P<idle>\bNUM\w*\s*=\s*\d+|\b(?:NO)?ABORT\w*)|NAMES\s*\((?P<names>[^)]*)\)"
+    r"|(?P<label>\b[A-Z]\w*)\s*=|\b(?:BLO|DIA|SAME|VALUES)\w*\s*\([^)]*\)"
+    rf"|\((?P<group>(?:[^();]|;.*\n)*)\)(?:\s*X\s*(?P<times>\d{{1,3}}))?|(?P<number>{_NUMBER})",
+    re.I,
+)
+"""A comment, an option, a label, or values, in a record of initial estimates."""
 
 
 class Shared(NamedTuple):
@@ -48,31 +58,48 @@ def site(name: str) -> Expr:
 class Parameters:
     """``known`` gives what code may read: ``THETA(1)``, ``ETA(1)``, ``SIGMA(1,1)`` and so on."""
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream, self.known = stream, dict[str, Expr]()
+    def __init__(self, stream: Stream, names: Abbreviations) -> None:
+        self.names, self.known = names, dict[str, Expr]()
         self.shared: dict[Expr, Shared] = {}
         self.etas: dict[Expr, Eta] = {}
         self.named: dict[str, Expr] = {}
         """Every THETA and every element of a block, fixed or not."""
         self.noises: list[list[tuple[Expr, Expr]]] = []
         """For each independent source of noise, the EPSs that it enters, with their factors."""
-        thetas = [x for record in stream.records["THETA"] for x in _thetas(record)]
-        omegas, sigmas = (_blocks(stream.records[name]) for name in ("OMEGA", "SIGMA"))
+        thetas: list[tuple[str | None, Shared, bool]] = []
+        for record in stream.records["THETA"]:
+            thetas += _thetas(_unlabelled(record, names, len(thetas), "THETA"))
+        code = stream.code("PK", "PRED", "ERROR")
+        # NM-TRAN takes such data for a single subject's, and its ETAs for the errors.
+        single = not (stream.records["SIGMA"] or stream.likelihood or "F_FLAG" in code)
+        single &= not re.search(r"\bEPS *\(", code) and not re.search(
+            r"\bETA *\(", stream.code("PK")
+        )
+        single &= not (re.search(r"\bETA *\(", code) and re.search(r"\bERR *\(", code))
+        omegas = _blocks(stream, "OMEGA", names, ("ETA", "ERR") if single else ("ETA",))
+        sigmas = [] if single else _blocks(stream, "SIGMA", names, ("EPS", "ERR"))
         self._comments = Counter(name for name, _, _ in thetas)
         for number, (comment, theta, fixed) in enumerate(thetas, 1):
             name = self._name(f"THETA({number})", comment)
             self.known[f"THETA({number})"] = self.named[name] = self._value(name, theta, fixed)
         self.thetas = list(self.shared)
         self._comments.update(name for block in omegas + sigmas for name in block.names)
-        self._add(omegas, "OMEGA", "ETA")
+        self.sizes = {"THETA": len(thetas)}
+        self._add(omegas, "OMEGA", "EPS" if single else "ETA")
         self._add(sigmas, "SIGMA", "EPS")
+        if single:
+            self.known |= {f"ETA{k[3:]}": x for k, x in self.known.items() if k.startswith("EPS")}
 
     def _name(self, reference: str, comment: str | None = None) -> str:
         """Its REPLACE name, a comment that nothing else has, or as in ``OMEGA_2_1``."""
         plain = re.sub(r"\W", "_", reference).rstrip("_")
-        for name in (self.stream.alias(reference), self._comments[comment] == 1 and comment):
+        for name in (self.names.alias(reference), self._comments[comment] == 1 and comment):
             taken = name in self.named or site(name or "") in self.etas
-            if name and not taken and not re.fullmatch(r"Y|subjects|[A-Z]+A(_\d+)+", name):
+            if (
+                name
+                and not taken
+                and not re.fullmatch(r"Y|subjects|subpopulation|[A-Z]+A(_\d+)+", name)
+            ):
                 return name
         return plain
 
@@ -99,16 +126,17 @@ class Parameters:
                 for i, j in np.ndindex(size, size):
                     self.known[f"{matrix}({first + i},{first + j})"] = dot(root[i], root[j])
                 first += size
+        self.sizes[matrix] = first - 1
+        for i, j in np.ndindex(first - 1, first - 1):
+            self.known.setdefault(f"{matrix}({i + 1},{j + 1})", ZERO)
 
     def _root(self, block: _Block, matrix: str, variable: str, first: int) -> list[list[Expr]]:
         """The Cholesky factor, from variances and partial correlations: any values are valid."""
         size, comments = len(block.matrix), iter(block.names)
         if not block.matrix.any() and block.fixed:
             return [[ZERO] * size] * size
-        try:
-            start = np.linalg.cholesky(block.matrix)
-        except np.linalg.LinAlgError:
-            raise block.record.refusal("the block is not positive definite.") from None
+        block = _positive_definite(block)
+        start = np.linalg.cholesky(block.matrix)
         labels, root = [self._name(f"{variable}({first + i})") for i in range(size)], []
         for i in range(size):
             places = [f"{matrix}({first + i},{first + j})" for j in range(i + 1)]
@@ -138,6 +166,45 @@ class Parameters:
                 standard.append((eta - mean) / row[i])
 
 
+def _positive_definite(block: _Block) -> _Block:
+    """Like NONMEM, add to the diagonal of a block that only rounding keeps from being so."""
+    variances = block.matrix.diagonal()
+    if np.isfinite(block.matrix).all() and variances.min() > 0:
+        scales = np.sqrt(variances)
+        least = np.linalg.eigvalsh(block.matrix / scales / scales[:, None])[0]
+        if least > 1e-12:
+            return block
+        if least > -0.01:
+            problem = f"its diagonal is raised by {1e-3 - least:.2%}, to make it positive definite."
+            warnings.warn(str(block.record.refusal(problem)), stacklevel=2)
+            return block._replace(matrix=block.matrix + np.diag(variances) * (1e-3 - least))
+    raise block.record.refusal("the block is not positive definite.")
+
+
+def _unlabelled(record: Record, names: Abbreviations, before: int, *arrays: str) -> Record:
+    """Without the labels of its values, which go to ``names``, and with its repeats written out."""
+    _check_counts(record)
+    theta, block, count = record.name == "THETA", re.search(r"\bBLO", record.code), 0
+
+    def plain(found: re.Match[str]) -> str:
+        nonlocal count
+        text, row = found[0], (math.isqrt(8 * count + 1) - 1) // 2 if block else count
+        for i, label in enumerate(re.findall(r"\w+", found["names"] or found["label"] or "")):
+            names.label(label.upper(), before + row + i + 1, *arrays)
+        if found["names"] or found["label"] or found["idle"]:
+            return "\n" * text.count("\n") or " "
+        if group := found["group"]:
+            times, values = int(found["times"] or 1), re.findall(_NUMBER, group, re.I)
+            count += times * (1 if theta else len(values))
+            if theta and len(values) == 2 and re.search(r",\s*,", group):  # NONMEM would search
+                return f"({values[0]},{sum(map(float, values)) / 2},{values[1]})" * times
+            return f" {group.replace(',', ' ')} " * times if not theta and len(values) > 1 else text
+        count += bool(found["number"])
+        return text
+
+    return record._replace(text=_PARTS.sub(plain, re.sub(r"(?i)\bUNINT\b", "", record.text)))
+
+
 def _check_counts(record: Record) -> None:
     for found in re.finditer(r"(?:\)\s*X|(?:SAME|BLO\w*)\s*\()\s*(\d+)", record.code):
         if len(found[1]) > 6 or int(found[1]) > _MOST:
@@ -145,11 +212,9 @@ def _check_counts(record: Record) -> None:
 
 
 def _thetas(record: Record) -> Iterator[tuple[str | None, Shared, bool]]:
-    _check_counts(record)
     parsed = record.parsed()
     for option in map(str, parsed.root.subtrees("option")):
-        if not option.strip().startswith(("ABORT", "NOABORT", "NUM")):
-            raise record.refusal(f"{option.strip()} is not supported.")
+        raise record.refusal(f"{option.strip()} is not supported.")
     with record.parsing():
         columns = parsed.comment_names, parsed.inits, parsed.bounds, parsed.fixs
     for name, start, (low, high), fixed in zip(*columns, strict=True):
@@ -158,10 +223,17 @@ def _thetas(record: Record) -> Iterator[tuple[str | None, Shared, bool]]:
         yield name, Shared(start, low, high), fixed or low == high
 
 
-def _blocks(records: list[Record]) -> list[_Block]:
+def _blocks(
+    stream: Stream, name: str, names: Abbreviations, arrays: tuple[str, ...]
+) -> list[_Block]:
     blocks: list[_Block] = []
-    for record in records:
-        _check_counts(record)
+    if not (records := stream.records[name]):  # NONMEM then finds initial estimates of its own
+        used = re.findall(
+            rf"\b(?:{'|'.join(arrays)})\((\d{{1,2}})\)", stream.code("PK", "PRED", "ERROR")
+        )
+        records = [Record(name, " 0.1" * max(map(int, used)), ("left out",))] if used else []
+    for written in records:
+        record = _unlabelled(written, names, sum(len(x.matrix) * x.copies for x in blocks), *arrays)
         if found := re.search(r"\bSAME(?:\s*\(\s*(\d+))?", record.code):
             record.parsed()
             if not blocks:
@@ -170,12 +242,16 @@ def _blocks(records: list[Record]) -> list[_Block]:
             continue
         parsed = _with_values(record).parsed()
         with record.parsing():
-            for names, values, fixed, _ in parsed.parse():
+            try:
+                found = parsed.parse()
+            except ValueError:
+                raise record.refusal("the values do not fill a block.") from None
+            for comments, values, fixed, _ in found:
                 matrix = np.zeros((size := math.isqrt(2 * len(values)), size))
                 if len(values) != size * (size + 1) // 2:
                     raise record.refusal(f"{len(values)} values do not fill a block.")
                 matrix[np.tril_indices(size)] = values
-                blocks.append(_Block(record, names, matrix + np.tril(matrix, -1).T, fixed))
+                blocks.append(_Block(record, comments, matrix + np.tril(matrix, -1).T, fixed))
     if sum(len(x.matrix) * x.copies for x in blocks) > _MOST:
         raise records[-1].refusal(f"the matrix has more rows than the limit of {_MOST}.")
     return blocks
@@ -187,6 +263,9 @@ def _with_values(record: Record) -> Record:
         r"(?s)BLO\w*\s*\((\d+)\).*?(VALUES\s*\(\s*([^\s,]+)[\s,]+([^\s)]+)\s*\))", record.code
     )
     if found is None:
+        if bare := re.fullmatch(r"\s*(BLO|DIA)\w*\s*\((\d+)\)\s*", record.code):  # with no values
+            values = " VALUES(0.1,0.01)" if bare[1] == "BLO" else " 0.1" * int(bare[2])
+            return _with_values(record._replace(text=record.code + values))
         return record
     rows = (f"{found[4]} " * i + found[3] for i in range(int(found[1])))
     flags = record.code[found.end() :]

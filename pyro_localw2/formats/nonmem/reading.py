@@ -4,107 +4,190 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ...compiler.expression import ONE, ZERO, Expr, as_expr, in_order
+from ...compiler.expression import ONE, ZERO, Expr, as_expr, equal, in_order, load, where
 from ...data import Trajectories
 from ..formulas import TIME, Formulas, expand, leaves, name_of
 from ..limits import MOST_OPERATIONS
+from .abbreviations import Abbreviations
 from .code import Program
 from .dataset import RESERVED, read_dataset
 from .design import Design
 from .kinetics import Kinetics, read_kinetics
+from .memory import Memory
 from .model import Compartments, Sites, StreamModel
-from .observations import PREDICTION, Channel, read_observations
+from .observations import Channel, read_observations
 from .parameters import Parameters, site
 from .priors import freed, prior_of
-from .records import Records, column
+from .records import SUBPOPULATION, Records, column
 from .stream import Stream
 
 _MODIFIERS = {"ALAG": "lag", "F": "bioavailability", "R": "rate", "D": "duration"}
+_MOST_CLASSES, _MOST_MODEL_TIMES = 20, 30
+_Groups = dict[str, dict[str, Expr]]
 
 
 def read_study(path: Path, free: bool) -> tuple[StreamModel, Trajectories]:
     stream = Stream(path)
-    kinetics = None if stream.records["PRED"] else read_kinetics(stream)
-    parameters, dataset = Parameters(stream), read_dataset(stream)
-    records = Records(dataset, kinetics, parameters)
-    program = Program(parameters.known | records.known, stream.replacements)
-    written = (
-        _run_pred(stream, program) if kinetics is None else _run(stream, program, kinetics, records)
-    )
-    if "Y" not in program.variables:
-        raise stream.records["ERROR" if kinetics else "PRED"][-1].refusal("Y is never set.")
-    written["Y"] = {"Y": program.variables["Y"], "F_FLAG": program.variables.get("F_FLAG", ZERO)}
-    flat = [x for group in written.values() for x in group.values()]
+    names = Abbreviations(stream)
+    kinetics = None if stream.records["PRED"] else read_kinetics(stream, names)
+    parameters, dataset = Parameters(stream, names), read_dataset(stream)
+    records = Records(dataset, kinetics, parameters, bool(stream.records["SIMULATION"]))
+    known = parameters.known | records.known
+    shares = _mixture(stream, Program(known, names, records.ever), records)
+    known |= {f"MIXP({i})": x for i, x in enumerate(shares, 1)}
+    known |= {"MIXNUM": SUBPOPULATION + 1} if shares else {}
+    program = Program(known | names.selected(known), names, records.ever)
+    groups, calls = _run(stream, program, kinetics, records)
+    flat = [x for group in groups.values() for x in group.values()]
     if len(in_order(flat)) > MOST_OPERATIONS:
         raise ValueError(f"The code takes more than the limit of {MOST_OPERATIONS:,} operations.")
-    settled = iter(records.settled(program, flat))
-    groups = {kind: {name: next(settled) for name in group} for kind, group in written.items()}
-    predictions = list(groups.pop("F", {}).values())
-    y, flag = groups.pop("Y").values()
-    observations = read_observations(records, program, y, flag, predictions)
+    memory = Memory(records, program, calls)
+    for kind, group in groups.items():
+        rows = {"Y": records.measured, "doses": records.dose}.get(kind, records.subject > 0)
+        group.update(zip(group, memory.settled(group.values(), rows), strict=True))
+    observations = read_observations(records, program, *groups.pop("Y").values())
     if rates := groups.get("rates"):
         rates.update(zip(rates, records.advancing(list(rates.values())), strict=True))
     outputs = [x for group in groups.values() for x in group.values()]
-    outputs += [
-        x for mean, variance in observations.channels.values() for x in (mean, variance**0.5)
-    ]
+    for name in map(name_of, leaves(outputs, "earlier")):
+        raise ValueError(f"$PK reads {name}, which is not supported.")
+    for y, loadings, _ in observations.channels.values():
+        outputs += [y, Channel(y, loadings).sd] if loadings else [y]
+    outputs += shares
 
     for name in map(name_of, leaves(outputs, "column")):
         if name in dataset.blank and name not in RESERVED:
             dataset.notice_blanks(name, True, "Fill it in.")
 
-    design = Design(records, kinetics is not None)
-    sites, zeros = _sites(records, outputs, free, _derived(program, records, design, outputs))
+    design = Design(records)
+    derived = _derived(program, memory, design, outputs)
+    shares = [design.at_rows(x, records.subject > 0, "the start") for x in shares]
+    sites, zeros = _sites(records, outputs, free, derived, shares)
     groups = {k: dict(zip(x, expand(x.values(), zeros), strict=True)) for k, x in groups.items()}
     compartments = _compartments(kinetics, program, design, groups) if kinetics else None
-    channels = {
-        name: Channel(*design.at_samples(expand(channel, zeros)))
-        for name, channel in observations.channels.items()
-    }
+    channels, earlier = {}, {}
+    for label, channel in observations.channels.items():
+        parts = expand([channel.y, *(channel.loadings or [])], zeros)
+        own = {x: load("earlier", f"{name_of(x)}, for {label}") for x in leaves(parts, "earlier")}
+        rows = observations.labels == label
+        y, *loadings = design.at_samples(expand(parts, own), rows, label)
+        channels[label] = channel._replace(y=y, loadings=loadings or None)
+        for leaf, (state, time) in ((own[x], records.earlier[x]) for x in own):
+            earlier[leaf] = state, design.at_samples([time], rows, label)[0]
+    (together,) = design.at_samples([observations.together], records.measured, "")
     summary = [f"ADVAN{kinetics.advan}" if kinetics else "$PRED"]
     summary += [f"{len(records.rows)} rows read and {dataset.ignored} ignored"]
     summary += [f"not read: {' '.join(stream.unread)}"] * bool(stream.unread)
-    model = StreamModel(sites, compartments, channels, ", ".join(summary))
-    return model, design.trajectories(observations)
+    model = StreamModel(sites, compartments, channels, together, earlier, ", ".join(summary))
+    steady = program.variables.get("I_SS", as_expr(bool(kinetics and kinetics.steady)))
+    if steady not in (ZERO, ONE, as_expr(3)):
+        raise program.refusal("I_SS", "is supported only as 0, 1 or 3, for all subjects.")
+    return model, design.trajectories(
+        observations, bool(kinetics and kinetics.general), steady is not ZERO
+    )
 
 
-_Groups = dict[str, dict[str, Expr]]
+def _mixture(stream: Stream, program: Program, records: Records) -> list[Expr]:
+    """The share of each subpopulation of ``$MIX``."""
+    if not (mix := stream.records["MIX"]):
+        return []
+    variables = program.run(mix)
+    count = variables.get("NSPOP", ZERO)
+    if count.op != "constant" or count.value not in range(1, _MOST_CLASSES + 1):
+        raise mix[0].refusal(f"NSPOP must be a whole number from 1 to {_MOST_CLASSES}.")
+    records.classes = int(count.value)
+    shares = [variables.get(f"P({i + 1})", ZERO) for i in range(records.classes)]
+    for leaf in (x for x in leaves(shares) if x.value[0] != "column"):
+        if leaf not in records.parameters.thetas:
+            raise mix[0].refusal(f"{name_of(leaf)} is no THETA, and no data item.")
+    found = records.evaluate(shares)
+    if not ((found >= 0).all() and (abs(found.sum(0) - 1) < 1e-6).all()):
+        raise mix[0].refusal("at the initial estimates, the P(i) are no shares that add up to 1.")
+    return shares
 
 
-def _run_pred(stream: Stream, program: Program) -> _Groups:
-    for name in ("SUBROUTINES", "MODEL", "PK", "DES", "ERROR"):
+def _run(
+    stream: Stream, program: Program, kinetics: Kinetics | None, records: Records
+) -> tuple[_Groups, dict[str, Expr]]:
+    """The formulas that the model needs, and where the code runs that is not run at each record."""
+    groups, calls = ({}, {}) if kinetics is None else _run_pk(stream, program, kinetics, records)
+    for name in () if kinetics else ("PK", "DES", "ERROR", "MODEL", "SUBROUTINES"):
         for record in stream.records[name]:
             raise record.refusal("this is not supported beside $PRED.")
-    for record in stream.records["PRED"]:
-        program.run(record)
-    return {}
+    last = stream.records["ERROR" if kinetics else "PRED"] or [stream.single("ERROR")]
+    own = program.run(last)
+    if (protocol := own.get("CALLFL")) is ONE:
+        raise program.refusal("CALLFL", "is supported here only as -1 or 0.")
+    calls |= dict.fromkeys(own, equal(column("MDV"), 0)) if protocol is ZERO else {}
+    if "Y" not in program.variables:
+        raise last[-1].refusal("Y is never set, but in a simulation.")
+    # What $DES has worked out is read at the record's time.
+    variables = dict(program.variables)
+    at_record = expand(variables.values(), program.model_times | {TIME: column("TIME")})
+    program.variables.update(zip(variables, at_record, strict=True))
+    flag = program.variables.get("F_FLAG", as_expr(stream.likelihood))
+    return groups | {"Y": {"Y": program.variables["Y"], "F_FLAG": flag}}, calls
 
 
-def _run(stream: Stream, program: Program, kinetics: Kinetics, records: Records) -> _Groups:
-    """The formulas that the solver needs, and each compartment's F, by the names in the code."""
-    for record in stream.records["PK"] or [stream.single("PK")]:
-        program.run(record)
-    pk, numbers = dict(program.variables), range(1, kinetics.size + 1)
-    if pk.get("CALLFL", as_expr(-1)) not in (as_expr(-1), as_expr(-2)):
-        raise program.refusal("CALLFL", "is supported only as -1 or -2, for a call at each record.")
+def _run_pk(
+    stream: Stream, program: Program, kinetics: Kinetics, records: Records
+) -> tuple[_Groups, dict[str, Expr]]:
+    """The formulas that the solver needs, by the names in the code."""
+    numbers, rows = range(1, kinetics.size + 1), records.rows
+    flags = {f"MPAST({i + 1})": load("past", f"MTIME({i + 1})") for i in range(_MOST_MODEL_TIMES)}
+    program.known |= flags
+    pk = program.run(stream.records["PK"] or [stream.single("PK")])
+    calls = _hold_between_calls(program, records, pk)
     for name in pk.keys() - {f"A_0({n})" for n in numbers}:
         if name.startswith("A_0("):
             raise program.refusal(name, f"is beyond the {kinetics.size} compartments.")
+    for flag in flags.values():
+        time = pk.get(name_of(flag), ZERO)
+        program.model_times[flag] = where(time <= 0, ONE, time < TIME)
+        if time is not ZERO:
+            moves = records.evaluate([time])[0]
+            if (
+                "MTDIFF" not in pk
+                and rows.assign(x=moves).groupby(records.subject).x.nunique().max() > 1
+            ):
+                raise program.refusal(name_of(flag), "changes within a subject. Set MTDIFF=1.")
+            records.refuse(records.item("SS") > 0, "a steady state is not supported with MTIME.")
     program.known |= {name_of(x): x for x in kinetics.states} | {"T": TIME}
-    for record in stream.records["DES"]:
-        for name in program.run(record) & pk.keys():
-            raise program.refusal(name, "is set in both $PK and $DES, which is not supported.")
-    groups = {"rates": dict(zip(map(str, numbers), kinetics.rates(program), strict=True))}
+    for name in program.run(stream.records["DES"]).keys() & pk.keys():
+        raise program.refusal(name, "is set in both $PK and $DES, which is not supported.")
+    rates = expand(kinetics.rates(program), program.model_times)
+    groups = {"rates": dict(zip(map(str, numbers), rates, strict=True))}
+    at_record = program.model_times | {TIME: column("TIME")}
+    pk = dict(zip(pk, expand(pk.values(), at_record), strict=True))
     groups["initial"] = {f"A_0({n})": pk.get(f"A_0({n})", ZERO) for n in numbers}
     groups["doses"] = {name: pk[name] for name in _dose_names(kinetics, records, pk)}
-    scales = (pk.get(kinetics.scale_name(n, pk), ONE) for n in numbers)
-    groups["F"] = {name_of(x): x / s for x, s in zip(kinetics.states, scales, strict=True)}
-    program.known["F"] = PREDICTION
-    for record in stream.records["ERROR"] or [stream.single("ERROR")]:
-        program.run(record)
-    if "Y" in program.variables:  # what $DES has worked out is read at the record's time
-        (program.variables["Y"],) = expand([program.variables["Y"]], {TIME: column("TIME")})
-    return groups
+    program.known["F"] = ZERO
+    for number in map(int, rows["observed compartment"].unique()):
+        if number in numbers:
+            level = kinetics.states[number - 1] / pk.get(kinetics.scale_name(number, pk), ONE)
+            here = (
+                ONE if program.known["F"] is ZERO else equal(column("observed compartment"), number)
+            )
+            program.known["F"] = where(here, level, program.known["F"])
+    return groups, calls
+
+
+def _hold_between_calls(program: Program, records: Records, pk: dict[str, Expr]) -> dict[str, Expr]:
+    """With CALLFL 1 or 0, ``$PK`` sees only the first record of a subject, or of a time."""
+    protocol = pk.get("CALLFL", as_expr(-1))
+    if protocol not in map(as_expr, (-2, -1, 0, 1)):
+        raise program.refusal("CALLFL", "must be -2, -1, 0 or 1.")
+    if protocol.value < 0:
+        return {}
+    called = (records.subject if protocol is ONE else records.moment).diff() != 0
+    held = {
+        x: records.at(called, name_of(x), "the call of $PK") for x in leaves(pk.values(), "column")
+    }
+    pk.update(
+        zip(pk, expand(pk.values(), {k: x for k, x in held.items() if k is not x}), strict=True)
+    )
+    records.rows["$PK is called"] = called.astype(float)
+    return dict.fromkeys(pk, column("$PK is called"))
 
 
 def _dose_names(kinetics: Kinetics, records: Records, pk: dict[str, Expr]) -> Iterator[str]:
@@ -145,18 +228,18 @@ def _compartments(
 
 
 def _derived(
-    program: Program, records: Records, design: Design, outputs: list[Expr]
+    program: Program, memory: Memory, design: Design, outputs: list[Expr]
 ) -> dict[str, Expr]:
     """The variables that take an ETA and have one value for each subject, such as CL."""
-    found, used = {}, set(leaves(outputs, "site"))
+    found, used, records = {}, set(leaves(outputs, "site")), design.records
     for name in program.individual:
-        formula = program.variables[name]
+        (formula,) = expand([program.variables[name]], memory.definitions)
         own = {
             x for x in leaves([formula]) if x.value[0] != "column" or not design.steady[name_of(x)]
         }
         taken = name in records.parameters.named or site(name) in used
         if own <= used and not own.isdisjoint(records.parameters.etas) and not taken:
-            (found[name],) = design.at_samples([formula])
+            found[name] = design.at_rows(formula, records.subject > 0, "the start")
     return found
 
 
@@ -168,7 +251,7 @@ def _needed(parameters: Parameters, outputs: Iterable[Expr]) -> set[Expr]:
 
 
 def _sites(
-    records: Records, outputs: list[Expr], free: bool, derived: dict[str, Expr]
+    records: Records, outputs: list[Expr], free: bool, derived: dict[str, Expr], shares: list[Expr]
 ) -> tuple[Sites, dict[Expr, Expr]]:
     """With the ETAs that have gone into their THETAs, and are 0 from now on."""
     parameters = records.parameters
@@ -192,10 +275,12 @@ def _sites(
     sites = Sites(
         {leaf: prior_of(leaf, x, records, outputs) for leaf, x in shared.items()},
         own,
+        Formulas(shares),
         etas,
         {leaf: x.occasion for leaf, x in parameters.etas.items() if x.occasion is not None},
         {name: Formulas(expand([x], zeros)) for name, x in derived.items()},
         {k: Formulas([x]) for k, x in parameters.named.items() if gone.isdisjoint(leaves([x]))},
-        {leaf: x.start for leaf, x in parameters.shared.items()} | dict.fromkeys(etas, 0.0),
+        {leaf: x.start for leaf, x in parameters.shared.items()}
+        | dict.fromkeys([*etas, *[SUBPOPULATION] * bool(shares)], 0.0),
     )
     return sites, zeros

@@ -21,16 +21,27 @@ from ..limits import check_size
 
 _MEGABYTES = 0.2
 _READ = {"PROBLEM", "INPUT", "DATA", "SUBROUTINES", "MODEL", "ABBREVIATED"}
-_READ |= {"PK", "PRED", "DES", "ERROR", "THETA", "OMEGA", "SIGMA"}
-_OF_THE_RUN = {"ESTIMATION", "COVARIANCE", "TABLE", "SIMULATION", "SIZES", "ETAS", "SCATTERPLOT"}
-_NAME = r"[A-Z]\w*"
+_READ |= {"PK", "PRED", "DES", "ERROR", "MIX", "THETA", "OMEGA", "SIGMA", "TABLE"}
+_OF_THE_RUN = ["ESTIMATION", "COVARIANCE", "SIMULATION", "SIZES", "ETAS", "PHIS", "SCATTERPLOT"]
+_OF_THE_RUN += ["WARNINGS", "NONPARAMETRIC", "DEFAULT", "FORMAT", "TOL", "CHAIN", "ANNEAL"]
+_OF_THE_RUN += ["CONTR", "INDEX", "INDXS", "OMIT", "RCOV", "RCOVI"]
+_BEYOND = {
+    "PRIOR": "a fit takes no account of priors. Remove it and its values, to fit the data alone",
+    "DESIGN": "a design is not evaluated. Remove it, to simulate the design",
+    "MSFI": "it names a binary file of NONMEM's. Write out $THETA, $OMEGA and $SIGMA",
+    "LEVEL": "ETAs that several subjects share are not supported",
+}
+_INCLUDE = re.compile(
+    r"""[ \t]*\$?INCLUDE[ \t]+(?:"([^"]+)"|'([^']+)'|([^\s=;]+))[ \t]*(\d*)""", re.I
+)
 
 
 class Record(NamedTuple):
     name: str
     text: str
     """What follows the name."""
-    line: int
+    lines: tuple[str, ...]
+    """Where each of its lines stands, as in "line 3 of pk.inc"."""
 
     @property
     def code(self) -> str:
@@ -39,7 +50,7 @@ class Record(NamedTuple):
 
     def refusal(self, problem: str, line: int = 1) -> ValueError:
         """``line`` counts from the record's first."""
-        return ValueError(f"${self.name}, line {self.line + line - 1}: {problem}")
+        return ValueError(f"${self.name}, {self.lines[min(line, len(self.lines)) - 1]}: {problem}")
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -47,51 +58,56 @@ class Record(NamedTuple):
             yield
         except UnexpectedInput as error:
             line = max(error.line, 1)
-            quoted = self.text.split("\n")[line - 1].strip()[:80]
+            quoted = self.text.split("\n")[:line][-1].strip()[:80]
             raise self.refusal(f"{quoted!r} is not supported, or is mistyped.", line) from None
         except (ModelSyntaxError, NoSuchRuleException) as error:
             raise self.refusal(f"this cannot be read. {error}") from None
         except RecursionError:
             raise self.refusal("this is nested too deeply.") from None
 
+    def options(self) -> list[tuple[str, str]]:
+        """Each word, in capitals, and what follows it after "=" or in brackets."""
+        found = re.findall(r"([^\s,=()]+)\s*(?:=?\s*(\([^)]*\))|=[ \t]*([^\s,]*))?", self.code)
+        return [(key, listed or value) for key, listed, value in found]
+
     def parsed(self) -> Any:
         """Pharmpy's record. It knows keywords in capitals only, and takes names from comments."""
         text = re.sub(r"^[^;\n]*", lambda code: code[0].upper(), self.text, flags=re.M)
         text = re.sub(r"(\)\s*)X(?=\s*\d)", r"\1x", text)
-        if self.name in ("INPUT", "SUBROUTINES", "MODEL"):
+        if self.name == "INPUT":
             text = text.replace(",", " ")
         if self.name == "DATA":  # a file's name and a filter's value keep their case
             keyword = (
                 r"(?<=\s)(ign|acc|nul)[a-z]*(?=\s*[=(])|\.(eqn?|nen?|[lg][te])\.(?=\S*\s*[,)])"
             )
             text = re.sub(keyword, lambda word: word[0].upper(), self.text, flags=re.I)
+            text = re.sub(r"\bTRA\w*\s*=?\s*\([^)]*\)", "", text, flags=re.I)  # beyond the grammar
         with self.parsing():
             return create_record(f"${self.name}{text}")
 
 
 class Stream:
+    """``likelihood`` is the F_FLAG that ``$ESTIMATION`` gives to every record."""
+
     def __init__(self, path: Path) -> None:
-        check_size(path, _MEGABYTES)
         self.path, self.records = path, defaultdict[str, list[Record]](list)
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-        if found := re.search(r"^[ \t]*INCLUDE[ \t]+[^\s=]", text, re.M | re.I):
-            line = text.count("\n", 0, found.start()) + 1
-            raise ValueError(f"Line {line}: INCLUDE is not supported. Paste the file in.")
-        before, *parts = re.split(r"^[ \t]*\$([A-Za-z]*)", text, flags=re.M)
+        lines, places = zip(*_spliced(path), strict=True)
+        before, *parts = re.split(r"^[ \t]*\$([A-Za-z]*)", "\n".join(lines), flags=re.M)
         if not parts or re.sub(r";.*", "", before).strip():
             raise ValueError(f"{path.name} is no control stream: it must begin with $PROBLEM.")
-        line = before.count("\n") + 1
-        for written, body in zip(parts[::2], parts[1::2], strict=True):
-            name = get_canonical_record_name(f"${written}") or written.upper()
-            record = Record("SCATTERPLOT" if name.startswith("SCA") else name, body, line)
-            if record.name not in _READ | _OF_THE_RUN:
-                raise record.refusal("this record is not supported.")
-            self.records[record.name].append(record)
+        line = before.count("\n")
+        for written, body in zip(map(str.upper, parts[::2]), parts[1::2], strict=True):
+            others = (x for x in (*_OF_THE_RUN, *_BEYOND) if written[2:] and x.startswith(written))
+            name = get_canonical_record_name(f"${written}") or next(others, written)
+            record = Record(name, body, places[line : line + body.count("\n") + 1])
+            if name not in (*_READ, *_OF_THE_RUN):
+                cause = f": {_BEYOND[name]}" if name in _BEYOND else ""
+                raise record.refusal(f"this record is not supported{cause}.")
+            self.records[name].append(record)
             line += body.count("\n")
         self.unread = [f"${name}" for name in self.records if name in _OF_THE_RUN]
         self.optional("PROBLEM")
-        self._check_estimation()
-        self.replacements = dict(self._abbreviations())
+        self.likelihood = self._read_estimation()
 
     def optional(self, name: str) -> Record | None:
         for record in self.records[name][1:]:
@@ -103,31 +119,59 @@ class Stream:
             raise ValueError(f"{self.path.name} has no ${name} record.")
         return record
 
-    def _check_estimation(self) -> None:
-        steps = self.records["ESTIMATION"]
-        for record in steps:
-            if found := re.search(r"(?<![\w=.])(LIKE\w*|-2L\w*)(?![\w.])", record.code):
-                raise record.refusal(f"{found[0]} is not supported: Y must be a prediction.")
+    def code(self, *names: str) -> str:
+        return "\n".join(record.code for name in names for record in self.records[name])
+
+    def _read_estimation(self) -> int:
+        """An option holds for the later steps too."""
+        steps, likelihood = self.records["ESTIMATION"], 0
+        for key, value in (option for record in steps for option in record.options()):
+            for flag, word in enumerate(("PREDICTION", "LIKELIHOOD", "-2LOGLIKELIHOOD")):
+                if not value and key[2:] and word.startswith(key.replace("-2LL", "-2LOGL")):
+                    likelihood = flag
         exact = r"\bINTER|\bMET\w*\s*=\s*(ITS|IMP|SAEM|BAYES|NUTS|DIRECT)"
-        if steps and not re.search(exact, steps[-1].code):
+        if steps and not likelihood and not re.search(exact, steps[-1].code):
             problem = (
                 "with no INTERACTION, NONMEM's objective is further from the likelihood that fit "
                 "maximises, so the estimates may differ."
             )
             warnings.warn(str(steps[-1].refusal(problem)), stacklevel=2)
+        return likelihood
 
-    def _abbreviations(self) -> Iterator[tuple[str, str]]:
-        for record in self.records["ABBREVIATED"]:
-            parsed = record.parsed()
-            for kind in {"protect", "function", "vector", "declare"} & {*parsed.root.rules}:
-                raise record.refusal(f"{kind.upper()} is not supported.")
-            for old, new in parsed.replaceopt.items():
-                simple = re.fullmatch(rf"{_NAME}(\({_NAME}\))?", old)
-                if not (simple and re.fullmatch(r"[\w.]+(\(\d+\))?", new)):
-                    raise record.refusal(f"REPLACE {old}={new} is not supported. Write it out.")
-                yield old, new
 
-    def alias(self, reference: str) -> str | None:
-        """The name that REPLACE gives to, say, ``ETA(1)``."""
-        names = (old for old, new in self.replacements.items() if new == reference)
-        return next((name.replace("(", "_").rstrip(")") for name in names), None)
+def _spliced(path: Path) -> list[tuple[str, str]]:
+    """Each line and its place, with the files that INCLUDE names put in.
+
+    They must lie in the stream's project: its folder, or the one above it with a .git or an .Rproj.
+    """
+    folder, found, left = path.parent.resolve(), [], _MEGABYTES * 1e6
+    above = (
+        x for x in (folder, *folder.parents) if (x / ".git").exists() or any(x.glob("*.Rproj"))
+    )
+    project = next(above, folder)
+
+    def add(file: Path, depth: int) -> None:
+        nonlocal left
+        check_size(file, _MEGABYTES)
+        text = file.read_text(encoding="utf-8-sig", errors="replace")
+        if (left := left - len(text) - 100) < 0 or depth > 20:
+            raise ValueError(
+                f"{file.name} includes itself, or takes the stream past {_MEGABYTES} MB."
+            )
+        for number, line in enumerate(text.split("\n"), 1):
+            place = f"line {number}" + f" of {file.name}" * (depth > 0)
+            if not (include := _INCLUDE.match(line)):
+                found.append((line, place))
+                continue
+            name = next(filter(None, include.groups())).replace("\\", "/")
+            if "nonmem_reserved" in name.lower():  # it only declares NONMEM's own variables
+                continue
+            if not (other := (folder / name).resolve()).is_relative_to(project):
+                raise ValueError(f"INCLUDE, {place}: {name!r} lies outside {project}. Copy it in.")
+            if not other.is_file():
+                raise ValueError(f"INCLUDE, {place}: there is no file {name!r}.")
+            for _ in range(int(include[4][:6] or 1)):
+                add(other, depth + 1)
+
+    add(path, 0)
+    return found
