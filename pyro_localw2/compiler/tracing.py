@@ -3,11 +3,14 @@
 The function is run on every solve, so a changed closure can never be missed. That is cheap because
 an operation seen before is one dictionary look-up. Numbers and tensors that the function captured
 become inputs, so new values need no new code.
+
+A write in place reaches whatever shares the tensor's memory, as in torch. Where that sharing
+depends on a dtype or a layout, and the difference could be seen, the function is not compiled.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -15,13 +18,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import layout
-from .expression import ZERO, Expr, as_expr, rows
+from .expression import COMPARISONS, ZERO, Expr, as_expr, rows
 from .operations import ELEMENTWISE, REARRANGING, SYNONYMS, Untraceable, as_array, evaluate
 
 BUILDERS = (torch.tensor, torch.as_tensor, torch.asarray)
 RANDOM = ("rand", "normal", "bernoulli", "poisson", "uniform", "multinomial")
 _LEAKS = ("__float__", "item", "tolist", "numpy", "__array__")
-_VIEWS = ("T", "mT", "data", "real")
+_VIEWS = frozenset(
+    "chunk diagonal expand expand_as movedim narrow permute select split squeeze t transpose "  # noqa: SIM905
+    "unbind unflatten unsqueeze view_as".split()
+)
+_MAYBE_VIEWS = frozenset(
+    ("broadcast_tensors", "detach", "flatten", "reshape", "reshape_as", "tensor")
+)
+_DESCRIBING = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point")
+_TESTS = {*COMPARISONS, "gt", "ge", "and", "or", "invert", "isnan", "isinf", "isfinite"}
+_KEEPING_DTYPE = REARRANGING | {"add", "mul", "where", "maximum", "minimum", "max", "min"}
 _MOST_CAPTURED = 100_000
 _MOST_WEIGHTS = 500
 """A larger network takes many seconds to compile, and then runs no faster than in torch."""
@@ -30,10 +42,10 @@ _MOST_WEIGHTS = 500
 class Node:
     """An array of expressions. Operations are remembered, so equal code gives the same node."""
 
-    __slots__ = ("__weakref__", "array")
+    __slots__ = ("__weakref__", "array", "boolean")
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
+    def __init__(self, array: np.ndarray, boolean: bool = False) -> None:
+        self.array, self.boolean = array, boolean
 
     @property
     def elements(self) -> list[Expr]:
@@ -66,8 +78,55 @@ def _thaw(key: Any) -> Any:
 
 @lru_cache(maxsize=1 << 16)
 def _operation(name: str, args: tuple[Any, ...], kwargs: tuple[Any, ...] = ()) -> Any:
+    flags = [node.boolean for node in _nodes_in((args, kwargs))]
+    boolean = name in _TESTS or (name in _KEEPING_DTYPE and all(flags))
+    if name == "setitem" and flags[0] and not boolean:
+        raise Untraceable("it writes numbers into booleans")
+    name = "or" if name == "add" and boolean else name  # in torch, True + True is True
     result = evaluate(name, tuple(map(_thaw, args)), {key: _thaw(value) for key, value in kwargs})
-    return tuple(map(Node, result)) if isinstance(result, tuple) else Node(result)
+    if isinstance(result, tuple):
+        return tuple(Node(part, boolean) for part in result)
+    return Node(result, boolean)
+
+
+def _nodes_in(key: Any) -> Iterator[Node]:
+    if isinstance(key, Node):
+        yield key
+    elif isinstance(key, tuple):
+        for item in key:
+            yield from _nodes_in(item)
+
+
+class _View(NamedTuple):
+    """The operation that gives a view of a tensor, and which of its results that view is."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: tuple[Any, ...] = ()
+    part: int | None = None
+
+    def of(self, whole: Node) -> Node:
+        result = _operation(self.name, (whole, *self.args), self.kwargs)
+        return result if self.part is None else result[self.part]
+
+
+@lru_cache(maxsize=1 << 14)
+def _written_through(whole: Node, view: _View, values: Node) -> Node:
+    places = [x.value[1] for x in view.of(_leaf("place", 0, whole.array.shape)).elements]
+    if len(set(places)) < len(places):
+        raise Untraceable("it writes into an expanded tensor")
+    array = whole.array.copy()
+    array.flat[places] = values.array.ravel()
+    return Node(array, whole.boolean)
+
+
+def _gives_view(index: Any) -> bool:
+    """Of an index's key. A list or a tensor copies, unless that tensor is one integer."""
+    if not isinstance(index, tuple) or index[0] is slice:
+        return True
+    if index[0] is Tensor:
+        return index[1] != torch.bool and index[2] == ()
+    return index[0] is tuple and all(map(_gives_view, index[1:]))
 
 
 def _index_key(index: Any) -> Any:
@@ -103,7 +162,7 @@ class Tracer(TorchFunctionMode):
         self.weights = 0  # of the layers met so far
         self.trainable: dict[int, tuple[Tensor, int]] = {}  # by id: a tensor, and where it starts
         self.captured: list[Tensor] = []
-        self.written: dict[int, tuple[Tensor, Proxy]] = {}  # real tensors given traced values
+        self.written: dict[int, tuple[Tensor, Proxy]] = {}  # by memory: tensors written into
 
     def trace(self, function: Callable[..., Any], size: int, args: Sequence[Any]) -> Node:
         """What ``function(t, state, *args)`` returns. Each tensor in args takes an input row."""
@@ -130,8 +189,7 @@ class Tracer(TorchFunctionMode):
             self.shared.append(float(value))
             return _leaf("shared", len(self.shared) - 1)
         if isinstance(value, Tensor):
-            written = self.written.get(id(value))
-            return written[1].node if written else self._capture(value)
+            return self._stand_in(value).node if self._is_traced(value) else self._capture(value)
         if isinstance(value, np.ndarray):
             plain = value.dtype != object
             return self._capture(torch.tensor(value)) if plain else self.key(value.tolist(), True)
@@ -149,6 +207,14 @@ class Tracer(TorchFunctionMode):
         values = tensor.detach().reshape(-1).tolist()
         self.shared += values
         self.captured.append(tensor)
+        if tensor.dtype == torch.bool:
+            return _operation(
+                "ne",
+                (
+                    _leaf("shared", first, shape, bytes(values) if len(shape) > 1 else None),
+                    _constant(0),
+                ),
+            )
         if tensor.requires_grad and torch.is_grad_enabled():
             self.trainable[id(tensor)] = (tensor, first)
         elif len(shape) > 1:  # a banded or diagonal operator costs only its non-zero entries
@@ -172,39 +238,72 @@ class Tracer(TorchFunctionMode):
             keys = tuple([self.key(arg, numbers) for arg in args])  # type: ignore[assignment]
         named = tuple((k, self.key(v, numbers)) for k, v in kwargs.items()) if kwargs else ()
         result = _operation(name, keys, named)
-        view = name in REARRANGING and name not in ("stack", "cat")
-        if type(result) is Node:
-            return Proxy(self, result, view)
-        return tuple([Proxy(self, node, view) for node in result])
+        view = name in _VIEWS or (name == "getitem" and _gives_view(keys[1]))
+        shares = view or (name in _MAYBE_VIEWS and isinstance(args[0], Proxy | Tensor))
+        found = []
+        for part, node in [(None, result)] if type(result) is Node else enumerate(result):
+            found.append(Proxy(self, node))
+            if shares:
+                whole = self._stand_in(args[part or 0 if name == "broadcast_tensors" else 0])
+                found[-1].share(whole, _View(name, keys[1:], named, part) if view else None)
+        return found[0] if type(result) is Node else tuple(found)
+
+    def _stand_in(self, tensor: "Proxy | Tensor") -> "Proxy":
+        """From here on, every real tensor in this memory is read and written as a stand-in."""
+        if isinstance(tensor, Proxy):
+            return tensor
+        with torch._C.DisableTorchFunction():  # noqa: SLF001 (or this look would be traced too)
+            return self._of_memory(tensor)
+
+    def _of_memory(self, tensor: Tensor) -> "Proxy":
+        if (memory := _memory(tensor)) not in self.written:
+            whole = tensor if tensor._base is None else tensor._base  # noqa: SLF001 (no public name)
+            self.written[memory] = whole, Proxy(self, self._capture(whole))
+        whole, proxy = self.written[memory]
+        if tensor is whole:
+            return proxy
+        offset = int(tensor.storage_offset()) - int(whole.storage_offset())
+        if not whole.is_contiguous() or offset < 0 or whole.requires_grad > tensor.requires_grad:
+            raise Untraceable("it writes into a tensor that shares its memory with another")
+        places = torch.arange(whole.numel()).as_strided(tensor.shape, tensor.stride(), offset)
+        for view in (_View("flatten", ()), _View("getitem", (_index_key(places),))):
+            proxy = Proxy(self, view.of(proxy.node)).share(proxy, view)
+        return proxy
 
     def assign(self, target: "Proxy | Tensor", index: Any, value: Any) -> None:
-        if target.is_view if isinstance(target, Proxy) else _is_view(target):
-            raise Untraceable("it writes into a view of another tensor")
-        keys = (self.key(target, True), _index_key(index), self.key(value, True))
-        node = _operation("setitem", keys)
-        if isinstance(target, Proxy):
-            target.node = node
-        else:
-            self.written[id(target)] = (target, Proxy(self, node))
+        if isinstance(target, Tensor) and not target.is_floating_point():
+            raise Untraceable(f"it writes into a tensor of {target.dtype}")
+        proxy = self._stand_in(target)
+        proxy.write(_operation("setitem", (proxy.node, _index_key(index), self.key(value, True))))
 
     def method(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Trace a torch function or tensor method, given its name."""
         operation, reflected, in_place = canonical(name)
         if operation == "setitem":
             return self.assign(*args)
-        if operation in ("to", "type_as", "new_tensor") and not isinstance(args[0], Proxy):
-            return args[0] if operation != "new_tensor" else self.call("tensor", args[1:2])
-        result = self.call(operation, args[::-1] if reflected else args, kwargs)
-        if in_place and isinstance(args[0], Tensor) and not _is_view(args[0]):
-            self.written[id(args[0])] = (args[0], result)
-        elif in_place and isinstance(args[0], Proxy):
-            self.assign(args[0], ..., result)
-        return result
+        if operation == "new_tensor":
+            return self.call("tensor", args[1:2]).clone()
+        if operation in ("to", "type_as", "double", "float", "contiguous", "clone"):
+            if not self._is_traced(args[0]):
+                return args[0]
+            return getattr(self._stand_in(args[0]), operation)(*args[1:], **kwargs)
+        if in_place and operation in ("copy", "fill", "zero"):
+            result = args[1] if len(args) > 1 else 0.0
+        else:
+            result = self.call(operation, args[::-1] if reflected else args, kwargs)
+        if not (in_place or kwargs.get("inplace")):
+            return result
+        if operation in REARRANGING:
+            raise Untraceable(f"it changes a tensor's shape in place, with {name}")
+        self.assign(args[0], ..., result)
+        return args[0]
 
     def _is_traced(self, value: Any) -> bool:
         if isinstance(value, list | tuple):
             return any(map(self._is_traced, value))
-        return isinstance(value, Proxy) or id(value) in self.written
+        if self.written and isinstance(value, Tensor):
+            return _memory(value) in self.written
+        return isinstance(value, Proxy)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__
@@ -212,7 +311,7 @@ class Tracer(TorchFunctionMode):
             return self.call("tensor", args[:1])
         if Proxy in types or (
             (self.written or name == "new_tensor")
-            and name != "__get__"
+            and name not in _DESCRIBING
             and self._is_traced([args, *kwargs.values()])
         ):
             return self.method(name, args, kwargs)
@@ -220,13 +319,12 @@ class Tracer(TorchFunctionMode):
             raise RandomFunction(name)
         if drops_gradient(name, args):
             raise Untraceable("it turns a captured tensor into a plain number")
-        if name == "__get__" and id(args[0]) in self.written and func.__self__.__name__ in _VIEWS:
-            raise Untraceable("it takes a view of a tensor that it wrote into")
         return func(*args, **kwargs)
 
 
-def _is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None  # noqa: SLF001 (torch has no public test)
+def _memory(tensor: Tensor) -> int:
+    with torch._C.DisableTorchFunction():  # noqa: SLF001
+        return tensor.untyped_storage().data_ptr() or id(tensor)
 
 
 def drops_gradient(name: str, args: Sequence[Any]) -> bool:
@@ -247,13 +345,40 @@ def holds_tensor(items: Any) -> bool:
 
 
 class Proxy:
-    """Stands in for a tensor of one subject."""
+    """Stands in for a tensor of one subject.
 
-    __slots__ = ("is_view", "node", "tracer")
+    It may share the memory of a ``whole``: as its ``view``, or with no view only perhaps.
+    """
+
+    __slots__ = ("held", "seen", "tracer", "view", "whole")
     requires_grad = False
 
-    def __init__(self, tracer: Tracer, node: Node, is_view: bool = False) -> None:
-        self.tracer, self.node, self.is_view = tracer, node, is_view
+    def __init__(self, tracer: Tracer, node: Node) -> None:
+        self.tracer = tracer
+        self.held: Node | None = node
+        self.whole: Proxy | None = None
+
+    def share(self, whole: "Proxy", view: _View | None) -> "Proxy":
+        self.whole, self.view, self.seen = whole, view, whole.node
+        return self
+
+    @property
+    def node(self) -> Node:
+        """What it holds now, after all writes into its memory."""
+        if self.whole is not None and (now := self.whole.node) is not self.seen:
+            self.held, self.seen = self.view.of(now) if self.view else None, now
+        if self.held is None:
+            raise Untraceable("it writes into a tensor that may share its memory with another")
+        return self.held
+
+    def write(self, node: Node | None) -> None:
+        """None leaves its content unknown, so that it must not be read again."""
+        if self.whole is not None and self.view is not None:
+            self.whole.write(node and _written_through(self.whole.node, self.view, node))
+            return
+        if self.whole is not None:
+            self.whole.write(None)
+        self.held, self.whole = node, None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -291,15 +416,23 @@ class Proxy:
             dtype = getattr(target, "dtype", target)
             if isinstance(dtype, torch.dtype) and not dtype.is_floating_point:
                 raise Untraceable(f"it converts a value to {dtype}")
+        if self.node.boolean:
+            return Proxy(self.tracer, _operation("mul", (self.node, _constant(1))))
+        return self.contiguous()
+
+    def clone(self, **_: Any) -> "Proxy":
         return Proxy(self.tracer, self.node)
 
-    clone = contiguous = double = float = type_as = to
+    def contiguous(self, **_: Any) -> "Proxy":
+        return self.clone().share(self, None)
+
+    double = float = type_as = to
 
     def where(self, condition: Any, other: Any) -> Any:
         return self.tracer.call("where", (condition, self, other))
 
     def new_tensor(self, items: Any, **_: Any) -> Any:
-        return self.tracer.call("tensor", (items,))
+        return self.tracer.call("tensor", (items,)).clone()
 
     def new_zeros(self, *shape: Any, **_: Any) -> "Proxy":
         return self.tracer.call("zeros_like", (torch.zeros(*shape),))
@@ -334,14 +467,16 @@ class Proxy:
 
 
 def _operator(method: str) -> Callable[..., Any]:
-    name, reflected, _ = canonical(method)
+    name, reflected, in_place = canonical(method)
+    if in_place:
+        return lambda *args: args[0].tracer.method(method, args, {})
     if reflected:
         return lambda self, other: self.tracer.call(name, (other, self))
     return lambda *args: args[0].tracer.call(name, args)
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
-    setattr(Proxy, f"__r{_name}__", _operator(f"__r{_name}__"))
-    setattr(Proxy, f"__{_name}__", _operator(f"__{_name}__"))
+    for _kind in ("", "r") if _name == "matmul" else ("", "r", "i"):
+        setattr(Proxy, f"__{_kind}{_name}__", _operator(f"__{_kind}{_name}__"))
 for _name in ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Proxy, f"__{_name}__", _operator(f"__{_name}__"))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -24,7 +24,10 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     **{"div": np.divide, "sqrt": np.sqrt, "floor": np.floor, "detach": lambda x: x},
     "where": lambda condition, yes, no: yes if condition else no,
 }
-_VERIFIED: WeakSet[Node] = WeakSet()
+_VERIFIED: WeakKeyDictionary[Node, set[Any]] = WeakKeyDictionary()
+"""The pieces of code that each trace was checked against."""
+_POINTS = ((0.618034, 1.0), (0.971736, 2.718282), (0.137216, 0.367879))
+"""Each has a share of the span of times, and a factor of the initial state."""
 
 
 def _interpret(outputs: Sequence[Expr], memory: dict[str, Any]) -> np.ndarray:
@@ -41,30 +44,43 @@ def _interpret(outputs: Sequence[Expr], memory: dict[str, Any]) -> np.ndarray:
     return np.array([values[output] for output in outputs])
 
 
-def _sample_point(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[Any]]:
+def _sample_point(
+    problem: Problem, dtype: torch.dtype, share: float, factor: float
+) -> tuple[Tensor, Tensor, list[Any]]:
     """Near the first subject's start, but off zeros and round times, where terms vanish or flip."""
     start = np.nan_to_num(to_numpy(problem.initial).reshape(-1, problem.size)[0].astype(float))
     ramp = 1 + np.sqrt(np.arange(2, problem.size + 2)) % 1 / 8
-    state = np.where(start == 0, 0.3 * (np.abs(start).max() or 1), start) * ramp
+    state = np.where(start == 0, 0.3 * (np.abs(start).max() or 1), start) * ramp * factor
     first, last = to_numpy(problem.times).reshape(-1, problem.times.shape[-1])[0, [0, -1]].tolist()
     like = torch.empty(0, dtype=dtype, device=problem.device)
 
     def one(arg: Tensor) -> Tensor:
         value = arg.detach().reshape(-1)[0]
-        return value.to(like) if value.is_floating_point() else value
+        return value.to(like, copy=True) if value.is_floating_point() else value.clone()
 
     args = [one(arg) if isinstance(arg, Tensor) else arg for arg in problem.args]
-    return like.new_tensor(first + 0.618034 * (last - first)), like.new_tensor(state), args
+    return like.new_tensor(first + share * (last - first)), like.new_tensor(state), args
 
 
 @torch.no_grad()
 def _agrees(
     function: Function, outputs: list[Expr], tracer: Tracer, problem: Problem, dtype: torch.dtype
 ) -> bool:
-    time, state, args = _sample_point(problem, dtype)
-    expected = to_numpy(call_one(function, time, state.clone(), args)).reshape(-1)
+    points = (_sample_point(problem, dtype, *point) for point in _POINTS)
+    return all(_agrees_at(function, outputs, tracer, *point) for point in points)
+
+
+def _agrees_at(
+    function: Function,
+    outputs: list[Expr],
+    tracer: Tracer,
+    time: Tensor,
+    state: Tensor,
+    args: list[Any],
+) -> bool:
     inputs = dict(enumerate((x.item() for x in args if isinstance(x, Tensor)), INPUTS))
     memory = {"work": inputs | {CLOCK: time.item()}, "a": state.tolist(), "shared": tracer.shared}
+    expected = to_numpy(call_one(function, time, state, args)).reshape(-1)  # it may write into them
     traced, scale = np.split(_interpret([*outputs, *magnitudes(outputs)], memory), 2)
     if len(expected) != len(traced):
         return False
@@ -85,7 +101,9 @@ def _verify(function: Function, node: Node, tracer: Tracer, problem: Problem) ->
 
 def trace_checked(tracer: Tracer, function: Function, problem: Problem) -> Node:
     node = tracer.trace(function, problem.size, problem.args)
-    if node not in _VERIFIED:
+    inner = getattr(function, "func", function)
+    code = getattr(inner, "__code__", type(inner))
+    if code not in _VERIFIED.get(node, ()):
         _verify(function, node, tracer, problem)
-        _VERIFIED.add(node)
+        _VERIFIED.setdefault(node, set()).add(code)
     return node

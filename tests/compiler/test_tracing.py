@@ -177,18 +177,6 @@ def test_a_large_network_says_why_it_is_not_compiled():
         solve_ode(lambda t, y: layer(y), torch.ones(30), [0.0, 0.1])
 
 
-def test_a_trace_that_differs_from_the_function_is_caught():
-    def rhs(t, y):
-        d = torch.zeros_like(y)
-        alias = d[:1]
-        alias -= y
-        return d
-
-    with pytest.warns(UntracedWarning):
-        found = solve_ode(rhs, torch.ones(1), [0.0, 1.0])
-    assert found[1, 0].item() == pytest.approx(math.exp(-1), rel=1e-4)
-
-
 def test_a_python_number_that_would_lose_its_gradient_is_refused():
     k = torch.tensor(1.0, requires_grad=True)
     for rhs in (
