@@ -1,6 +1,6 @@
 """Conversion, checking and indexing that the containers of this layer share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ Index: TypeAlias = int | slice | Tensor | np.ndarray | Sequence[int]
 Target: TypeAlias = torch.device | torch.dtype | str
 
 C = TypeVar("C")
+_epoch = 0
 
 
 def as_floats(value: ArrayLike, name: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -48,6 +49,27 @@ def cast_times(times: Tensor, dtype: torch.dtype) -> Tensor:
     # Steps as small as float64's own rounding are noise in the file, not distinct times.
     merged = (rounded.diff() == 0) & (exact.diff().abs() > 1e-12 * span)
     return times if blurred or merged.any() else cast
+
+
+def as_values(value: ArrayLike, name: str, axis: int) -> Tensor:
+    """Like `as_floats`, but in float64 where the default dtype would blur changes along an axis."""
+    if isinstance(value, Tensor) or str(getattr(value, "dtype", "")).endswith(
+        ("float32", "float64")
+    ):
+        return as_floats(value, name)
+    exact, dtype = as_floats(value, name, torch.float64), torch.get_default_dtype()
+    return exact.to(dtype) if exact.dim() <= max(axis, 0) or resolves(dtype, exact, axis) else exact
+
+
+def resolves(dtype: torch.dtype, exact: Tensor, axis: int) -> bool:
+    """Whether rounding stays below 1% of the usual step between neighbours, in each channel."""
+    if exact.dim() == 3 and exact.shape[2] > 1:
+        return all(resolves(dtype, channel, axis) for channel in exact.unbind(2))
+    seen = exact.movedim(axis, -1)
+    seen = seen[seen.isfinite()]
+    steps, errors = seen.diff().abs(), (seen.to(dtype).double() - seen).abs()[1:]
+    real = steps > 1e-12 * seen[1:].abs()  # a smaller one is float64's own rounding
+    return not real.any() or bool((errors / steps)[real].median() < 0.01)
 
 
 def move(tensor: Tensor, target: Target) -> Tensor:
@@ -101,6 +123,28 @@ def check_times(times: Tensor, name: str, ids: np.ndarray | None = None) -> None
             f"{times[at].item():g} at position {at[-1] + 1}. Sort them together with the values, "
             "and pad a short row by repeating its last time."
         )
+
+
+def revision(tensors: Iterable[Tensor | None]) -> tuple[int, ...]:
+    """It changes when one of the tensors is written in place, and with `forget_derived`."""
+    counted = (x for x in tensors if x is not None and not x.is_inference())
+    return (_epoch, *(x._version for x in counted))  # noqa: SLF001 (torch has no public name)
+
+
+def forget_derived() -> None:
+    """Torch counts no write that goes through NumPy, so each fit and analysis starts with this."""
+    global _epoch
+    _epoch += 1
+
+
+def derived(
+    owner: Any, key: Hashable, sources: Iterable[Tensor | None], compute: Callable[[], C]
+) -> C:
+    """What follows from a container's tensors, kept only as long as they stay as they are."""
+    kept, now = vars(owner).setdefault("_derived", {}), revision(sources)
+    if key not in kept or kept[key][0] != now:
+        kept[key] = now, compute()
+    return kept[key][1]
 
 
 def unchecked(cls: type[C], **fields: Any) -> C:

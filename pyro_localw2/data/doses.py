@@ -1,14 +1,23 @@
 """Dosing schedules, as a user writes them and as a solver reads them."""
 
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import ArrayLike, Index, Target, as_floats, as_rows, first, unchecked
+from .arrays import (
+    ArrayLike,
+    Index,
+    Target,
+    as_floats,
+    as_rows,
+    derived,
+    first,
+    revision,
+    unchecked,
+)
 
 MAX_ADDITIONAL = 100_000
 MODELLED_RATE, MODELLED_DURATION = -1, -2
@@ -148,14 +157,18 @@ class Doses:
         """``N``, or None for a schedule shared by all."""
         return len(self.times) if self.times.dim() == 2 else None
 
-    @cached_property
+    @property
     def events(self) -> Events:
         """The schedule with its repeats unrolled and sorted by time, as a solver reads it.
 
         It has the fields of `Doses` but ``additional``, each ``(1 or N, events)``. Row ``r`` holds
         ``count[r]`` events, and then padding at an infinite time.
         """
-        return unroll(self)
+        return derived(self, "events", self._fields().values(), lambda: unroll(self))
+
+    def __hash__(self) -> int:
+        # A cache that is keyed by a schedule must miss once that is corrected in place.
+        return hash((id(self), revision(self._fields().values())))
 
     def __getitem__(self, index: Index) -> "Doses":
         if self.subjects is None:
@@ -239,11 +252,21 @@ def _check(given: dict[str, Tensor]) -> None:
     )
 
 
+def dosing_span(doses: Doses) -> tuple[Tensor, Tensor]:
+    """``(1 or N,)`` times of the first event and the last, with no unrolling. Infinite if none."""
+    first = unroll(doses, -np.inf).times[:, 0]
+    last = doses.times + doses.additional * doses.interval * (doses.amounts > 0)
+    acts = (doses.amounts > 0) | doses.reset | doses.steady_state | (doses.switch != 0)
+    last = torch.nn.functional.pad(last.masked_fill(~acts, -np.inf), (1, 0), value=-np.inf)
+    return first, torch.atleast_2d(last).amax(1)
+
+
 def unroll(doses: Doses, until: float = np.inf) -> Events:
     """The events, without the repeats that come well after ``until``."""
     rows, width = torch.atleast_2d(doses.times).shape
     flat = {field.name: getattr(doses, field.name).reshape(-1) for field in fields(doses)}
-    dosed = flat["amounts"] > 0
+    dosed, timed = flat["amounts"] > 0, flat["duration"] > 0
+    flat["rate"] = torch.where(timed, flat["amounts"] / flat["duration"], flat["rate"])
     flowing = (flat["rate"] > 0) | (flat["rate"] == MODELLED_RATE)
     acts = dosed | (flat["steady_state"] & flowing & (flat["interval"] == 0))
     due = ((until - flat["times"]) / flat["interval"]).nan_to_num(0).clamp(0, MAX_ADDITIONAL)

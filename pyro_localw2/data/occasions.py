@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .doses import Doses
+from .doses import Doses, dosing_span
 from .stepwise import Stepwise
 
 
@@ -19,7 +19,7 @@ def count_occasions(column: Stepwise | None, doses: Doses | None, start: Tensor)
     elif doses is not None and doses.reset.any():
         times = doses.times.masked_fill(~doses.reset, torch.inf).sort().values
         before = torch.nn.functional.pad(times, (1, -1), value=-torch.inf)
-        first = torch.minimum(start.to(times), doses.events.times[:, 0].squeeze(0))
+        first = torch.minimum(start.to(times), dosing_span(doses)[0].squeeze(0))
         fresh = times.isfinite() & (times > before) & (times > first[..., None])
     else:
         return None

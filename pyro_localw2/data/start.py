@@ -1,17 +1,24 @@
 """When a study's clock starts.
 
-A model gives its solver ``data.times`` and not the data, so that tensor carries the start along.
+A model gives its solver ``data.times`` and not the data, so that tensor carries the start along,
+and hands it on to a cast, a copy or a change of unit.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import ArrayLike, as_floats, first
+from .arrays import ArrayLike, as_floats, first, revision
 
 _ATTRIBUTE = "study_start"
+_COPYING = frozenset(
+    "__getitem__ as_tensor broadcast_to clone contiguous cpu cuda detach double expand expand_as "  # noqa: SIM905
+    "float repeat reshape tile to type type_as unsqueeze view".split()
+)
+_SCALING = {"mul", "__mul__", "__rmul__", "multiply", "div", "__truediv__", "divide", "true_divide"}
+_SHIFTING = {"add", "__add__", "__radd__", "sub", "__sub__", "subtract"}
 
 
 class Start(NamedTuple):
@@ -21,16 +28,62 @@ class Start(NamedTuple):
     """Whether nothing but a first sample, later than time 0, speaks for some subject's start."""
 
 
+class _Times(Tensor):
+    """Times from which their start cannot be read off. All else made of them is a plain tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001 (as torch's manual shows)
+            result = func(*args, **(kwargs or {}))
+            if type(result) is Tensor and args and isinstance(args[0], cls):
+                start = _handed_on(func, args, kwargs, result)
+                return result if start is None else with_start(result, start)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, **_: Any) -> str:
+        return repr(self.as_subclass(Tensor))
+
+
+def _handed_on(func: Any, args: Any, kwargs: Any, result: Tensor) -> Start | None:
+    name, (times, *others) = func.__name__, args
+    copied = name in _COPYING
+    converted = len(others) == 1 and isinstance(others[0], int | float) and not kwargs
+    if not (copied or converted) or (start := start_of(times)) is None:
+        return None
+    if copied:
+        whole = result.dim() >= times.dim() and result.shape[-1] == times.shape[-1]
+        return start if whole and result.is_floating_point() else None
+    if (name in _SCALING and others[0] > 0) or (name in _SHIFTING and not start.assumed):
+        return start._replace(times=func(start.times, others[0]))
+    return None
+
+
 def with_start(times: Tensor, start: Start) -> Tensor:
     """The same times as a tensor of their own, which knows its start."""
-    own = times.view_as(times) if times.requires_grad else times.detach()
-    setattr(own, _ATTRIBUTE, tuple(start))
+    plain = times.as_subclass(Tensor) if times.requires_grad else times.as_subclass(Tensor).detach()
+    earliest = plain.detach()[..., 0].to(start.times.device, torch.float64, copy=True)
+    evident = not start.assumed and times.is_cpu and bool((earliest == start.times).all())
+    own = plain if evident else plain.as_subclass(_Times)
+    setattr(own, _ATTRIBUTE, (*start, earliest, revision([plain])[1:]))
     return own
 
 
 def start_of(times: Tensor) -> Start | None:
-    start = getattr(times, _ATTRIBUTE, None)
-    return None if start is None else Start(*start)
+    if (held := getattr(times, _ATTRIBUTE, None)) is None:
+        return None
+    start, assumed, before, version = held
+    if version == revision([times])[1:] or start.shape not in ((), before.shape):
+        return Start(start, assumed)
+    now = times.detach()[..., 0].to(before)  # they were corrected in place
+    moved = torch.where(
+        start == before, now, torch.where(start < before, start.minimum(now), start)
+    )
+    return Start(_shared(moved), assumed)
 
 
 def settle_start(

@@ -10,9 +10,9 @@ from .arrays import (
     ArrayLike,
     Index,
     Target,
-    as_floats,
     as_rows,
     as_times,
+    as_values,
     check_times,
     first,
     move_times,
@@ -47,7 +47,7 @@ class Stepwise:
 
     def __init__(self, times: ArrayLike, values: ArrayLike, *, hold: str = "previous") -> None:
         check_hold(hold)
-        knots, levels = as_times(times, "times"), as_floats(values, "values")
+        knots, levels = as_times(times, "times"), as_values(values, "values", -1)
         if (
             not {knots.dim(), levels.dim()} <= {1, 2}
             or not knots.shape[-1] == levels.shape[-1] > 0

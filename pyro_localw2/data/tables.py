@@ -84,8 +84,8 @@ def read_table(
         delimiter: The character between cells, ``" "`` for any white space. By default found.
         encoding: Of a text or SAS file.
         sheet: Of a workbook, where several could hold the table.
-        dtype: Of values and covariates, by default torch's. Times have it too, unless only
-            float64 can hold them.
+        dtype: Of values and covariates. By default it is torch's, or float64 for those whose
+            changes that would blur. Times have it too, unless only float64 can hold them.
         hold: Whose value a ``varying`` covariate has between two records: the ``"previous"``
             record's, or as in NONMEM the ``"next"`` one's.
         start: When every subject's initial state holds. By default at its first row, of any kind.
@@ -101,7 +101,6 @@ def read_table(
     """
     from .reader import assembly, cells, layout, names, selection, sources
 
-    dtype = dtype or torch.get_default_dtype()
     _check_options(time_unit, decimal, delimiter, dtype, where, rename)
     check_hold(hold)
     request = assembly.Request(
@@ -154,7 +153,7 @@ def _check_options(
         raise ValueError(f"decimal={decimal!r} must be '.' or ','.")
     if delimiter is not None and len(delimiter) != 1:
         raise ValueError(f"delimiter={delimiter!r} must be one character, ' ' for white space.")
-    if dtype not in (torch.float32, torch.float64):
+    if dtype not in (None, torch.float32, torch.float64):
         raise ValueError(f"dtype={dtype!r} must be torch.float32 or torch.float64.")
     if not isinstance(where, Mapping | None):
         raise TypeError(f"where={where!r} must map columns to values, as in {{'SD': 1}}.")

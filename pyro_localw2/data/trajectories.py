@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,9 @@ from .arrays import (
     as_floats,
     as_rows,
     as_times,
+    as_values,
     check_times,
+    derived,
     move,
     move_times,
     unchecked,
@@ -25,6 +26,7 @@ from .arrays import (
 from .doses import Doses
 from .occasions import count_occasions
 from .start import Start, settle_start, start_of, with_start
+from .stated import Stated
 from .stepwise import Stepwise
 
 
@@ -41,10 +43,11 @@ class _Named(dict[str, Any]):
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Trajectories:
-    """``N`` subjects, each observed at ``T`` times in ``D`` channels. Treat it as immutable.
+    """``N`` subjects, each observed at ``T`` times in ``D`` channels.
 
     Arguments may be tensors, NumPy arrays or lists, and become attributes of the same name.
-    Floating-point arrays keep their precision; everything else takes torch's default dtype.
+    Floating-point arrays keep their precision; everything else takes torch's default dtype, or
+    float64 where that would blur it.
 
     Args:
         times: ``(T,)``, or ``(N, T)`` padded by repeating a subject's last time. They never
@@ -112,7 +115,7 @@ class Trajectories:
     ) -> None:
         self.__dict__.update(
             times=as_times(times, "times"),
-            values=None if values is None else as_floats(values, "values"),
+            values=None if values is None else as_values(values, "values", 1),
             initial=None if initial is None else as_floats(initial, "initial"),
             doses=doses,
             varying=_Named(varying or {}),
@@ -146,18 +149,24 @@ class Trajectories:
     def _start(self) -> Start:
         return start_of(self.times) or settle_start(None, self.times, None, self.ids)
 
-    @cached_property
+    @property
     def mask(self) -> Tensor:
         """``(N, T, D)`` booleans, true where a value was measured: nowhere, in a design."""
-        if self.values is None:
+        if (values := self.values) is None:
             return self.times.new_zeros((), dtype=torch.bool).expand(self._shape)
-        return ~self.values.isnan()
+        return derived(self, "mask", [values], lambda: ~values.isnan())
 
-    @cached_property
+    @property
     def occasions(self) -> Stepwise | None:
         """Each subject's occasion, counted from 0. None if no subject has a second."""
-        column = None if self.occasion is None else self.varying[self.occasion]
-        return count_occasions(column, self.doses, self.start)
+        if "_occasions" in vars(self):
+            return vars(self)["_occasions"]
+        column, doses = None if self.occasion is None else self.varying[self.occasion], self.doses
+        sources = [column.times, column.values] if column else []
+        sources += [doses.times, doses.reset] if doses else []
+        return derived(
+            self, "occasions", sources, lambda: count_occasions(column, doses, self.start)
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -168,7 +177,9 @@ class Trajectories:
         ids = self.ids[rows if isinstance(rows, slice) else rows.numpy()]
         times = self.times[rows] if self.times.dim() == 2 else self.times
         start = self.start[rows] if self.start.dim() else self.start
-        return self._map(lambda field: field[rows], times=times, start=start, ids=ids)
+        part = self._map(lambda field: field[rows], times=times, start=start, ids=ids)
+        stated = stated_of(self)
+        return with_stated(part, stated and stated.of_subjects(lambda field: field[rows]))
 
     def to(self, target: Target) -> "Trajectories":
         """The data on another device or in another dtype. Times never lose their resolution."""
@@ -197,7 +208,11 @@ class Trajectories:
         copy = Trajectories(**(kept | changes))
         if not changes.keys() & {"times", "start", "initial"} and len(copy) == len(self):
             copy.__dict__.update(times=with_start(copy.times, self._start))
-        return copy
+        stated = stated_of(self) if len(copy) == len(self) else None
+        if stated and changes.keys() & {"times", "doses", "varying"}:
+            laid_out = not stated.restarts or (copy.doses is not None and copy.doses.origin.any())
+            stated = stated._replace(last=None) if laid_out else None
+        return with_stated(copy, stated)
 
     def __repr__(self) -> str:
         parts = [f"{len(self)} subjects", f"{self.times.shape[-1]} times"]
@@ -216,9 +231,10 @@ class Trajectories:
     def _map(
         self, function: Any, *, times: Tensor, start: Tensor, ids: np.ndarray
     ) -> "Trajectories":
-        # A part of a study keeps the study's number of occasions, and so the model's sites.
-        optional = ("values", "initial", "doses", "lower", "upper", "limit", "occasions")
+        optional = ("values", "initial", "doses", "lower", "upper", "limit")
         present = {name: getattr(self, name) for name in optional}
+        # A part of a study keeps the study's number of occasions, and so the model's sites.
+        present["_occasions"] = self.occasions
         return unchecked(
             Trajectories,
             times=with_start(times, self._start._replace(times=start)),
@@ -226,6 +242,7 @@ class Trajectories:
             channels=self.channels,
             levels=self.levels,
             occasion=self.occasion,
+            _stated=stated_of(self),
             covariates=_Named({name: function(x) for name, x in self.covariates.items()}),
             varying=_Named({name: function(x) for name, x in self.varying.items()}),
             **{name: None if x is None else function(x) for name, x in present.items()},
@@ -274,6 +291,16 @@ class Trajectories:
             validation.check_finite(covariate, f"covariates[{name!r}]", self.ids)
 
 
+def stated_of(data: Trajectories) -> Stated | None:
+    return vars(data).get("_stated")
+
+
+def with_stated(data: Trajectories, stated: Stated | None) -> Trajectories:
+    """Complete data that have just been made."""
+    vars(data)["_stated"] = stated
+    return data
+
+
 def _covariates_and_levels(
     covariates: Mapping[str, ArrayLike], levels: Mapping[str, Sequence[Any]]
 ) -> dict[str, dict[str, Any]]:
@@ -304,8 +331,8 @@ def _squeeze_constant_axes(limit: Tensor | None) -> Tensor | None:
 def at_columns(data: Trajectories, column: int, count: int) -> Trajectories:
     """One of the times, with its values, as so many replicates. Nothing is copied."""
     times = data.times[..., column : column + 1].expand(*data.times.shape[:-1], count)
-    changed: dict[str, Any] = {"times": times}
-    for name in ("values", "mask", "lower", "upper", "limit"):
+    changed: dict[str, Any] = {"times": times, "_derived": {}}
+    for name in ("values", "lower", "upper", "limit"):
         field = getattr(data, name)
         changed[name] = field if field is None else field[:, column, None].expand(-1, count, -1)
     return unchecked(Trajectories, **vars(data) | changed)

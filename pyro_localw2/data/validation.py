@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import ArrayLike, as_floats, first
+from .arrays import ArrayLike, as_floats, as_values, first
 
 
 def count_subjects(lengths: Mapping[str, int | None]) -> int:
@@ -87,7 +87,7 @@ def as_covariate(
             array.dtype.kind in "OU" and any(isinstance(entry, str) for entry in array)
         ):
             return _encode(label, array.tolist(), levels)
-    return as_floats(given, label), None
+    return as_values(given, label, 0), None
 
 
 def _encode(

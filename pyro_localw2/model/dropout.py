@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..data import Trajectories
+from ..data.arrays import derived
 from .observe import StoppingRule
 
 _SIGNIFICANT = 4.0
-_PLANNED: WeakKeyDictionary[Trajectories, Trajectories | None] = WeakKeyDictionary()
 
 
 class Stops(NamedTuple):
@@ -82,9 +81,9 @@ def limit_of(rule: Callable[[Tensor], Tensor], inside: Tensor, side: float) -> T
 
 def with_planned_times(data: Trajectories) -> Trajectories:
     """If the table has none, a short row goes on at the times of the subject followed longest."""
-    if data not in _PLANNED:
-        _PLANNED[data] = None if data.times.dim() == 1 or data.values is None else _planned(data)
-    return _PLANNED[data] or data
+    if data.times.dim() == 1 or data.values is None:
+        return data
+    return derived(data, "planned", (data.times, data.values), lambda: _planned(data)) or data
 
 
 def _planned(data: Trajectories) -> Trajectories | None:

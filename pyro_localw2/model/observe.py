@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import pyro
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution, LogNormal, Normal
 
 from ..data import Trajectories
+from ..data.arrays import derived
 from ..dynamics.solution import solutions_so_far
 from .outcomes import Hazard, class_probabilities
 
@@ -43,9 +43,6 @@ class Record:
     @cached_property
     def distinct(self) -> list[float]:
         return [] if self.values is None else self.values[self.mask].unique().tolist()
-
-
-_RECORDS: WeakKeyDictionary[Trajectories, dict[Any, Record]] = WeakKeyDictionary()
 
 
 def observe(
@@ -86,6 +83,7 @@ def observe(
         record = _unnamed(record, distribution)
     flat = _lacks_channel_axis(name, distribution, record)
     if isinstance(distribution, Hazard):
+        record = _of_events(name, record)
         records = record.mask if record.values is not None else ~record.mask
         distribution = distribution.between(records[..., 0] if flat else records, flat - 2)
     _check_classes(name, distribution, record)
@@ -205,8 +203,8 @@ def log_tail(base: Distribution, limit: Tensor, sign: float) -> Tensor:
 
 def _record(name: str, data: Trajectories, channel: str | Sequence[str] | None) -> Record:
     names = None if channel is None else (channel,) if isinstance(channel, str) else tuple(channel)
-    known = _RECORDS.setdefault(data, {})
-    if names not in known:
+
+    def select() -> Record:
         columns: slice | list[int] = slice(None)
         if names is not None and data.channels:
             if not set(names) <= set(data.channels):
@@ -218,8 +216,30 @@ def _record(name: str, data: Trajectories, channel: str | Sequence[str] | None) 
         fields = (data.values, data.mask, data.lower, data.upper, data.limit)
         values, mask, lower, upper, limit = (None if x is None else x[..., columns] for x in fields)
         assert mask is not None
-        known[names] = Record(values, mask, lower, upper, names or data.channels, limit)
-    return known[names]
+        if values is not None and (lower is not None or upper is not None):
+            values = values.clamp(lower, upper)  # one may have been corrected in place
+        return Record(values, mask, lower, upper, names or data.channels, limit)
+
+    return derived(
+        data, ("record", names), (data.values, data.lower, data.upper, data.limit), select
+    )
+
+
+def _of_events(name: str, record: Record) -> Record:
+    """A 0 says by itself that a subject is censored, so a table's flag for that sets no limit."""
+    if record.lower is None and record.upper is None:
+        return record
+    for limit in (record.lower, record.upper):
+        if (
+            limit is not None
+            and record.values is not None
+            and (record.values == limit)[record.values > 0].any()
+        ):
+            raise ValueError(
+                f"observe({name!r}) has a Hazard, but a record of 1 is flagged as censored. Make "
+                "the value 1 for an event and 0 for a subject who is censored."
+            )
+    return replace(record, lower=None, upper=None, limit=None)
 
 
 def _check_classes(name: str, distribution: Distribution, record: Record) -> None:
@@ -251,6 +271,8 @@ def _lacks_channel_axis(name: str, distribution: Distribution, record: Record) -
         return True
     if shape[-3:] in ((times, channels), (1, times, channels)):
         return False
+    if isinstance(distribution, Hazard) and channels == 1 and shape[-2:] in ((times,), (1, times)):
+        return True  # it is the same for every subject
     raise ValueError(
         f"observe({name!r}) got a distribution of shape {shape}, but the data has {subjects} "
         f"subjects, {times} times and {channels} channel(s), so it must end in "

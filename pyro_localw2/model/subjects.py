@@ -74,7 +74,7 @@ class Subjects:
                 fields += (
                     [getattr(arg.doses, x.name) for x in fields_of(arg.doses)] if arg.doses else []
                 )
-                fields += [x.values for x in arg.varying.values()]
+                fields += [y for x in arg.varying.values() for y in (x.times, x.values)]
             for tensor in (x for x in fields if isinstance(x, Tensor)):
                 digest.update(tensor.detach().to("cpu", torch.float64).numpy().tobytes())
         return digest.hexdigest()

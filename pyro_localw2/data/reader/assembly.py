@@ -10,7 +10,8 @@ import torch
 
 from ..arrays import cast_times
 from ..start import Start
-from ..trajectories import Trajectories
+from ..stated import Stated
+from ..trajectories import Trajectories, with_stated
 from . import cells, covariates, packing, timeline
 from .clock import find_date, read_times
 from .events import read_events, with_closures
@@ -33,7 +34,7 @@ class Request:
     date_format: str | None
     lower: Limit
     upper: Limit
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     hold: str
     start: float | None
 
@@ -50,7 +51,7 @@ class Request:
 
 
 def assemble(layout: Layout, request: Request) -> Trajectories:
-    table = layout.table
+    table, dtype = layout.table, request.dtype or torch.get_default_dtype()
     subject, ids = _read_subjects(layout)
     records = _read_records(layout, request, subject, ids)
     if request.occasion is None and (split := split_reused_ids(table, layout.id, records, ids)):
@@ -58,10 +59,10 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
         records = _read_records(layout, request, subject, ids)
     limits = request.lower, request.upper
     measured, channels = read_measurements(table, layout.values, request.channel, records, limits)
-    _check_measurements(layout, measured, request.dtype)
+    _check_measurements(layout, measured, dtype)
     occasion = table.choose(request.occasion, "occasion", ())
     records = timeline.order_records(table, layout.time, with_closures(records), ids, occasion)
-    records, time_dtype = _settle_times(records, request.dtype)
+    records, time_dtype = _settle_times(records, dtype)
 
     rows = records["row"].to_numpy()
     varying = {
@@ -71,8 +72,9 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     steps = {name: (values, request.hold) for name, values in varying.items()}
     if request.occasion is not None:
         steps.setdefault(request.occasion, (records["occasion"].to_numpy(), "previous"))
-    return Trajectories(
-        **_pack_measurements(records, measured, channels, time_dtype, request.dtype),
+    packed, own = _pack_measurements(records, measured, channels, time_dtype, request.dtype)
+    data = Trajectories(
+        **packed,
         **_read_covariates(table, request, subject, ids),
         doses=packing.pack_doses(records, len(ids), time_dtype),
         varying={
@@ -82,6 +84,17 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
         ids=ids,
         occasion=None if request.occasion is None else str(request.occasion),
         start=_find_start(records) if request.start is None else request.start,
+    )
+    laid = torch.atleast_2d(packed["times"]).cpu().double().clone()
+    restarts = bool(records["origin"].any())
+    if len(laid) == 1 and not restarts:
+        own = np.fmax.reduce(own, keepdims=True)
+    last = torch.tensor(records.groupby("subject")["time"].max().to_numpy(), device="cpu")
+    coded = occasion is not None and request.occasion not in varying
+    labels = tuple(table.labels(occasion)[1]) if occasion is not None and coded else ()
+    times = torch.from_numpy(own)
+    return with_stated(
+        data, Stated(laid.expand_as(times), times, last.to(time_dtype).double(), restarts, labels)
     )
 
 
@@ -129,7 +142,9 @@ def _read_records(
     channel = table.choose(request.channel, "channel", (*CHANNELS, "cmt"))
     series = 0 if channel is None else table.distinct(channel)[0]
     events = read_events(table, ids[subject], clock.unit)
-    return events.assign(row=events.index, subject=subject, time=clock.times, series=series)
+    return events.assign(
+        row=events.index, subject=subject, time=clock.times, stated=clock.times, series=series
+    )
 
 
 def _check_measurements(layout: Layout, measured: pd.DataFrame, dtype: torch.dtype) -> None:
@@ -165,20 +180,22 @@ def _pack_measurements(
     measured: pd.DataFrame,
     channels: list[str],
     time_dtype: torch.dtype,
-    dtype: torch.dtype,
-) -> dict[str, Any]:
-    frame = measured.join(records[["subject", "time"]], on="row")
+    dtype: torch.dtype | None,
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The arguments of `Trajectories`, and the ``(N, T)`` times as the table states them."""
+    frame = measured.join(records[["subject", "time", "stated"]], on="row")
     starts = records.groupby("subject")["time"].min().to_numpy()
     times, place = packing.pack_times(frame, starts)
     packed: dict[str, Any] = {"times": torch.tensor(times, dtype=time_dtype)}
     if channels:
         shape = len(starts), times.shape[-1], len(channels)
         values = packing.scatter(frame, "value", place, shape, np.nan)
-        packed |= {"values": torch.from_numpy(values).to(dtype), "channels": channels}
+        packed |= {"values": packing.as_tensor(values, dtype, 1), "channels": channels}
         packed |= {x: packing.pack_limit(frame, x, place, shape) for x in ("lower", "upper")}
         if "limit" in frame:
             packed["limit"] = packing.scatter(frame, "limit", place, shape, np.nan)
-    return packed
+    shape = len(starts), times.shape[-1], 1
+    return packed, packing.scatter(frame.assign(channel=0), "stated", place, shape, np.nan)[..., 0]
 
 
 def _read_covariates(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..stepwise import Stepwise
-from .packing import pad
+from .packing import as_tensor, pad
 from .table import Table
 
 
 def read_covariate(
-    table: Table, column: int, subject: np.ndarray, ids: np.ndarray, dtype: torch.dtype
+    table: Table, column: int, subject: np.ndarray, ids: np.ndarray, dtype: torch.dtype | None
 ) -> tuple[Tensor, list[Any] | None]:
     """``(N,)`` numbers, or codes with their labels. A subject may state it on any of its rows."""
     parsed, other = table.parse(column)
@@ -33,7 +33,7 @@ def read_covariate(
         f"subject {ids[whose]} has {earlier!r} on an earlier row. Correct one, or if it changes "
         f"over time pass varying=[{table.names[column]!r}].",
     )
-    return torch.tensor(first, dtype=dtype if levels is None else torch.int64), levels
+    return as_tensor(first, dtype if levels is None else torch.int64, 0), levels
 
 
 def read_varying(table: Table, column: int, subject: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def to_stepwise(
     records: pd.DataFrame,
     values: np.ndarray,
     time_dtype: torch.dtype,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     hold: str,
 ) -> Stepwise:
     """Only the changes are kept, since each one makes a solver stop."""
@@ -60,9 +60,7 @@ def to_stepwise(
     steps = steps[steps.groupby("subject")["value"].diff(1 if hold == "previous" else -1) != 0]
     subject, count = steps["subject"].to_numpy(), records["subject"].max() + 1
     times, levels = (pad(subject, steps[name].to_numpy(), count) for name in ("time", "value"))
-    return Stepwise(
-        torch.tensor(times, dtype=time_dtype), torch.tensor(levels, dtype=dtype), hold=hold
-    )
+    return Stepwise(torch.tensor(times, dtype=time_dtype), as_tensor(levels, dtype, 1), hold=hold)
 
 
 def _first_values(

@@ -4,11 +4,18 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..arrays import resolves
 from ..doses import Doses
 from .events import NO_DOSE
 from .sources import check_size
 
 _DOSE_FIELDS = (*NO_DOSE, "compartment", "reset", "origin", "observed_first")
+
+
+def as_tensor(values: np.ndarray, dtype: torch.dtype | None, axis: int) -> torch.Tensor:
+    """With no ``dtype``, in torch's own if that shows how they change along the axis."""
+    exact, default = torch.tensor(values, dtype=torch.float64), torch.get_default_dtype()
+    return exact.to(dtype or (default if resolves(default, exact, axis) else torch.float64))
 
 
 def pad(

@@ -49,15 +49,21 @@ def _occasions_from_resets(table: Table, time: int, records: pd.DataFrame) -> pd
     """A reset may restart the clock, provided that the subject's rows are otherwise in order."""
     subject = records["subject"]
     back = records["time"].groupby(subject).diff() < 0
-    if not (back & records["reset"]).any():
-        return subject * 0
     occasion = back.groupby(subject).cumsum()
+    # Samples may come before the reset, if that steps back too.
+    runs = [subject, occasion]
+    opening = records["event"] & (records["event"].groupby(runs).cumsum() == 1)
+    before = records["time"].groupby(subject).shift().where(back).groupby(runs).transform("first")
+    resets = opening & records["reset"] & (records["time"] < before)
+    restarts = back & resets.groupby(runs).transform("any")
+    if not restarts.any():
+        return subject * 0
     # Doses that are listed below all the samples step back too.
     mixed = (
         records["observed"].where(occasion > 0, records["event"]).groupby(subject).transform("any")
     )
-    ordered = (records["reset"] | ~back).groupby(subject).transform("all")
-    doubtful = records["row"][back & records["reset"] & mixed & ~ordered]
+    ordered = (restarts | ~back).groupby(subject).transform("all")
+    doubtful = records["row"][restarts & mixed & ~ordered]
     table.notice(
         time,
         np.isin(np.arange(len(table)), doubtful),
