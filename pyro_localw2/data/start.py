@@ -57,7 +57,13 @@ def _handed_on(func: Any, args: Any, kwargs: Any, result: Tensor) -> Start | Non
         return None
     if copied:
         whole = result.dim() >= times.dim() and result.shape[-1] == times.shape[-1]
-        return start if whole and result.is_floating_point() else None
+        if not (whole and result.is_floating_point()):
+            return None
+        if name == "__getitem__" and start.times.dim() and times.dim() == 2:
+            each = start.times[:, None].expand(times.shape)[others[0]]  # each goes with its row
+            start = start._replace(times=each[..., 0].flatten())
+        rows = start.times.dim() and result.dim() > 1
+        return None if rows and start.times.shape != result.shape[-2:-1] else start
     if (name in _SCALING and others[0] > 0) or (name in _SHIFTING and not start.assumed):
         return start._replace(times=func(start.times, others[0]))
     return None
