@@ -30,6 +30,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow")
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(torch, op) for op in (*_ARITHMETIC, *LIBRARY, "abs", "sqrt", "floor")},
     **{op: (lambda a, b, op=op: getattr(torch, op)(a, b).double()) for op in COMPARISONS},
+    "detach": Tensor.detach,
     "where": lambda condition, yes, no: torch.where(condition.bool(), yes, no),
 }
 

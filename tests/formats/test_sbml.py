@@ -1,6 +1,7 @@
 import pickle
 import sys
 import zipfile
+from math import factorial
 
 import numpy as np
 import pyro
@@ -196,6 +197,109 @@ def test_when_an_event_fires_and_what_it_reads(read, events, expected):
     assert_allclose(read(body + listed("Events", *events())).solve(range(4))["y"], expected, 1e-9)
 
 
+def _events(*args, **changes):
+    return listed("Events", event(*args, **changes))
+
+
+def _agree(found, expected, inputs):
+    torch.testing.assert_close(found, expected, rtol=3e-5, atol=1e-7)
+    ours, exact = (torch.autograd.grad(x.sum(), inputs) for x in (found, expected))
+    torch.testing.assert_close(ours, exact, rtol=3e-4, atol=1e-6)
+
+
+def test_a_trigger_on_a_state_has_a_gradient_through_its_time_and_its_delay(read):
+    inputs = torch.tensor([[0.9, 2.0], [1.0, 0.7], [0.2, 0.05]]).double().requires_grad_()
+    refill = _events("A < low", f"<delay>{math('wait')}</delay>", A="3")
+    system = read(decay(more=refill, low=1, wait=0))
+    found = system.solve(TIMES, **dict(zip(["k", "low", "wait"], inputs, strict=True)))["[A]"]
+    k, low, wait = inputs[..., None]
+    _agree(found, 3 * torch.exp(-k * (torch.tensor(TIMES) % ((3 / low).log() / k + wait))), inputs)
+
+
+@pytest.mark.parametrize(
+    ("trigger", "options", "expected"),
+    [
+        ("sin(20 * time) > 0.99", {}, [0, 3, 7, 10]),
+        ("time - floor(time / 0.4) * 0.4 == 0", {}, [1, 3, 6, 8]),
+        ("x > 1.2 && x < 1.201", {}, [0, 0, 1, 1]),
+        ("x > 1 && x < 1.4", {"extra": f"<delay>{math('0.5')}</delay>"}, [0, 0, 1, 1]),
+        ("x > 1 && x < 1.4", {"extra": f"<delay>{math('0.5')}</delay>", "persistent": "false"}, 0),
+        ("delay(x, 1.5) > 1", {}, [0, 0, 0, 1]),
+    ],
+)
+def test_no_turn_of_a_trigger_is_missed(read, trigger, options, expected):
+    body = parameters(x=0, y=0) + listed("Rules", rule("rate", "x", "1"))
+    assert_allclose(
+        read(body + _events(trigger, **options, y="y + 1")).solve(range(4))["y"], expected
+    )
+
+
+def test_delayed_feedback_follows_the_method_of_steps(read):
+    inputs = torch.tensor([[1.0, 0.4], [0.9, 1.3]]).double().requires_grad_()
+    rules = rule("rate", "x", "-k * delay(x, lag)"), rule("assignment", "y", "delay(x, time / 2)")
+    system = read(parameters(x=1, y=0, k=1, lag=1) + listed("Rules", *rules))
+    solved, (k, lag) = system.solve(TIMES, k=inputs[0], lag=inputs[1]), inputs[..., None]
+
+    def exact(t):
+        terms = [(-k * (t - (n - 1) * lag).relu()) ** n / factorial(n) for n in range(7)]
+        return sum(terms)
+
+    times = torch.tensor(TIMES)
+    _agree(
+        torch.stack([solved["x"], solved["y"]]),
+        torch.stack([exact(times), exact(times / 2)]),
+        inputs,
+    )
+
+
+def _algebra(*formulas, more=""):
+    return listed("Rules", *(f"<algebraicRule>{math(x)}</algebraicRule>" for x in formulas), more)
+
+
+def test_algebraic_rules_are_solved_together(read):
+    rules = _algebra("a + b - x", "a - b - 1", "c^2 + c - x", more=rule("rate", "x", "c"))
+    start = torch.tensor([2.0, 30.0]).double().requires_grad_()
+    solved = read(parameters(a=0, b=0, c=1, x=2) + rules).solve(TIMES, x=start)
+    root, first = solved["c"], solved["c"][:, :1]
+    assert_allclose(solved["a"].detach(), (solved["x"].detach() + 1) / 2)
+    assert first.flatten().tolist() == pytest.approx([1, 5])
+    _agree(
+        2 * (root - first) + (root / first).log(), torch.tensor(TIMES) + 0 * start[:, None], start
+    )
+
+
+@pytest.mark.parametrize(
+    ("rates", "expected"),
+    [
+        ({"x": "-10000*x/(0.001+x)", "y": "x^2.5"}, (0.001 / 2.5 + 1 / 3.5) / 10000),
+        (
+            {"a": "1-a", "s": "100*(a-s)", "c": "s^2-c", "y": "b-y"}
+            | {"b": "100*((1.3+c-sqrt((1.3+c)^2-4*c))/2-b)"},
+            (2.3 - 1.29**0.5) / 2,
+        ),
+    ],
+    ids=["a root of a species that runs out", "rounding noise from 0"],
+)
+@pytest.mark.filterwarnings("error")
+def test_rounding_near_zero_does_not_stop_a_solve(read, rates, expected):
+    rules = listed("Rules", *(rule("rate", *x) for x in rates.items()))
+    system = read(parameters(**{name: int(name == "x") for name in rates}) + rules)
+    assert system.solve([100.0])["y"].item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("encoding", ["ISO-8859-1", "UTF-16"])
+def test_a_level_2_file_in_another_encoding_with_a_level_3_layout(tmp_path, encoding):
+    (tmp_path / "m.xml").write_text(
+        f'<?xml version="1.0" encoding="{encoding}"?>\n'
+        '<sbml xmlns="http://www.sbml.org/sbml/level2/version4" level="2" version="4" '
+        'xmlns:layout="http://www.sbml.org/sbml/level3/version1/layout/version1" '
+        'layout:required="false"><model name="µ"><listOfParameters><parameter id="k" value="3"/>'
+        "</listOfParameters></model></sbml>",
+        encoding,
+    )
+    assert lw.formats.read_sbml(tmp_path / "m.xml").parameters == {"k": 3.0}
+
+
 def test_a_branch_that_is_not_taken_leaves_the_gradient_finite(read):
     body = parameters(x=1, y=0) + listed(
         "Rules", rule("assignment", "y", "piecewise(ln(x), x > 0, x)")
@@ -254,22 +358,9 @@ def _functions(*bodies):
     return listed("FunctionDefinitions", *each)
 
 
-def _events(*args, **changes):
-    return decay(more=listed("Events", event(*args, **changes)))
-
-
 REFUSED = {
-    r"kineticLaw on line \d+ uses 'delay'": lambda: decay("delay(A, 1)"),
     "uses 'q', which the model does not define": lambda: decay("q * A"),
-    "algebraicRule on line": lambda: decay(
-        more=listed("Rules", f"<algebraicRule>{math('k - 1')}</algebraicRule>")
-    ),
-    "trigger that depends on 'A'": lambda: _events("A < 1", A="3"),
-    "periodic or curved": lambda: _events("sin(time) > 0", A="3"),
-    "is periodic": lambda: _events("floor(time) > 1.5", A="3"),
-    "not persistent": lambda: _events(
-        "time > 1", f"<delay>{math('1')}</delay>", "true", "false", A="3"
-    ),
+    r"algebraicRule on line .* \['a', 'k'\]": lambda: decay(more=_algebra("k - a"), a=1),
     r"\['a', 'b'\] depend on themselves": lambda: decay(
         more=listed("Rules", rule("assignment", "a", "b"), rule("assignment", "b", "a")), a=1, b=1
     ),

@@ -1,5 +1,7 @@
 """Open an SBML file, flatten its submodels, and refuse the packages that change its meaning."""
 
+import codecs
+import re
 from pathlib import Path
 from typing import Any
 from xml.parsers import expat
@@ -29,7 +31,7 @@ def read_document(path: Path) -> Any:
     files = [path.resolve()]
     for file in files:
         files += sorted(_screen(file) - set(files))
-    document = libsbml.readSBMLFromFile(str(files[0]))
+    document = _parsed(files[0])
     _check_errors(document, path)
     if document.getLevel() < 2:
         raise ValueError(f"{path.name} is in SBML Level 1. Export it as Level 2 or 3.")
@@ -45,6 +47,23 @@ def read_document(path: Path) -> Any:
             _check_errors(document, path)
             raise ValueError(f"libSBML cannot flatten the submodels of {path.name}.")
         _check_packages(document)
+    return document
+
+
+def _parsed(path: Path) -> Any:
+    """libSBML takes UTF-8 alone, and no Level 3 layout in Level 2, though tools write both."""
+    raw = path.read_bytes()
+    declared = re.match(rb"""<\?xml[^>]*encoding=["']([\w.-]+)""", raw)
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = raw.decode("utf-16" if wide else declared[1].decode() if declared else "utf-8-sig")
+    text = re.sub(r"\A(<\?xml[^>]*>)?", '<?xml version="1.0" encoding="UTF-8"?>', text)
+    if re.search(r"""<sbml\b[^>]*\slevel=["']2""", text):
+        text = re.sub(r"""[ \t](layout|render):required=["']\w+["']""", "", text)
+        text = re.sub(
+            r"www\.sbml\.org/sbml/level3/version\d/(layout|render)/", r"drawing/\1/", text
+        )
+    document = libsbml.readSBMLFromString(text)
+    document.setLocationURI(f"file:{path}")
     return document
 
 

@@ -1,149 +1,190 @@
-"""Events at fixed times: when each one fires, and a solve that stops for them."""
+"""A solve that halts wherever a trigger may turn, or an event is due.
+
+Each comparison of something that moves has a *gap*, and a *side*: the gap's sign. Between two halts
+the sides hold still, and the solver stops where a gap closes. A halt has two phases, the instant
+itself and just after it: ``time >= 1`` fires before the output at 1, and ``time > 1`` after it.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...compiler.derivatives import tangents
+from ...compiler import layout as L
+from ...compiler.derivatives import magnitudes, tangents
 from ...compiler.expression import (
     COMPARISONS,
     ONE,
     ZERO,
     Expr,
     apply,
-    as_expr,
     equal,
     in_order,
+    load,
+    minimum,
     where,
 )
-from ...dynamics.system import gap_of
-from ..formulas import TIME, Formulas, Values, expand, stacked
-from .document import refusal
+from ...dynamics.solution import Solution, collecting, publish
+from ..formulas import TIME, Formulas, RightHandSide, Values, expand, leaves, stacked
+from .history import History
+
+_AFTER, _SPAN, _ELAPSED = (load("halt", x) for x in ("after", "span", "elapsed"))
+_MOST_HALTS, _MOST_AT_ONCE = 50_000, 5000
 
 
-class Firing(NamedTuple):
-    """One moment at which an event may fire."""
-
+class Event(NamedTuple):
     label: str
-    timing: Formulas
-    """When it is triggered (never is infinity) and executed; its priority; and whether that is
-    just after those times, as with ``time > 1``."""
+    trigger: Expr
+    delay: Expr
+    priority: Expr | None
     stores: list[Expr]
-    changes: Formulas
-    """The new values, and then what turns each into its store."""
+    values: list[Expr]
+    updates: dict[Expr, Expr]
+    """Each store that changes, in terms of the state and of what is `assigned` to the stores."""
     early: bool
     """Whether the values are those at the time of the trigger."""
+    persistent: bool
+    initial: Expr
+    """Whether the trigger held before the start."""
 
 
-def firings(
-    event: Any, trigger: Expr, delay: Expr, priority: Expr, stores: list[Expr], changes: list[Expr]
-) -> list[Firing]:
-    """A trigger can turn true at time 0, and wherever one of its comparisons flips."""
-    if delay is not ZERO and not event.getTrigger().getPersistent():
-        raise refusal(event, "has a delay but is not persistent, which is not supported.")
-    trigger = apply("ne", trigger, 0)
-    lines = _lines(event, trigger)
-
-    def holds(time: Expr, side: int) -> Expr:
-        flipped = {}
-        for node, (root, speed) in lines.items():
-            gap = speed * where(equal(time, root), side, time - root)
-            (level,) = expand([gap_of(node)], {TIME: ZERO})
-            flipped[node] = apply(node.op, where(equal(speed, 0), level, gap), 0)
-        return expand([trigger], flipped)[0]
-
-    found, roots = [], list(dict.fromkeys([ZERO, *(root for root, _ in lines.values())]))
-    for i, time in enumerate(roots):
-        before = holds(time, -1) if i else as_expr(event.getTrigger().getInitialValue())
-        now, new = holds(time, 0), time >= 0
-        for earlier in roots[:i]:
-            new = where(equal(earlier, time), 0, new)
-        triggered = where(new * where(now, 1 - before, holds(time, 1)), time, math.inf)
-        executed = triggered + expand([delay], {TIME: time})[0]
-        timing = [triggered, executed, *expand([priority], {TIME: executed}), 1 - now]
-        label, early = str(refusal(event, "")).strip(), event.getUseValuesFromTriggerTime()
-        found.append(Firing(label, Formulas(timing), stores, Formulas(changes), early))
-    return found
+def assigned(store: Expr) -> Expr:
+    return load("assigned", store.value[1])
 
 
-def _lines(event: Any, trigger: Expr) -> dict[Expr, tuple[Expr, Expr]]:
-    """Each comparison of the time, with the root and the slope of its gap."""
-    timed, lines = {TIME}, dict[Expr, tuple[Expr, Expr]]()
-    for node in (x for x in in_order([trigger]) if not timed.isdisjoint(x.operands)):
-        if node.op not in COMPARISONS:
-            timed.add(node)
-            continue
-        parts = in_order([gap := gap_of(node)])
-        (speed,) = tangents([gap], {TIME: ONE})
-        steps = any(x in lines or (x in timed and x.op in ("floor", "where")) for x in parts)
-        if steps or TIME in in_order([speed]) or len(lines) >= 20:
-            raise refusal(
-                event,
-                "has a trigger that is periodic or curved in time, or compares it over 20 times. "
-                "Write an event for each time, as in time >= 24.",
-            )
-        lines[node] = -expand([gap], {TIME: ZERO})[0] / speed, speed
-    return lines
+def _sign(x: Expr) -> Expr:
+    return (x > 0) - (x < 0)
 
 
-Advance = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From a state, its time and later times, to the states at those."""
+class Plan:
+    """The events' formulas. ``known`` puts in the constants, and ``rates`` have them already."""
+
+    def __init__(
+        self,
+        events: Sequence[Event],
+        rates: Mapping[Expr, Expr],
+        windows: Mapping[Expr, Expr],
+        known: Callable[[Sequence[Expr]], Formulas],
+    ) -> None:
+        self.events, self.states, self.slopes = events, list(rates), Formulas(rates.values())
+        self.firing = [known([x.delay, *x.values]) for x in events]
+        self.priorities = [x.priority and known([x.priority]) for x in events]
+        self.held = known([x.initial for x in events])
+        self.updates = [known(list(x.updates.values())) for x in events]
+        triggers = known([x.trigger for x in events]).outputs
+        # A gap that bends in time could close and open within a step, so its turns are halts too.
+        gaps = [x.operands[0] - x.operands[1] for x in in_order(triggers) if x.op in COMPARISONS]
+        turns = [x < 0 for x in tangents(gaps, {TIME: ONE}) if TIME in leaves([x])]
+        triggers = expand(triggers + turns, windows)
+        flow = {x: rate for x, rate in rates.items() if rate is not ZERO} | {TIME: ONE}
+        now, held = dict[Expr, Expr](), dict[Expr, Expr]()  # at a halt, and on the way to the next
+        self.memory: dict[Expr, Expr] = {}
+        """What a halt hands on: each side and floor, and the slack of a gap that is closed."""
+        levels, curved, moving = list[Expr](), list[Expr](), set(flow)
+        for node in (x for x in in_order(triggers) if x.operands):
+            parts = [held.get(x, x) for x in node.operands]
+            now[node] = apply(node.op, *(now.get(x, x) for x in node.operands))
+            held[node], floor = apply(node.op, *parts), node.op == "floor"
+            if moving.isdisjoint(parts) or (node.op in COMPARISONS and parts[0] is parts[1]):
+                continue
+            if not (floor or node.op in COMPARISONS):
+                moving.add(held[node])
+                continue
+            side, slack, whole = (load(x, str(len(levels))) for x in ("side", "slack", "floor"))
+            first = now[node].operands[0]
+            other = apply("floor", first + 0.5) if floor else now[node].operands[1]
+            gap, distance = first - other, parts[0] - (whole if floor else parts[1])
+            (speed,), (size,) = tangents([gap], flow), magnitudes([gap])
+            speed = where(equal(speed, speed), speed, 0)
+            rounding = 1e-13 * size + minimum(1e-12 * _SPAN * abs(speed), 1e-6 * size + 1e-300)
+            closed = abs(gap) <= rounding
+            passing = where((slack > 0) * (abs(speed) * _ELAPSED <= 10 * rounding), side, 0)
+            sign = where(closed, where(_AFTER, _sign(speed), passing), _sign(gap))
+            self.memory |= {side: sign, slack: where(closed, 2 * rounding + 1e-100, 0)}
+            if floor:
+                now[node] = self.memory[whole] = other - (sign < 0)
+                held[node] = whole
+                level = minimum(distance + slack * (side >= 0), 1 - distance + slack * (side < 0))
+            else:
+                now[node], held[node] = apply(node.op, sign, 0), apply(node.op, side, 0)
+                level = where(equal(side, 0), -abs(distance), side * distance) + slack
+            levels.append(level)
+            bends = TIME in leaves(tangents([distance], {TIME: ONE}))
+            curved += [distance] * bends
+        truths = [now.get(x, x) for x in triggers[: len(events)]]
+        self.judge = Formulas([*truths, *self.memory.values()])
+        # One more state times the halt. Another makes the steps follow a gap that bends in time.
+        extended = [*rates.values(), ONE, sum(curved, ZERO)]
+        stop = reduce(lambda a, b: where(b < a, b, a), levels, ONE * 1e300)
+        self.inputs = [x for x in leaves([*extended, stop]) if x is not TIME and x not in rates]
+        states = [*self.states, load("halt", "clock"), load("halt", "pace")]
+        self.rhs = RightHandSide(extended, states, self.inputs)
+        self.stop = RightHandSide([stop], states, self.inputs) if levels else None
+
+
+@dataclass(eq=False)
+class _Pending:
+    index: int
+    active: Tensor
+    time: Tensor
+    late: bool
+    values: list[Tensor]
+
+
+Advance = Callable[[Plan, Tensor, Tensor, Tensor, Values], Tensor]
+"""From a state, its time, later times and the inputs, to the states at those times."""
+
+
+@cache
+def _lots() -> Tensor:
+    """SBML draws lots among events of one priority. These are the same in every solve."""
+    return torch.from_numpy(np.random.default_rng(0).random(100_003))
 
 
 class Course:
     """The states of all subjects, each of which meets its events in its own order."""
 
     def __init__(
-        self,
-        states: Sequence[Expr],
-        state: Tensor,
-        values: Values,
-        advance: Advance,
-        slopes: Formulas,
+        self, plan: Plan, history: History, state: Tensor, values: Values, advance: Advance
     ) -> None:
-        self.states, self.state, self.values = states, state, values
-        self.advance, self.slopes, self.now = advance, slopes, state.new_zeros(())
+        self.plan, self.history, self.advance = plan, history, advance
+        self.state, self.values, self.queue = state, dict(values), list[_Pending]()
 
-    def through(self, events: Sequence[Firing], times: Tensor, resolution: float) -> Tensor:
+    def through(self, times: Tensor, resolution: float) -> Tensor:
         """``(..., T, S)``. A time within ``resolution`` of an event's, relatively, is its time."""
-        actions, keys = self._actions(events)
-        order = torch.from_numpy(np.lexsort(keys.numpy(force=True))).to(times.device)
-        *_, lates, moments = keys.gather(-1, order.expand_as(keys))
-        horizon, read = times[..., -1] * (1 + resolution), dict[int, Tensor]()
-        path, after = self.state[..., None, :], torch.ones_like(times, dtype=torch.bool)
-        for slot in range(len(actions)):
-            if not (due := moments[..., slot] <= horizon).any():
+        shapes = [x.shape for x in self.values.values()]
+        batch = torch.broadcast_shapes(times.shape[:-1], self.state.shape[:-1], *shapes)
+        self.state, times = self.state.expand(*batch, -1), times.expand(*batch, -1)
+        self.now, last = times.new_zeros(batch), times[..., -1]
+        self.values |= dict.fromkeys([*self.plan.memory, _ELAPSED], self.now) | {_SPAN: last}
+        self.holds = stacked([*self.plan.held(self.values), self.now])[..., :-1] != 0
+        self.count, self.status = self.now.long(), np.zeros(batch, int)
+        self.margin, self.going = 1e-11 * last, self.now == 0
+        margins = self.margin[..., None] + resolution * times
+        path, left = self.state[..., None, :], torch.ones_like(times, dtype=torch.bool)
+        for _ in range(_MOST_HALTS):
+            self.values |= self.history.window(self._here(), last)
+            self._settle(False)
+            if (here := left & (times <= self.now[..., None] + margins)).any():
+                state = (self.state - self._drift())[..., None, :]
+                path, left = torch.where(here[..., None], state, path), left & ~here
+            self.going = self.going & left[..., -1]
+            if not self.going.any():
                 break
-            moment = torch.where(due, moments[..., slot], horizon)
-            path = torch.where(after[..., None], self._move(times, moment), path)
-            for action in order[..., slot].unique().tolist():
-                index, writes = actions[action]
-                acting = (due & (order[..., slot] == action))[..., None]
-                self._act(events[index], index, writes, acting, read)
-            margin = torch.where(lates[..., slot] > 0, resolution, -resolution).double()
-            ahead = times - (moment * (1 + margin))[..., None]
-            after = due[..., None] & torch.where(margin[..., None] > 0, ahead > 0, ahead >= 0)
-        return torch.where(after[..., None], self._move(times, horizon), path)
+            self._settle(True)
+            passed = self._move(times, last + 2 * margins[..., -1])
+            here = left & (times < self.now[..., None] - margins)
+            path, left = torch.where(here[..., None], passed, path), left & ~here
+        status = np.where(self.going.numpy(force=True), L.STEP_LIMIT, self.status)
+        return publish(Solution(path.expand(*times.shape, -1), status.ravel()))
 
-    def _actions(self, events: Sequence[Firing]) -> tuple[list[tuple[int, bool]], Tensor]:
-        """Reading an event's values and writing them, with ``(4, ..., A)`` keys to sort by."""
-        actions, keys = [], []
-        for index, event in enumerate(events):
-            triggered, executed, priority, late = event.timing(self.values)
-            executed = torch.where(triggered.isinf(), triggered, executed)
-            if not (executed >= triggered).all():
-                raise ValueError(f"{event.label} has a delay that is negative or no number.")
-            for writes in (False, True)[not event.early :]:
-                actions.append((index, writes))
-                keys += [-priority, late * 0 + writes, late, executed if writes else triggered]
-        return actions, stacked(keys).unflatten(-1, (-1, 4)).movedim(-1, 0)
-
-    def _here(self) -> Values:
-        own = zip(self.states, self.state.unbind(-1), strict=True)
+    def _here(self) -> dict[Expr, Tensor]:
+        own = zip(self.plan.states, self.state.unbind(-1), strict=True)
         return {**self.values, **dict(own), TIME: self.now}
 
     def _drift(self) -> Tensor:
@@ -151,31 +192,94 @@ class Course:
         if not self.now.requires_grad:
             return self.state.new_zeros(())
         with torch.no_grad():
-            slopes = stacked(self.slopes(self._here())).nan_to_num(0, 0, 0)
+            slopes = stacked(self.plan.slopes(self._here())).nan_to_num(0, 0, 0)
         return slopes * (self.now - self.now.detach())[..., None]
 
     def _move(self, times: Tensor, end: Tensor) -> Tensor:
-        """Go on to ``end``, and give the states at those times that lie on the way."""
-        start, stop = self.now.detach(), end.detach()
-        stop = torch.where(stop - start > 1e-13 * stop, stop, start)  # no step can be shorter
-        path = (self.state - self._drift())[..., None, :]
-        if (stop > start).any():
-            grid = torch.cat([times, times[..., -1:] + math.inf], -1)
-            path = self.advance(
-                path[..., 0, :], start, grid.clamp(start[..., None], stop[..., None])
-            )
-        self.state, self.now = path[..., -1, :], end
-        self.state = self.state + self._drift()
-        return path[..., : times.shape[-1], :]
+        """Go on to the next halt, and give the states at those times that lie on the way."""
+        self.values |= self.history.window(self._here(), self.values[_SPAN])
+        for limit in [self.history.end, *(x.time.where(x.active, end) for x in self.queue)]:
+            end = torch.minimum(end, limit)
+        start, extra = self.now.detach(), self.state.new_zeros(*self.now.shape, 2)
+        state = torch.cat([self.state - self._drift(), extra], -1)
 
-    def _act(
-        self, event: Firing, index: int, writes: bool, acting: Tensor, read: dict[int, Tensor]
-    ) -> None:
-        values, factors = stacked(event.changes(self._here())).chunk(2, -1)
-        if not writes:
-            read[index] = torch.where(acting, values, read.get(index, values))
-            return
-        values = (read.get(index, values) if event.early else values) * factors
-        new = dict(zip(event.stores, values.unbind(-1), strict=True))
-        old = zip(self.states, self.state.unbind(-1), strict=True)
-        self.state = torch.where(acting, stacked([new.get(x, y) for x, y in old]), self.state)
+        def solve(times: Tensor, end: Tensor) -> Tensor:
+            grid = torch.cat([times.clamp(start[..., None], end[..., None]), end[..., None]], -1)
+            with collecting() as solutions:
+                path = self.advance(self.plan, state, start, grid, self.values)
+            self.status = np.maximum(self.status, solutions[0].status.reshape(self.status.shape))
+            self.going = self.going & ~solutions[0].failed
+            return path
+
+        end = torch.where(self.going, end, start)
+        end = self.history.record(self._here(), end, solve)
+        path = solve(times, end.detach())
+        self.state, elapsed = path[..., -1, :-2], path[..., -1, -2]
+        self.values[_ELAPSED] = elapsed.detach()
+        stopped = start + elapsed < end - 1e-14 * end
+        self.now = torch.where(stopped, start + elapsed.detach(), end)
+        self.state = self.state + self._drift()
+        self.now = self.now + (elapsed - elapsed.detach())
+        return path[..., :-1, :-2]
+
+    def _settle(self, after: bool) -> None:
+        """Carry out all that is due, one at a time, since each may trigger or cancel others."""
+        plan, count = self.plan, len(self.plan.events)
+        for _ in range(_MOST_AT_ONCE if count else 0):
+            here = self._here()
+            with torch.no_grad():
+                judged = plan.judge(here | {_AFTER: self.now.new_tensor(after)})
+            holds = stacked([*judged[:count], self.now])[..., :-1] != 0
+            rising, self.holds = holds & ~self.holds & self.going[..., None], holds
+            for index in rising.reshape(-1, count).any(0).nonzero().flatten().tolist():
+                delay, *values = self.history.evaluate(plan.firing[index], here)
+                if not (delay >= 0)[rising[..., index] if delay.dim() else ()].all():
+                    label = plan.events[index].label
+                    raise ValueError(f"{label} has a delay that is negative or no number.")
+                self.queue.append(
+                    _Pending(index, rising[..., index], self.now + delay, after, values)
+                )
+            for entry in (x for x in self.queue if not plan.events[x.index].persistent):
+                entry.active = entry.active & holds[..., entry.index]
+            self.queue = [x for x in self.queue if x.active.any()]
+            if not self._execute(here, after):
+                self.values |= zip(plan.memory, judged[count:], strict=True) if after else ()
+                return
+        if count:
+            raise ValueError(f"The events trigger each other over {_MOST_AT_ONCE:,} times at once.")
+
+    def _execute(self, here: dict[Expr, Tensor], after: bool) -> bool:
+        """Each subject's event of the highest priority, among those due. Was there any?"""
+        plan, reach = self.plan, (self.now + self.margin).where(self.going, -1)
+        due = {x: x.active & (x.time <= reach) for x in self.queue if after or not x.late}
+        if not (due := {x: flags for x, flags in due.items() if flags.any()}):
+            return False
+        ranks, lots = [], []
+        for place, (entry, flags) in enumerate(due.items()):
+            rank, lot = self.now.new_tensor(-1e300), self.now.new_tensor(-place)
+            if priority := plan.priorities[entry.index]:
+                draw = (self.count * len(plan.events) + entry.index) % len(_lots())
+                (rank,), lot = self.history.evaluate(priority, here), _lots().to(lot)[draw]
+            ranks.append(rank.nan_to_num(-1e300).where(flags, -math.inf))
+            lots.append(lot)
+        best = stacked(ranks) == stacked(ranks).amax(-1, keepdim=True)
+        chosen = torch.where(best, stacked(lots), -math.inf).argmax(-1)
+        for place, (entry, flags) in enumerate(due.items()):
+            if not (acting := flags & (chosen == place)).any():
+                continue
+            event, values = plan.events[entry.index], entry.values
+            if not event.early:
+                values = self.history.evaluate(plan.firing[entry.index], here)[1:]
+            given = here | dict(zip(map(assigned, event.stores), values, strict=True))
+            new = dict(
+                zip(
+                    event.updates,
+                    self.history.evaluate(plan.updates[entry.index], given),
+                    strict=True,
+                )
+            )
+            state = stacked([new.get(x, here[x]) for x in plan.states])
+            self.state = torch.where(acting[..., None], state, self.state)
+            entry.active, self.count = entry.active & ~acting, self.count + acting
+            self.history.mark(self.now, acting)
+        return True

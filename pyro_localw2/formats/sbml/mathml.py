@@ -82,7 +82,7 @@ _DIRECT: dict[str, Callable[..., Expr]] = {
 }
 _RECIPROCALS = {"sec": "cos", "csc": "sin", "cot": "tan"}
 _RECIPROCALS |= {f"{name}h": f"{other}h" for name, other in _RECIPROCALS.items()}
-_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **_DIRECT,
     **{name: _inverted(_DIRECT[x]) for name, x in _RECIPROCALS.items()},
     **{f"arc{name}": _of_inverse(_DIRECT[f"arc{x}"]) for name, x in _RECIPROCALS.items()},
@@ -118,6 +118,8 @@ class Translator:
         self.functions = {x.getId(): x for x in model.getListOfFunctionDefinitions()}
         self.symbols = {name: symbol(name) for name in ids}
         self.left, self.costs = 3 * MOST_OPERATIONS, dict[str, int]()
+        self.delays: dict[tuple[Expr, ...], Expr] = {}
+        """For a value and how long it is delayed, the leaf that stands for the result."""
 
     def __call__(self, element: Any, local: Mapping[str, Expr] | None = None) -> Expr:
         """The ``math`` of an element, in which ``local`` names hide the model's."""
@@ -156,13 +158,16 @@ class Translator:
             return self._call(node.getName(), args)
         if kind == libsbml.AST_FUNCTION_RATE_OF and len(args) == 1 and _is_name(args[0]):
             return rate_of(name_of(args[0]))
+        if kind == libsbml.AST_FUNCTION_DELAY and len(args) == 2:
+            leaf = load("delayed", f"delay number {len(self.delays) + 1}")
+            return args[0] if args[1] is ZERO else self.delays.setdefault(tuple(args), leaf)
         name = _KINDS.get(kind, "")
-        if name not in _FUNCTIONS:
+        if name not in FUNCTIONS:
             raise ValueError(f"uses {node.getName() or name!r}, which is not supported.")
         any_count = name in ("piecewise", "max", "min")
         if not (args if any_count else node.hasCorrectNumberArguments()):
             raise ValueError(f"gives {name!r} {len(args)} argument(s).")
-        return _FUNCTIONS[name](*args)
+        return FUNCTIONS[name](*args)
 
     def _call(self, name: str, args: list[Expr]) -> Expr:
         function = self.functions.get(name)

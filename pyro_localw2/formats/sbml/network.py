@@ -10,11 +10,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...compiler.expression import ONE, ZERO, Expr, as_expr, in_order, load
-from ..formulas import expand, leaves, name_of, reading
+from ...compiler.derivatives import tangents
+from ...compiler.expression import ONE, ZERO, Expr, as_expr, in_order, load, substitute
+from ...compiler.operations import ELEMENTWISE
+from ..formulas import TIME, expand, leaves, name_of
 from ..limits import MOST_OPERATIONS, MOST_STATES
+from . import algebra
 from .document import refusal
-from .events import Firing, firings
+from .events import Event, assigned
 from .mathml import Translator, rate_of, symbol
 
 
@@ -30,7 +33,13 @@ class Network:
     initial: dict[Expr, Expr] = field(default_factory=dict)
     rates: dict[Expr, Expr] = field(default_factory=dict)
     outputs: dict[str, Expr] = field(default_factory=dict)
-    firings: list[Firing] = field(default_factory=list)
+    symbols: dict[str, Expr] = field(default_factory=dict)
+    """What each id means in a formula."""
+    factors: dict[str, Expr] = field(default_factory=dict)
+    """What turns that into its store."""
+    events: list[Event] = field(default_factory=list)
+    delays: dict[Expr, list[Expr]] = field(default_factory=dict)
+    """For each delayed leaf: its value, the delay, and its value at rest. Inner ones come first."""
     constraints: dict[str, Expr] = field(default_factory=dict)
 
 
@@ -38,7 +47,7 @@ def given(name: str) -> Expr:
     return load("given", name)
 
 
-def _store(name: str) -> Expr:
+def store_of(name: str) -> Expr:
     return load("store", name)
 
 
@@ -72,9 +81,7 @@ class _Reader:
         self.variables = {x.getId(): x for x in named}
         self.translate = Translator(model, set(ids))
         self.definitions: dict[Expr, Expr] = {}
-        for rule in (x for x in model.getListOfRules() if x.isAlgebraic()):
-            raise refusal(rule, "is not supported. Solve it for a variable, as an assignment rule.")
-        rules = self._by_target(model.getListOfRules())
+        rules = self._by_target(x for x in model.getListOfRules() if not x.isAlgebraic())
         self.assigned = {name: x for name, x in rules.items() if x.isAssignment()}
         self.driven = {name: x for name, x in rules.items() if x.isRate()}
         self.started = self._by_target(model.getListOfInitialAssignments(), constant=True)
@@ -85,20 +92,26 @@ class _Reader:
             self._define(name, element)
         for reaction in self.reactions:
             self._react(reaction)
-        network.rates |= {_store(name): self.translate(x) for name, x in self.driven.items()}
+        network.rates |= {store_of(name): self.translate(x) for name, x in self.driven.items()}
+        events = [(x, self._changed(x)) for x in self.model.getListOfEvents() if _can_fire(x)]
+        network.rates = {
+            store_of(x): ZERO for _, changed in events for x in changed
+        } | network.rates
         for name in self.variables:
             self._define_rate(name)
+        self._solve_algebra()
         for number, constraint in enumerate(self.model.getListOfConstraints(), 1):
             if _has_math(constraint):
                 label = f"constraint {number}, on line {constraint.getLine()},"
                 network.constraints[label] = self.translate(constraint)
-        events = [(x, self._changed(x)) for x in self.model.getListOfEvents() if _can_fire(x)]
-        network.rates = {_store(x): ZERO for _, changed in events for x in changed} | network.rates
         if len(network.rates) > MOST_STATES:
             raise ValueError(
                 f"The model has {len(network.rates):,} states, and the limit is {MOST_STATES:,}."
             )
         tables: list[dict[Any, Expr]] = [network.initial, network.rates, network.outputs]
+        network.symbols = dict(self.translate.symbols)
+        network.factors = {x: self._per_value(x) for x in self.variables if x in network.settable}
+        tables += [network.symbols, network.factors]
         for table in (*tables, network.constraints):
             table.update(zip(table, self._resolved(*table.values()), strict=True))
         stores, starts = (
@@ -107,8 +120,10 @@ class _Reader:
         network.settable = dict(
             zip(network.settable, zip(stores, self._resolved(*starts), strict=True), strict=True)
         )
-        for event, changed in events:
-            network.firings += self._firings(event, changed)
+        network.events += [self._event(event, changed) for event, changed in events]
+        for parts, leaf in self.translate.delays.items():
+            resting = self.definitions | dict.fromkeys(map(rate_of, self.variables), ZERO)
+            network.delays[leaf] = self._resolved(*parts, *expand(parts[:1], resting))
         if len(in_order(network.rates.values())) > MOST_OPERATIONS:
             raise ValueError(
                 f"The rates take more than the limit of {MOST_OPERATIONS:,} operations."
@@ -120,10 +135,63 @@ class _Reader:
     def _resolved(self, *formulas: Expr) -> list[Expr]:
         found = expand(formulas, self.definitions)
         for leaf in leaves(found, "rate"):
-            raise ValueError(
-                f"rateOf({name_of(leaf)}) is not supported, as a rule or a reaction assigns it."
+            self.definitions[leaf] = leaf  # so that one which needs itself is a circle
+            self.definitions[leaf] = self._derivative(symbol(name_of(leaf)))
+        return expand(found, self.definitions) if leaves(found, "rate") else found
+
+    def _derivative(self, formula: Expr) -> Expr:
+        (formula,), rates = self._resolved(formula), self.network.rates
+        if leaves([formula], "delayed"):
+            raise ValueError("The rate of a delayed value is not supported.")
+        states = [x for x in leaves([formula]) if x in rates]
+        flow = dict(zip(states, self._resolved(*map(rates.__getitem__, states)), strict=True))
+        return tangents([formula], flow | {TIME: ONE})[0]
+
+    def _solve_algebra(self) -> None:
+        """A linear rule becomes an assignment. Newton's method follows the root of another."""
+        network = self.network
+        rules = [x for x in self.model.getListOfRules() if x.isAlgebraic() and _has_math(x)]
+        if not rules:
+            return
+        free = {k for k, x in self.variables.items() if not x.getConstant()} - {*self.assigned}
+        free -= set(map(name_of, network.rates))
+        written = list(map(self.translate, rules))
+        through = {symbol(name): self.definitions[symbol(name)] for name in self.assigned}
+        reads = [{*map(name_of, leaves(expand([x], through), "symbol"))} & free for x in written]
+        unstated = {x for x in free if not _stated(self.variables[x]) and x not in self.started}
+        names = algebra.matched(reads) or algebra.matched([x & unstated or x for x in reads])
+        if names is None:
+            raise refusal(
+                rules[0],
+                f"and any others are {len(rules)} for the variables {sorted(set().union(*reads))}, "
+                "which nothing else sets. There must be one for each: declare the rest constant.",
             )
-        return found
+        for name in names:
+            del self.definitions[rate_of(name)]
+        residuals, stores = self._resolved(*written), list(map(store_of, names))
+        for block in algebra.blocks(residuals, stores):
+            own, unknowns = (
+                expand([residuals[i] for i in block], self.definitions),
+                [stores[i] for i in block],
+            )
+            guesses = [store_of(f"{name_of(x)}, nearly") for x in unknowns]
+            stated = [network.initial.pop(x) for x in unknowns]
+            stated = [
+                ONE if name_of(x) in unstated else y for x, y in zip(unknowns, stated, strict=True)
+            ]
+            roots = algebra.iterated(own, unknowns, guesses, 8)
+            self.definitions |= zip(unknowns, roots, strict=True)
+            if guesses[0] in leaves(roots):
+                network.initial |= zip(
+                    guesses, algebra.iterated(own, unknowns, stated, 40), strict=True
+                )
+                network.rates |= zip(guesses, [*map(self._derivative, roots)], strict=True)
+        network.settable = {k: x for k, x in network.settable.items() if x[0] not in stores}
+        self.definitions |= {
+            given(k): as_expr(network.defaults.pop(k))
+            for k in [*network.defaults]
+            if k not in network.settable
+        }
 
     def _by_target(self, elements: Any, constant: bool = False) -> dict[str, Any]:
         found = {}
@@ -156,7 +224,7 @@ class _Reader:
         return ONE if name in self.driven else self._volume(name)
 
     def _define(self, name: str, element: Any) -> None:
-        network, store, volume = self.network, _store(name), self._volume(name)
+        network, store, volume = self.network, store_of(name), self._volume(name)
         if name in self.assigned:
             if name in self.started:
                 raise refusal(self.started[name], "sets what an assignment rule sets. Remove one.")
@@ -182,7 +250,7 @@ class _Reader:
 
     def _define_rate(self, name: str) -> None:
         if name not in self.assigned:
-            change, volume = self.network.rates.get(_store(name), ZERO), self._per_value(name)
+            change, volume = self.network.rates.get(store_of(name), ZERO), self._per_value(name)
             growth = ZERO if volume is ONE else symbol(name) * rate_of(name_of(volume))
             self.definitions[rate_of(name)] = (change - growth) / volume
 
@@ -195,7 +263,7 @@ class _Reader:
         local = {}
         for parameter in map(law.getParameter, range(law.getNumParameters())):
             label = f"{name}.{parameter.getId()}"
-            store = local[parameter.getId()] = _store(label)
+            store = local[parameter.getId()] = store_of(label)
             network.initial[store], network.settable[label] = given(label), (store, given(label))
             network.defaults |= {f"{name}.{k}": x for k, x in _stated(parameter).items()}
             self.definitions[rate_of(label)] = ZERO
@@ -216,7 +284,7 @@ class _Reader:
             factor = species.getConversionFactor() or self.model.getConversionFactor()
             if factor and factor not in self.variables:
                 raise refusal(species, f"has the conversion factor {factor!r}, which is unknown.")
-            flow, store = flow * symbol(factor) if factor else flow, _store(species.getId())
+            flow, store = flow * symbol(factor) if factor else flow, store_of(species.getId())
             so_far = network.rates.get(store, ZERO)
             network.rates[store] = so_far + flow if sign > 0 else so_far - flow
 
@@ -237,31 +305,33 @@ class _Reader:
             raise refusal(event, f"sets {name!r}, which an assignment rule sets.")
         return changed
 
-    def _firings(self, event: Any, changed: dict[str, Any]) -> list[Firing]:
-        stores = list(map(_store, changed))
-        diluted = [x for x in self.species if x in changed or x in self.driven]
-        volumes = self._resolved(*map(self._volume, diluted))
-        moved = reading(volumes, stores)
-        for name in (x for x, volume in zip(diluted, volumes, strict=True) if volume in moved):
-            raise refusal(
-                event,
-                f"resizes the compartment of {name!r}, whose concentration is set too. That is "
-                "not supported: state the species as an amount.",
-            )
-        values = self._resolved(*map(self.translate, changed.values()))
+    def _event(self, event: Any, changed: dict[str, Any]) -> Event:
+        stores, trigger = list(map(store_of, changed)), event.getTrigger()
         factors = self._resolved(*map(self._per_value, changed))
-        parts = event.getTrigger(), event.getDelay(), event.getPriority()
-        timing = [self.translate(x) if x is not None and x.isSetMath() else ZERO for x in parts]
-        timing = self._resolved(*timing)
-        for label, formula in zip(("trigger", "delay", "priority"), timing, strict=True):
-            for state in (x for x in leaves([formula]) if x in self.network.rates):
-                raise refusal(
-                    event,
-                    f"has a {label} that depends on {name_of(state)!r}, which changes. Only "
-                    "events at fixed times are supported.",
+        updates = {x: assigned(x) * factor for x, factor in zip(stores, factors, strict=True)}
+        for name in (x for x in self.species if x in self.driven):  # its amount stays
+            (before,) = self._resolved(self._volume(name))
+            if (after := substitute([before], updates)[0]) is not before:
+                updates[store_of(name)] = (
+                    updates.get(store_of(name), store_of(name)) * before / after
                 )
-        trigger, delay, priority = timing
-        return firings(event, trigger, delay, priority, stores, values + factors)
+        parts = trigger, event.getDelay(), event.getPriority()
+        condition, delay, priority = (
+            self._resolved(self.translate(x))[0] if x is not None and x.isSetMath() else None
+            for x in parts
+        )
+        return Event(
+            str(refusal(event, "")).strip(),
+            ELEMENTWISE["ne"](condition, ZERO),
+            delay or ZERO,
+            priority,
+            stores,
+            self._resolved(*map(self.translate, changed.values())),
+            updates,
+            event.getUseValuesFromTriggerTime(),
+            trigger.getPersistent(),
+            as_expr(trigger.getInitialValue()),
+        )
 
 
 def _can_fire(event: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from pyro.distributions import Distribution
 from torch import Tensor
 
 from ..._devices import common_device
-from ..formulas import TIME, Values, name_of
+from ..formulas import TIME, Formulas, name_of
 from .equations import Equations
 from .network import Network, given
 from .population import PopulationModel
@@ -63,13 +64,15 @@ class System:
                 "broadcast. Each value must broadcast against (..., N)."
             ) from None
         single = torch.is_tensor(times) and times.dtype == torch.float32
-        path = equations.solve(grid, inputs, 2.0**-22 if single else 2.0**-50)
+        path, history = equations.solve(grid, inputs, 2.0**-22 if single else 2.0**-50)
         known = {leaf: x[..., None] for leaf, x in inputs.items()} | {TIME: grid}
         known |= zip(equations.states, path.unbind(-1), strict=True)
+        evaluate = partial(history.evaluate, known=known, axis=True)
         for label, formula in equations.constraints.items():
-            if not formula(known)[0].all():
+            if not evaluate(formula)[0].all():
                 warnings.warn(f"The model's {label} does not hold at some times.", stacklevel=2)
-        return _Outputs(equations, known, (*batch, grid.shape[-1]), _dtype(values.values(), times))
+        like = grid.new_empty((), dtype=_dtype(values.values(), times))
+        return _Outputs(equations, evaluate, like.expand(*batch, grid.shape[-1]))
 
     def population(
         self,
@@ -125,16 +128,16 @@ class _Outputs(Mapping[str, Tensor]):
     """Each id is worked out when it is asked for, since few of a large model's are."""
 
     def __init__(
-        self, equations: Equations, known: Values, shape: tuple[int, ...], dtype: torch.dtype
+        self, equations: Equations, evaluate: Callable[[Formulas], list[Tensor]], like: Tensor
     ) -> None:
-        self.equations, self.known, self.shape, self.dtype = equations, known, shape, dtype
+        self.equations, self.evaluate, self.like = equations, evaluate, like
 
     def __getitem__(self, name: str) -> Tensor:
         equations = self.equations
         if name not in equations.outputs:
             equations.outputs[name] = equations.formulas([equations.network.outputs[name]])
-        (value,) = equations.outputs[name](self.known)
-        return value.to(self.known[TIME].device, self.dtype).expand(self.shape)
+        (value,) = self.evaluate(equations.outputs[name])
+        return value.to(self.like).expand_as(self.like)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.equations.network.outputs)
@@ -143,4 +146,4 @@ class _Outputs(Mapping[str, Tensor]):
         return len(self.equations.network.outputs)
 
     def __repr__(self) -> str:
-        return f"Outputs of shape {self.shape}: {', '.join(self)}"
+        return f"Outputs of shape {tuple(self.like.shape)}: {', '.join(self)}"

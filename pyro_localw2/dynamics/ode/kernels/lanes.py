@@ -181,19 +181,23 @@ def _curve(work: np.ndarray, lane: int, row: int, width: int, x: float) -> float
 
 @optional
 def find_stop(job: Job, desk: Desk, lane: int) -> int:
-    """Put the clock at the crossing, by the Illinois method, and the frozen state in scratch."""
+    """Put the clock just past the crossing, by the Illinois method, and its state in scratch."""
     at, work = job.at, desk.work
     a, b, at_a, at_b = 0.0, 1.0, desk.values[lane, SIDE], work[L.LEVEL, lane]
-    for _ in range(60):
+    beyond, found = 1.0, False
+    for turn in range(121):
         x = b - at_b * (b - a) / (at_b - at_a)
-        x = x if math.isfinite(x) else (a + b) / 2
+        x = x if math.isfinite(x) and turn < 60 else (a + b) / 2  # bisection finds a jump
+        x = beyond if found else x
         for m in range(at.width):
             work[at.stage + m, lane] = _curve(work, lane, at.curve + m, at.width, x)
         work[L.CLOCK, lane] = work[L.TIME, lane] + x * work[L.STEP, lane]
         run(job.stopped, work, job.shared)
         level = work[at.scratch, lane]
-        if level == 0 or abs(a - b) < 1e-13:
+        crossed = level == 0 or (level > 0) != (desk.values[lane, SIDE] > 0)
+        if found or (crossed and (level == 0 or abs(a - b) < 1e-13)):
             break
+        beyond, found = x if crossed else beyond, abs(a - b) < 1e-13 or turn == 119
         a, at_a = (b, at_b) if level * at_b < 0 else (a, at_a / 2)
         b, at_b = x, level
     return L.SOLVED
