@@ -1,10 +1,12 @@
 """What belongs to the whole process: Pyro's handlers, and torch's random state."""
 
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 ONE_AT_A_TIME = threading.RLock()
@@ -21,13 +23,26 @@ def aside(enabled: bool = True) -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Use this seed, and leave the caller's random state as it was. None uses the caller's."""
-    with aside(seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(int(seed))
-            if torch.cuda.is_initialized():
-                torch.cuda.manual_seed(seed)
+    """Use this seed, and leave the caller's random state as it was. None uses the caller's.
+
+    A simulator may also draw from the global generators of NumPy and of Python.
+    """
+    if seed is None:
         yield
+        return
+    numpys, pythons = np.random.get_state(), random.getstate()
+    with aside():
+        torch.default_generator.manual_seed(int(seed))
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+        # Users make their data with the same small seeds, and must not meet its noise again.
+        np.random.seed([int(seed) % 2**32, int(seed) >> 32 & 0xFFFFFFFF, 1])
+        random.seed(int(seed) + 2**64)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpys)
+            random.setstate(pythons)
 
 
 def default_device(device: torch.device | str) -> AbstractContextManager[Any]:

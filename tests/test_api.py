@@ -21,7 +21,7 @@ RESULTS |= {"Forecast", "Policy", "RareProbability", "Regimens", "Rollout"}
 RESULTS |= {"Estimator", "Predictor"}
 # Members through which the package's layers talk to each other, by the class that defines them.
 INTERNAL = {
-    "Fit": {"learned", "estimated", "unrefined", "headlines", "modellers_table"},
+    "Fit": {"learned", "errors", "estimated", "unrefined", "headlines", "modellers_table"},
     "Hazard": {"between"},
     "Target": {"judge"},
     "Individuals": {"fit", "study"},
@@ -30,7 +30,15 @@ INTERNAL = {
     "Estimator": {"stages"},
     "Posterior": {"as_guide"},
     "PopulationGuide": {"adopt", "announce", "population", "prepare", "ready"},
-    "SimulationLoss": {"evaluate", "measure", "simulations"},
+    "SimulationLoss": {
+        "evaluate",
+        "measure",
+        "simulations",
+        "has_potential",
+        "finds_design",
+        "whitens",
+    },
+    "Summaries": {"published", "stand_ins"},
 }
 
 

@@ -5,13 +5,14 @@ derivatives come from autograd, since finite differences would blur an exact red
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from pyro import poutine
 from torch import Tensor
 
+from ..infer.moments.flat import COVARIANCE_UNIT, Information, Unknown
 from ..likelihood.shared import Shared
 from ..model.columns import labels
 from ..model.run import Run, Values
@@ -23,28 +24,6 @@ from .running import Fitted
 _MOST_SUBJECTS = 128
 _MOST_MEASUREMENTS = 160
 _DRAWS = 512
-_COVARIANCE_UNIT = 0.6
-"""About the SD of a correlation of which nothing is known."""
-
-
-@dataclass(frozen=True)
-class Unknown:
-    """A scalar in unconstrained space: the centre of a population, or a shared value."""
-
-    label: str
-    log: bool
-    unit: float
-    """Its prior's SD."""
-
-
-@dataclass(frozen=True)
-class Information:
-    """The matrix is in prior units, over ``unknowns``, the variances, and then the covariances."""
-
-    matrix: Tensor
-    unknowns: list[Unknown]
-    varying: int
-    """So many of the first unknowns have a population, and so a variance."""
 
 
 @torch.enable_grad()
@@ -201,4 +180,4 @@ def _spread_scores(populations: list[Population], scores: Tensor, variances: Ten
         for each in populations
     ]
     free = torch.block_diag(*blocks).triu(1)
-    return torch.cat([scores.diagonal(0, 1, 2), 2 * _COVARIANCE_UNIT * scores[:, free]], 1)
+    return torch.cat([scores.diagonal(0, 1, 2), 2 * COVARIANCE_UNIT * scores[:, free]], 1)

@@ -1,5 +1,6 @@
 """Population guides, the losses that train them, and `fit`."""
 
+from ..data.summaries import Summaries
 from ..model.observe import observe
 from ..model.occasions import by_occasion
 from ..model.outcomes import Hazard
@@ -19,6 +20,7 @@ __all__ = [
     "Likelihood",
     "LocalKLLoss",
     "LocalW2Loss",
+    "Summaries",
     "as_fit",
     "by_occasion",
     "fit",

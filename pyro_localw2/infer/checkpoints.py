@@ -12,6 +12,7 @@ from pyro import poutine
 from .._files import atomically
 from .._process import seeded
 from ..settings import SETTINGS
+from .losses.blind import Blind
 from .losses.matching import Matching
 from .schedule import Schedule
 from .training import State, Task
@@ -37,6 +38,11 @@ class Checkpoint:
             "gates": [asdict(gate) for gate in state.loss.gates],
             "loop": (state.losses, state.chances, asdict(state.schedule)),
             "loss": (state.loss.failed, state.loss.drawn, state.loss.notices.by_kind),
+            "blind": (
+                state.loss.steps,
+                state.loss.held,
+                state.loss.blind and asdict(state.loss.blind),
+            ),
             "random": torch.get_rng_state(),
             "device_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
         }
@@ -77,6 +83,8 @@ class Checkpoint:
         state.losses, state.chances, schedule = saved["loop"]
         state.schedule = Schedule(**schedule)
         state.loss.failed, state.loss.drawn, state.loss.notices.by_kind = saved["loss"]
+        state.loss.steps, state.loss.held, blind = saved["blind"]
+        state.loss.blind = blind and Blind(**blind)
         torch.set_rng_state(saved["random"])
         if saved["device_random"] is not None:
             torch.cuda.set_rng_state(saved["device_random"])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..model.run import Model
 from .autoguides import AutoSNN
 from .batches import Batches
 from .guide import population_guides
+from .losses.arms import ArmsLoss, arms_among
 from .losses.local import LocalW2Loss
 from .result import Fit
 from .stages import Plan, run_stages
@@ -39,7 +41,8 @@ def fit(
     """Learn the population of ``model(*args, **kwargs)``. Ctrl-C returns the fit so far.
 
     Transport finds the population. Where the model has a likelihood, that is then maximised over
-    the population's shape and every shared value, and gives standard errors.
+    the population's shape and every shared value, and gives standard errors. The first of ``args``
+    may be `Summaries`, or a list of those and of `Trajectories`: the model is run on each.
 
     Args:
         guide: By default ``AutoSNN(model)``. A trained one continues, and so do the
@@ -80,9 +83,11 @@ def fit(
         AutoSNN(model) if guide is None else guide,
         LocalW2Loss() if loss is None else loss,
     )
+    if arms_among(args) and (refine or path or batch_size or ranks > 1):
+        raise ValueError("Summaries take no refine=True, checkpoint, batch_size or distributed.")
     batches = Batches(args, batch_size, ranks)
     task = Task(model, guide, loss, batches, dict(kwargs or {}), optim or learning_rate, seed)
-    return run_stages(task, Plan(steps, refine, path, shown), agreed[0])
+    return _run(task, Plan(steps, refine, path, shown), agreed[0])
 
 
 def as_fit(trained: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Fit:
@@ -110,4 +115,18 @@ def as_fit(trained: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) ->
         parts[0].model_params = {k: x.detach().clone() for k, x in pyro.get_param_store().items()}
     task = Task(guide.model, guide, LocalW2Loss(), Batches(args, None, 1), dict(kwargs or {}), 1.0)
     with pyro.get_param_store().scope():
-        return run_stages(task, Plan(steps=0, refine=False), 0)
+        return _run(task, Plan(steps=0, refine=False), 0)
+
+
+def _run(task: Task, plan: Plan, seed: int | None) -> Fit:
+    """Where the data are arms, the model first meets the subjects of one."""
+    args = task.batches.everyone.args
+    if not (arms := arms_among(args)):
+        return run_stages(task, plan, seed)
+    if not isinstance(task.loss, LocalW2Loss):
+        raise TypeError(f"Summaries need LocalW2Loss, not {type(task.loss).__name__}.")
+    loss = ArmsLoss(arms, task.loss)
+    batches = Batches((loss.data[0], *args[1:]), len(loss.data[0]), 1)
+    found = run_stages(replace(task, loss=loss, batches=batches), replace(plan, refine=False), seed)
+    reason = "published summaries have no likelihood"
+    return replace(found, loss=task.loss, subjects=sum(map(len, arms)), unrefined=reason)

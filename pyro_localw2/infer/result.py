@@ -2,6 +2,7 @@
 
 import html
 import os
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from ..population.intervals import check_level
 from ..population.learned import Covariates, Learned
 from . import storage
 from .estimates import Estimate, Likelihood, table_of
+from .moments.linearising import Unreachable
 from .notices import Confidential
 
 if TYPE_CHECKING:
@@ -51,6 +53,8 @@ class Fit:
     loss: Any = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
+    errors: Callable[[], list[Estimate]] | None = None
+    """Simulates ``estimated``, for a transport fit that has left it for later."""
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -109,13 +113,20 @@ class Fit:
         """The table of `Bootstrap.summary`, with a standard error ``se``, and with no refit.
 
         They are NaN where the information is singular. A correlation that the chosen shape lacks
-        is 0, with the interval that the correlated shape gives it.
+        is 0, with the interval that the correlated shape gives it. Those of a transport fit come
+        from simulations; with ``steps=`` they are made at the first call, and saved from then on.
         """
         check_level(level)
+        reason = self.unrefined or "it is a refit"
+        if not self.estimated and self.errors is not None:
+            try:
+                self.estimated = self.errors()
+            except Unreachable as error:
+                reason += f", and simulations give none where {error}"
         if not self.estimated:
             raise ValueError(
-                f"This fit has no standard errors, because {self.unrefined or 'it is a refit'}. "
-                "bootstrap gives intervals for any fit."
+                f"This fit has no standard errors, because {reason}. bootstrap gives intervals "
+                "for any fit."
             )
         return table_of(self.estimated, self.subjects, level)
 

@@ -12,12 +12,10 @@ from torch.optim.adam import adam
 from .._devices import device_memory
 from ..model.params import continue_params, parameters_behind, weights_in
 from ..model.run import Model
-from ..population.networks import Network
 from ..population.population import Population
 from ..settings import SETTINGS
 from .batches import Batches
-from .losses.local import LocalW2Loss
-from .losses.objective import Distance, LossState, SimulationLoss, release
+from .losses.objective import Distance, LossState, SimulationLoss, clip, release
 from .notices import Notices
 from .schedule import Schedule
 
@@ -115,9 +113,7 @@ def start(task: Task, schedule: Schedule) -> State:
     if not isinstance(optim, PyroOptim):
         optim = Adam(weights)
         for gate, population in zip(loss.gates, populations, strict=True):
-            gate.whitens = type(task.loss) is LocalW2Loss and isinstance(
-                population.generator, Network
-            )
+            gate.whitens = isinstance(task.loss, SimulationLoss) and task.loss.whitens(population)
     if batches.ranks > 1:
         for tensor in weights + [x for each in populations for x in each.buffers()]:
             torch.distributed.broadcast(tensor.data, 0)
@@ -141,9 +137,7 @@ def step(task: Task, state: State) -> tuple[State, Observed]:
     if isinstance(task.optim, PyroOptim):
         state.optim(state.weights)
     else:
-        for grad in (weight.grad for weight in state.weights if weight.grad is not None):
-            if (norm := float(torch.linalg.vector_norm(grad))) > SETTINGS.gradient_norm:
-                grad *= SETTINGS.gradient_norm / norm
+        clip(state.weights)
         state.optim.step(rate * task.optim)
     for population in state.populations:
         population.advance(rate)

@@ -1,22 +1,103 @@
 """What a user should know about how a fit ended."""
 
-from statistics import fmean
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
+from pyro import poutine
 
-from .._process import seeded
-from ..model.columns import columns
-from ..model.supports import is_logarithmic
+from .._process import ONE_AT_A_TIME, seeded
+from ..model.params import holding_params, scoped_params
+from ..model.run import Recorder
 from ..population.learned import Learned
 from ..settings import SETTINGS
-from .losses.matching import Matching
+from .estimates import Estimate
+from .losses.local import LocalW2Loss
 from .losses.objective import LossState
+from .losses.signs import name_misfit, name_piles
+from .moments.errors import estimates_of
+from .moments.flat import Flat, flat_directions
+from .moments.linearising import Unreachable, linearise
 from .notices import Notices
 from .training import State, Task
 
-_SIGNIFICANT = 4.5
-_PILED = 0.15
+_VAGUE = 0.5
+
+
+def finish_transport(
+    task: Task, state: State, train: Callable[[], None], learn: Callable[[], Learned]
+) -> dict[str, Any]:
+    """The fields of a transport fit's `Fit`. One of a fixed length leaves its errors for later."""
+    loss, errors = state.loss, _Errors(task, state.loss, learn())
+    default = type(task.loss) is LocalW2Loss or bool(loss.arms)
+    if state.schedule.settled is None or not default:
+        return {"learned": errors.learned, "converged": judge_transport(state), "errors": errors}
+    try:
+        flat, estimated = errors.find()
+        held = [flat.sites]
+        if task.batches.ranks > 1:
+            torch.distributed.broadcast_object_list(held)
+        if held[0] and not loss.held:
+            loss.held, state.schedule.hold = held[0], len(state.losses) + SETTINGS.drift_window
+            train()
+            errors = _Errors(task, loss, learn())
+            flat, estimated = errors.find()
+    except Unreachable:
+        return {"learned": errors.learned, "converged": judge_transport(state), "errors": errors}
+    if flat.notices:
+        loss.notices.say("flat", " ".join(flat.notices))
+    _name_limits_of_summaries(loss, estimated)
+    return {"learned": errors.learned, "converged": judge_transport(state), "estimated": estimated}
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Simulates around a fit when it is called. It holds the data, so a pickle leaves it out."""
+
+    task: Task
+    loss: LossState
+    learned: Learned
+
+    def __call__(self) -> list[Estimate]:
+        return self.find()[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def find(self) -> tuple[Flat, list[Estimate]]:
+        task, learned = self.task, self.learned
+        with ONE_AT_A_TIME, seeded(0), scoped_params(), poutine.block(), torch.no_grad():
+            if learned.params:
+                values = learned.source(task.batches.everyone.table)
+                Recorder(learned.plate, *values).record(
+                    task.model, task.batches.draw(), task.kwargs
+                )
+            with holding_params(learned.params):
+                arms = self.loss.as_arms(learned.populations, task.batches.everyone.args)
+                linearised = linearise(arms, learned.populations)
+                flat = flat_directions(linearised.information)
+                return flat, estimates_of(learned, linearised, arms[0])
+
+
+def _name_limits_of_summaries(loss: LossState, estimated: list[Estimate]) -> None:
+    if not loss.arms:
+        return
+    if all(arm.summaries and len(arm.summaries.quantiles) < 4 for arm in loss.arms):
+        loss.notices.say(
+            "shape",
+            "Means, SDs or three percentiles cannot show the population's shape, such as a second "
+            "mode, so that is still the prior's. Add more percentiles, or individual data.",
+        )
+    pairs = [x for x in estimated if x.statistic == "correlation"]
+    vague = [f"the correlation of {x.site}" for x in pairs if x.se > _VAGUE * (1 - x.estimate**2)]
+    spreads = {x.site: x.se / x.estimate for x in estimated if x.statistic.startswith("sd")}
+    if vague := vague + [f"the spread of {site}" for site, x in spreads.items() if x > _VAGUE]:
+        loss.notices.say(
+            "summaries",
+            f"These summaries hardly determine {'; '.join(vague)}. They do not say how one "
+            "subject's values go together, as individual data would.",
+        )
 
 
 def judge_transport(state: State) -> bool | None:
@@ -34,8 +115,8 @@ def judge_transport(state: State) -> bool | None:
         loss.notices.say("failures", message)
     if not state.losses:
         return None
-    _name_adapted_doses(loss, loss.notices)
-    misfit = _misfit(state.losses[-50:], state.chances[-50:], loss.notices)
+    loss.name_adapted_doses(loss.notices)
+    misfit = name_misfit(state.losses[-50:], state.chances[-50:], loss.notices)
     return state.schedule.settled and not misfit
 
 
@@ -43,74 +124,13 @@ def judge_afresh(task: Task, state: State) -> None:
     """Whether the population that the guide now draws reproduces the data. No likelihood says."""
     old = state.loss
     fresh = LossState(task.model, task.guide, old.plate, old.whole, Notices(held=True))
-    fresh.bound = old.bound
+    fresh.bound, fresh.places = old.bound, old.places
     with seeded(0), torch.no_grad():
         args = task.batches.draw_from_all()
         found = [task.loss.evaluate(fresh, args, task.kwargs) for _ in range(8)]
-    _name_adapted_doses(fresh, old.notices)
-    _misfit([float(x.value) for x in found], [x.chance for x in found], old.notices)
-
-
-def _misfit(losses: list[float], chances: list[float], notices: Notices) -> bool:
-    ratio = fmean(losses) / max(fmean(chances), 1e-30)
-    if ratio > SETTINGS.poor_fit:
-        notices.say(
-            "misfit",
-            f"The fitted population does not reproduce the data: the loss is {ratio:.0f} times "
-            "what chance would give. Either the model is wrong for these data or lacks a "
-            "covariate, or the fit started in the wrong basin, and priors centred elsewhere will "
-            "give another answer.",
-        )
-    return ratio > SETTINGS.poor_fit
-
-
-def _name_adapted_doses(loss: LossState, notices: Notices) -> None:
-    """Under the model a subject's dose says nothing of its residuals. This is Spearman's test."""
-    measure, data = loss.measure, loss.study and loss.study.data
-    if not isinstance(measure, Matching) or not data or data.doses is None:
-        return
-    totals = (data.doses.amounts * (1 + data.doses.additional)).sum(-1).expand(len(data))
-    both = torch.stack([totals.cpu().double(), measure.data.mean((1, 2)).cpu().double()])
-    ordered = both.sort(1).values
-    ranks = sum(torch.searchsorted(ordered, both, right=side).double() for side in (False, True))
-    correlation = float(torch.as_tensor(ranks).corrcoef()[0, 1].nan_to_num())
-    if abs(correlation) * (len(data) - 1) ** 0.5 > _SIGNIFICANT:
-        notices.say(
-            "adapted",
-            f"Subjects with larger doses lie {'above' if correlation > 0 else 'below'} their "
-            f"predictions, with a rank correlation of {correlation:.2f}. Doses may have been "
-            "adapted to the response, or follow a covariate that the model lacks, or the kinetics "
-            "are not linear. Spreads and simulations of this design may then be wrong.",
-        )
+    fresh.name_adapted_doses(old.notices)
+    name_misfit([float(x.value) for x in found], [x.chance for x in found], old.notices)
 
 
 def name_bounds(learned: Learned, notices: Notices) -> None:
-    """A population that the data push past its support piles up at the bound."""
-    piled = []
-    for population in learned.populations:
-        own, bounded = (
-            population.coordinates[0],
-            [x for x in population.varying if x.support["bounds"]],
-        )
-        if not bounded:
-            continue
-        with seeded(0):
-            draws = population.sample(2000)
-        prior = own.constrain(own.free(torch.tensor([[-1.64], [1.64]]).expand(2, len(own))))
-        for site in bounded:
-            ends = columns({site.name: prior[site.name]}).values()
-            for index, ((label, x), end) in enumerate(
-                zip(columns({site.name: draws[site.name]}).items(), ends, strict=True)
-            ):
-                # On the log scale, only the population's own width says what is close to 0.
-                logarithmic = is_logarithmic(site.support)
-                close = 1e-3 * np.quantile(x, 0.75) if logarithmic else 0.01 * np.ptp(end)
-                for bound in (np.resize(each, index + 1)[index] for each in site.support["bounds"]):
-                    if (share := np.mean(abs(x - bound) < close)) > _PILED:
-                        piled.append(f"{share:.0%} of {label} at {bound:g}")
-    if piled:
-        notices.say(
-            "bound",
-            f"The population piles up at a bound of its prior's support: {', '.join(piled)}. The "
-            "bound probably cuts it, which biases everything else. Widen that prior.",
-        )
+    name_piles(learned.populations, notices)

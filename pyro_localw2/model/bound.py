@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -71,8 +72,44 @@ class BoundModel:
         outer = (copies,) + (1,) * self.depth if copies > 1 else ()
         source = (lambda *_: Draw(own)) if isinstance(own, dict) else own
         recorder = Recorder(self.plate, shared, source, outer, like.nodes if like else None)
-        nodes = recorder.record(self.model, self.subjects.args, self.kwargs)
+        try:
+            nodes = recorder.record(self.model, self.subjects.args, self.kwargs)
+        except Exception as error:
+            if not (self.divisible and recorder.draw.values):
+                raise
+            return self._despite(error, shared, recorder.draw, copies)
         return Run(nodes, outer, self.plate, recorder.solutions, self.plain.ending)
+
+    def _despite(
+        self, error: Exception, shared: Mapping[str, Tensor], draw: Draw, copies: int
+    ) -> Run:
+        """Find by halving the draws on which the model raises, and run a typical one for them."""
+        count, strict = copies * len(self), replace(self, divisible=False)
+        values = {name: x.reshape(count, -1) for name, x in draw.values.items()}
+
+        def raises(rows: Tensor, draws: Tensor) -> bool:
+            with suppress(Exception), poutine.block():
+                strict.on(rows % len(self)).run(shared, {k: x[draws] for k, x in values.items()})
+                return False
+            return True
+
+        def culprits(rows: Tensor) -> list[int]:
+            twice = rows.repeat(2) if len(rows) == 1 else rows  # a lone subject may be squeezed
+            if not raises(twice, twice):
+                return []
+            return (
+                rows.tolist() if len(rows) == 1 else [x for y in rows.chunk(2) for x in culprits(y)]
+            )
+
+        rows, typical = torch.arange(count), _typical(values)
+        if raises(rows[:2], typical.repeat(2)[: min(count, 2)]):
+            raise error  # it is no fault of some draws
+        failed = torch.tensor(
+            [x for half in rows.chunk(2) for x in culprits(half)], dtype=torch.long
+        )
+        others = {name: x[rows.index_put((failed,), typical)] for name, x in values.items()}
+        run = strict.run(shared, lambda *_: Draw(others, draw.log_weight), copies)
+        return replace(run, raised=(failed, f"{type(error).__name__}: {error}"))
 
     @pyro.validation_enabled(False)
     def simulate(
@@ -133,7 +170,17 @@ def bind(
     """Try the model at such values as it will be given, to see how it can be run."""
     with aside(), torch.no_grad(), poutine.block():
         recorder = Recorder(plate, shared, own)
-        plain = Run(recorder.record(model, subjects.args, kwargs), (), plate, recorder.solutions)
+        try:
+            nodes = recorder.record(model, subjects.args, kwargs)
+        except Exception:  # perhaps only on an extreme draw
+            if not recorder.draw.values:
+                raise
+            own = partial(
+                _alike, recorder.draw.values, subjects=len(recorder.nodes[plate]["value"])
+            )
+            recorder = Recorder(plate, shared, own)
+            nodes, batch = recorder.record(model, subjects.args, kwargs), False
+        plain = Run(nodes, (), plate, recorder.solutions)
         if missing := [
             name for name in (*shared, *recorder.draw.values) if name not in plain.nodes
         ]:
@@ -158,7 +205,7 @@ def bind(
             bound = replace(bound, batchable=batch and _batches_exactly(bound, shared, own))
         for count in reversed(range(max(len(subjects.doubtful), 1))):
             for common in combinations(subjects.doubtful, count):
-                if _follows(bound, settled := replace(subjects, common=common)):
+                if _follows(bound, settled := replace(subjects, common=common), shared, own):
                     return replace(bound, subjects=settled, divisible=True)
     return bound
 
@@ -178,13 +225,24 @@ def _planned(subjects: Subjects, run: Run) -> Subjects:
     return subjects
 
 
-def _follows(bound: BoundModel, subjects: Subjects) -> bool:
+def _typical(values: Values) -> Tensor:
+    """``(1,)``: the one of the ``(count, size)`` draws that is nearest to their middle."""
+    ranks = torch.cat([x.argsort(0).argsort(0).cpu() for x in values.values()], 1)
+    return (ranks - len(ranks) / 2).abs().amax(1).argmin()[None]
+
+
+def _alike(values: Values, rows: Tensor, copies: int, *, subjects: int) -> Draw:
+    flat = {name: x.reshape(subjects, -1) for name, x in values.items()}
+    return Draw({name: x[_typical(flat).repeat(copies * len(rows))] for name, x in flat.items()})
+
+
+def _follows(bound: BoundModel, subjects: Subjects, shared: Mapping[str, Tensor], own: Own) -> bool:
     """Whether the model runs on another number of these subjects, and has them all in its plate."""
     count = 3 if subjects.count == 2 else 2
     with suppress(Exception):
         whole = bound.plain.nodes[bound.plate]["fn"].size == bound.plain.subjects == subjects.count
         part = replace(bound, subjects=subjects).on(torch.arange(count) % subjects.count)
-        return whole and all(len(site.recorded) == count for site in part.run({}, None).sites)
+        return whole and all(len(site.recorded) == count for site in part.run(shared, own).sites)
     return False
 
 

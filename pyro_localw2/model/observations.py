@@ -85,7 +85,7 @@ class Observation:
     @cached_property
     def simulated(self) -> Tensor:
         """``(K, N, T, D)``, before any censoring."""
-        return self.tidy(_draw(self.name, self.base))
+        return self.tidy(_draw(self.base))
 
     @cached_property
     def stops(self) -> Stops | None:
@@ -228,17 +228,14 @@ def _with_event_axes(mask: Tensor | bool, fn: Distribution) -> Tensor:
     return mask.reshape(mask.shape + (1,) * len(fn.event_shape))
 
 
-def _draw(name: str, fn: Distribution) -> Tensor:
+def _draw(fn: Distribution) -> Tensor:
     if fn.has_rsample:
-        return fn.rsample()
+        draw = fn.rsample()
+        return draw if draw.is_floating_point() else draw * 1.0  # a simulator's whole numbers
     if (probs := class_probabilities(fn)) is not None:
         return draw_class(probs)
     if not isinstance(fn, _COUNTS):
-        raise ValueError(
-            f"Site {name!r} observes a {type(fn).__name__}, which has no rsample, so no gradient "
-            "would reach the parameters. Use a distribution that has one; a count, such as "
-            "Poisson, NegativeBinomial or Binomial; or Bernoulli, Categorical or OrderedLogistic."
-        )
+        return fn.sample() * 1.0
     mean = fn.mean
     if isinstance(fn, torch.distributions.Poisson):
         counts = torch.poisson(mean.detach().nan_to_num().clamp(0, 1e15))

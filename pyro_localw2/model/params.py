@@ -24,6 +24,12 @@ def belongs_to_module(name: str, value: Tensor) -> bool:
     return "$$$" in name or ("." in name and isinstance(weight, torch.nn.Parameter))
 
 
+def param_state() -> dict[str, dict[str, Any]]:
+    """As the store's ``get_state``, which would cut the links that an ``SVI`` step is to follow."""
+    store = pyro.get_param_store()
+    return {"params": dict(store.named_parameters()), "constraints": store._constraints}  # noqa: SLF001
+
+
 @contextmanager
 def scoped_params() -> Iterator[Any]:
     """An empty store until the block ends, which a ``PyroModule``'s local params enter too."""

@@ -154,6 +154,8 @@ class Run:
     plate: str
     solutions: list[Solution]
     ending: Ending = field(default_factory=Ending)
+    raised: tuple[Tensor, str] | None = None
+    """The draws for which the model raised, and its words. Others were run in their place."""
 
     @property
     def copies(self) -> int:
@@ -201,8 +203,10 @@ class Run:
         return flat.reshape(*flat.shape[:2], *(size for size in batch if size > 1), *event)
 
     def failed(self) -> Tensor:
-        """The subjects for which a solver gave up."""
+        """The subjects for which a solver gave up, or the model raised."""
         failed = self.sites[0].measured.new_zeros(self.copies, self.subjects)
+        if self.raised is not None:
+            failed.view(-1)[self.raised[0]] = True
         for flags in (solution.failed for solution in self.solutions if solution.any_failed):
             if flags.numel() == failed.numel():
                 failed |= flags.reshape(failed.shape)
@@ -253,6 +257,14 @@ class Simulation:
     @cached_property
     def failures(self) -> int:
         return int(self.failed.sum())
+
+    def solved(self, values: Tensor) -> Tensor:
+        """``values`` with solved subjects in the place of failed ones."""
+        if self.failures in (0, self.failed.numel()):
+            return values
+        solved = values[~self.failed]
+        stand_ins = solved[torch.arange(self.failures, device=values.device) % len(solved)]
+        return values.index_put((self.failed,), stand_ins)
 
     def censored(self, study: Study) -> Tensor:
         """The values at the data's limits. The gradient passes, or none could leave a limit."""

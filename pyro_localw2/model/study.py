@@ -72,6 +72,8 @@ class Study:
     total: int = 0
     """The number of subjects in the whole study, of which these may be a minibatch."""
     indices: Tensor | None = field(default=None, repr=False)
+    arguments: Sequence[Tensor] = field(default=(), repr=False)
+    """Those of the model's that are part of the design."""
 
     def __len__(self) -> int:
         return len(self.sites[0].observed)
@@ -130,6 +132,7 @@ class Study:
     def design(self) -> Tensor | None:
         """All that is known to differ between subjects, standardised; None if nothing does."""
         groups = [] if self.data is None else design_of(self.data)
+        groups += [self._rows(x, "An argument") for x in self.arguments]
         if self.given_context is not None:
             groups = [self._rows(self.given_context, "context")]
         if len(self.times) > 1 or not self.mask.all():

@@ -110,8 +110,8 @@ class Regrid:
 
     @staticmethod
     def plan(times: Tensor, mask: Tensor, dtype: torch.dtype) -> "Regrid | None":
-        """For ``(1 or N, T, 1 or D)`` times. None if every subject has every time already."""
-        if times.shape[0] == 1 and bool(mask.all()):
+        """For ``(1 or N, T, 1 or D)`` times. None for snapshots, or a full grid."""
+        if mask.shape[1] == 1 or (times.shape[0] == 1 and bool(mask.all())):
             return None
         count = mask.shape[1]
         position = torch.arange(count, device=mask.device)[:, None]

@@ -166,6 +166,8 @@ def update_views(views: Sequence[View], residuals: Tensor) -> None:
 
 
 def _project(points: Tensor, count: int) -> Tensor:
+    if points.shape[-1] == 1:  # a line has one direction
+        return points
     directions = points.new_empty(points.shape[-1], count).normal_()
     return (points @ directions).mT.reshape(len(points), -1, points.shape[2], 1)
 

@@ -107,11 +107,6 @@ def test_times_and_context_are_checked():
         step(simple, Y, context=torch.arange(5.0))
 
 
-def test_an_observation_with_no_rsample():
-    with pytest.raises(ValueError, match="'y' observes a Geometric, which has no rsample"):
-        step(simple, torch.ones(6), lambda x: dist.Geometric(logits=x))
-
-
 def test_a_single_subject(model, data):
     with pytest.raises(ValueError, match=r"1 subject.*spread between subjects cannot be learned"):
         step(model, data[:1])
@@ -121,7 +116,7 @@ def test_a_site_with_no_gradient_is_named():
     def model(y):
         with pyro.plate("subjects", 6):
             x, lag = pyro.sample("x", NORMAL), pyro.sample("lag", NORMAL)
-            pyro.sample("y", dist.Normal(x * (lag < 1), 1.0), obs=y)
+            pyro.sample("y", dist.Normal(x + 0 * lag, 1.0), obs=y)
 
     with pytest.warns(UserWarning, match=r"No gradient reaches \['lag'\]"):
         step(model, Y[:, 0])

@@ -66,8 +66,8 @@ def check_noise(study: Study, runs: list[Run]) -> None:
         )
 
 
-def check_sites(run: Run, notices: Notices) -> None:
-    """Name the sites that the data cannot train, and those that it cannot tell apart."""
+def check_sites(run: Run, notices: Notices) -> list[str]:
+    """Name the sites that the data cannot tell apart, and return those that get no gradient."""
 
     def learned(per_subject: bool) -> dict[str, torch.Tensor]:
         sites = run.latent(per_subject)
@@ -89,13 +89,6 @@ def check_sites(run: Run, notices: Notices) -> None:
     priors = [site["fn"].log_prob(site["value"].detach()).sum() for site in run.latent(True)]
     with aside():
         idle, confounded = _inspect_gradients(simulated, own, shared | params, priors)
-    if idle:
-        notices.say(
-            "idle",
-            f"No gradient reaches {idle}, so what is reported there is only the prior. A site that "
-            "is unused, detached, or used only in a comparison or as an index cannot be learned; "
-            "for a delay, use solve_ode's lag= or onset=.",
-        )
     if confounded:
         notices.say(
             "confounded",
@@ -127,6 +120,7 @@ def check_sites(run: Run, notices: Notices) -> None:
             f"The factors {factors} are ignored, because this loss compares simulations and uses "
             "no log density. Add a penalty to differentiable_loss instead.",
         )
+    return idle
 
 
 def _inspect_gradients(
@@ -139,12 +133,16 @@ def _inspect_gradients(
     gradient of such a shared site is a fixed mix of the gradients of those moves.
     """
     values = [*own.values(), *shared.values()]
-    if not values or not simulated.requires_grad:
-        return [*own, *shared], []
+    if not values:
+        return [], []
+    if not simulated.requires_grad:
+        simulated = simulated.detach().requires_grad_()
     scalars = [name for name, value in shared.items() if value.numel() == 1]
     plain = [name for name, value in own.items() if value.numel() == simulated.shape[:2].numel()]
     probes = 2 * len(plain) + 6 if scalars and len(plain) <= 16 else 1
-    size = simulated.detach().abs().amax((-1, -2), keepdim=True).clamp(min=1e-30)
+    size = simulated.detach().abs().amax((-1, -2), keepdim=True)
+    # A subject whose values are all 0, as counts can be, must not drown the others.
+    size = size.clamp(min=max(0.1 * float(size[size > 0].nanmedian().nan_to_num(10.0)), 1e-30))
     rows = []
     for _ in range(probes):
         # As a sum, since torch imports SymPy to check a direction that is given.

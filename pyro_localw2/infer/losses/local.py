@@ -10,15 +10,19 @@ from torch import Tensor
 
 from ...model.run import Simulation
 from ...model.study import Study
+from ...population.networks import Network
+from ...population.population import Population
 from ...settings import SETTINGS
 from ...transport.debiased import debiased_w2, kernel_kl
 from ...transport.neighbourhoods import check_radius
 from ...transport.published import Transport, local_w2
 from ...transport.views import Paths, Projections, SortedIncrements, TimeSlices, View
 from ..notices import Notices
+from .arms import ArmsLoss, arms_among
 from .checks import check_noise
 from .matching import Matching
-from .objective import Distance, Measure, Pilots, SimulationLoss
+from .objective import Distance, LossState, Measure, Pilots, SimulationLoss
+from .watch import Watch
 
 _PILOT_VALUES = 4_000_000
 
@@ -26,7 +30,7 @@ _PILOT_VALUES = 4_000_000
 class _LocalLoss(SimulationLoss):
     """A divergence between residuals, summed over views, in random neighbourhoods."""
 
-    simulations = 2
+    simulations, has_potential = 2, True
     _divergence: ClassVar[Any]
 
     def __init__(
@@ -51,7 +55,15 @@ class _LocalLoss(SimulationLoss):
             check_radius(None, radius)
         if views is not None and not (views and all(map(callable, views))):
             raise ValueError(f"views={views!r} must be a list of views, such as [Paths()].")
-        self.radius, self.views = radius, views
+        self.radius, self.views, self.finds_design = radius, views, radius is None
+
+    def evaluate(self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distance:
+        if not (arms := arms_among(args)):
+            return super().evaluate(state, args, kwargs)
+        known = [x.summaries or x.latest[0][0] for x in state.arms]
+        if [*map(id, known)] != [*map(id, arms)]:
+            state.arms = []
+        return ArmsLoss(arms, self).evaluate(state, args, kwargs)
 
     def measure(
         self, study: Study, pilots: Pilots, earlier: Measure | None, notices: Notices
@@ -85,7 +97,8 @@ class LocalW2Loss(_LocalLoss):
     neighbourhoods. The value is in units of the simulation's own variance, and is noisy.
 
     Args:
-        context: ``(N, S)``, what "local" means for a model that does not use `observe`.
+        context: ``(N, S)``, what "local" means. By default it is the subjects' designs: those
+            in `Trajectories`, and each tensor argument that changes only their simulations.
         times: ``(T,)`` or ``(N, T)``, for such a model.
         plate: The name of the subject plate. By default the guide's, or the outermost one.
         radius: Make neighbourhoods of this radius in the context, in place of nearest neighbours.
@@ -97,6 +110,23 @@ class LocalW2Loss(_LocalLoss):
     """
 
     _divergence = staticmethod(debiased_w2)
+
+    def _evaluate_alone(
+        self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Distance:
+        distance = self.evaluate(state, args, kwargs)
+        state.watch = state.watch or Watch()
+        if torch.is_grad_enabled():
+            state.watch.see(state, distance)
+        return distance
+
+    def _backward(self, value: Tensor, state: LossState) -> None:
+        for gate, part in zip(state.gates, state.parts, strict=True):
+            gate.whitens = self.whitens(part.population)
+        state.watch.backward(value, state, self.retain_graph)
+
+    def whitens(self, population: Population) -> bool:
+        return type(self) is LocalW2Loss and isinstance(population.generator, Network)
 
     @staticmethod
     def published(

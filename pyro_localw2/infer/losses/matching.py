@@ -56,7 +56,7 @@ class Matching:
         self.steps, self.due = steps, steps + 4
         self.history: list[tuple[Tensor, Tensor | None]] = []
         self.wild = WildValues()
-        values = _without_failures(pilots.values, pilots.failed)
+        values = pilots.solved(pilots.values)
         self.residuals = Residuals(values, study.observed, study.mask, pooled)
         self._arrange(study)
         self._update_views(values, pilots.last)
@@ -68,7 +68,7 @@ class Matching:
         self._map_data()
 
     def _arrange(self, study: Study) -> None:
-        self.study = study
+        self.study, self.gaps = study, not study.mask.all()
         self.regrid = Regrid.plan(study.times, study.mask, study.observed.dtype)
 
     def __call__(self, simulation: Simulation) -> Distance:
@@ -91,7 +91,13 @@ class Matching:
             return total if cost is None else total + cost.detach() / cost.numel()
 
         chance = sum(part.chance for _, part in parts)
-        return Distance(loss if cost is None else loss + cost.mean(), potential, chance)
+        pairs = [0.0] * (len(paths) // 2)
+        for pair, part in parts:
+            pairs[pair // 2] += part.value
+        if cost is not None:
+            costs = cost.detach().view(len(pairs), -1).sum(1) / cost.numel()
+            pairs = [x + y for x, y in zip(pairs, costs.tolist(), strict=True)]
+        return Distance(loss if cost is None else loss + cost.mean(), potential, chance, pairs)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers that let a fit resume exactly."""
@@ -117,9 +123,9 @@ class Matching:
         clouds, parts, pairs = [], [], len(paths) // 2
         for view, points in zip(self.views, apply_views(self.views, paths), strict=True):
             _check_clouds(view, points, paths)
+            blocks = self._blocks(getattr(view, "neighbours", SETTINGS.neighbours))
             for pair in range(0, 2 * pairs, 2):
                 chosen = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
-                blocks = self._blocks(getattr(view, "neighbours", SETTINGS.neighbours))
                 weight = getattr(view, "weight", 1.0) / pairs / sum(block.size for block in blocks)
                 each = zip(*(self.divergence(chosen, x, weight) for x in blocks), strict=True)
                 clouds.append(chosen)
@@ -136,7 +142,7 @@ class Matching:
 
     def _bounded(self, residual: Tensor, simulation: Simulation) -> tuple[Tensor, Tensor | None]:
         """Clip the draws, and charge for those out of range: a huge one could lower the loss."""
-        if self.regrid is not None:
+        if self.gaps:
             residual = residual * self.study.mask
         low, high = residual.detach().aminmax()
         if max(-float(low), float(high)) <= BOUND and not simulation.failures:
@@ -151,7 +157,7 @@ class Matching:
         self.steps += 1
         room = min(8, max(1, _HISTORY_VALUES // simulation.values.numel()))
         if self.steps > self.due - room:
-            values = _without_failures(simulation.values.detach(), simulation.failed)
+            values = simulation.solved(simulation.values.detach())
             self.history.append((values, simulation.last))
 
     def _refresh(self) -> None:
@@ -198,15 +204,6 @@ def _tensors_of(view: View) -> Iterator[tuple[View, str]]:
             yield view, name
         elif hasattr(value, "update") and callable(value):
             yield from _tensors_of(value)
-
-
-def _without_failures(values: Tensor, failed: Tensor) -> Tensor:
-    """Replace failed subjects by solved ones, so that they do not set the scale."""
-    if not failed.any() or failed.all():
-        return values
-    solved = values[~failed]
-    stand_ins = solved[torch.arange(int(failed.sum()), device=values.device) % len(solved)]
-    return values.index_put((failed,), stand_ins)
 
 
 def _check_clouds(view: View, points: Tensor, paths: Tensor) -> None:

@@ -2,9 +2,10 @@
 
 import math
 import operator
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ..._devices import device_memory
 from ..._process import aside
+from ...data.summaries import Summaries
 from ...model.bound import BoundModel, bind
 from ...model.params import weights_in
 from ...model.plates import subject_plate
@@ -25,10 +27,29 @@ from ...model.subjects import Subjects
 from ...population.covariates import covariates_of
 from ...population.gate import Gate
 from ...population.learned import source_of
+from ...population.moves import nudged, shared_scalars
+from ...population.population import Population
+from ...settings import SETTINGS
 from ..guide import only_populations, population_guides
+from ..moments.linearising import Arm, Unreachable
+from ..moments.settings import SIMULATED
 from ..notices import Notices
+from .arguments import Place, design_places
+from .blind import Blind, Simulator, Step, effective, misleading, refusing, trained_sites
 from .checks import check_sites, check_study
-from .terms import gradient_only, hyperparameter_term, log_weights, prior_term, retreat_term
+from .signs import name_adapted_doses
+from .terms import (
+    gradient_only,
+    hyperparameter_term,
+    log_weights,
+    prior_term,
+    retreat_term,
+    start_term,
+)
+from .workers import workers
+
+_CHECK_GRADIENTS_AT = 100
+"""By this step the draws are no longer wild, and a fit with a likelihood has left transport."""
 
 
 class Distance(NamedTuple):
@@ -37,6 +58,9 @@ class Distance(NamedTuple):
     """Gives ``(K, N)``: how the value changes with the mass at each simulated subject."""
     chance: float = torch.inf
     """The value if the data were one more simulation, where that is known."""
+    pairs: Sequence[float] = ()
+    """Each pair of simulations' share of the value."""
+    simulation: Simulation | None = None
 
 
 Measure = Callable[[Simulation], Distance]
@@ -59,19 +83,72 @@ class LossState:
     study: Study | None = None
     measure: Measure | None = None
     hierarchical: bool | None = None
+    blind: Blind | None = None
+    steps: int = 0
     failed: int = 0
     drawn: int = 0
     hooks: list[Any] = field(default_factory=list)
+    weights: list[Tensor] = field(default_factory=list)
+    read: tuple[tuple[Any, ...], Run] | None = None
+    places: list[Place] | None = None
+    """The model's arguments that are part of the design."""
+    subjects: int = 0
+    held: list[str] = field(default_factory=list)
+    """The sites that the data do not pin down, which are drawn back to their start."""
+    arms: list["LossState"] = field(default_factory=list)
+    summaries: Summaries | None = None
+    """Those of an arm, whose subjects are then their stand-ins."""
+    latest: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    watch: Any = None
+    """Under plain ``SVI``, a `Watch`."""
 
     def __post_init__(self) -> None:
         self.parts, self.direct = population_guides(self.guide), only_populations(self.guide)
         self.gates = self.gates or [Gate() for _ in self.parts]
+
+    def holding(self) -> list[Tensor]:
+        if not (self.held and torch.is_grad_enabled()):
+            return []
+        pull = SIMULATED.holding / self.subjects
+        return [pull * gradient_only(start_term(x.population, self.held)) for x in self.parts]
+
+    def as_arms(self, populations: list[Population], everyone: tuple[Any, ...]) -> list[Arm]:
+        """The whole study, whose arguments are ``everyone``, to simulate with these populations."""
+        if self.arms:
+            return [x.as_arms(populations, x.latest[0])[0] for x in self.arms]
+        bound, study, kwargs = self.bound, self.study, self.latest[1]
+        if not self.direct or bound is None or study is None:
+            raise Unreachable("the guide or the loss is one of Pyro's own")
+        if study.indices is not None and len(study) < study.total:
+            raise Unreachable("the model subsamples by itself")
+        subjects = Subjects.among(everyone)
+        if bound.divisible and subjects.count > SIMULATED.most_simulated:
+            rows = torch.randperm(subjects.count)[: SIMULATED.most_simulated]
+            subjects = Subjects.among(replace(subjects, common=bound.subjects.common).take(rows))
+        data = covariates_of(subjects.args, kwargs, [x for p in self.parts for x in p.covariates])
+        bound = bind(self.model, subjects, kwargs, bound.plate, *source_of(populations, data))
+        given = study.given_times, study.given_context, len(bound), None
+        study = Study(bound.plain.sites, *given, [x.read(bound) for x in self.places or ()])
+        return [Arm(bound, study, data, self.summaries)]
+
+    def name_adapted_doses(self, notices: Notices) -> None:
+        residuals = getattr(self.measure, "data", None)
+        name_adapted_doses(self.study.data if self.study else None, residuals, notices)
+
+    def simulator(self, bound: BoundModel) -> Simulator:
+        """Where workers simulate, the run in which the same subjects were last read is kept."""
+        names = [x for part in self.parts for x in part.covariates]
+        data, args = covariates_of(bound.subjects.args, bound.kwargs, names), bound.subjects.args
+        known = self.read[1] if self.read and all(map(operator.is_, self.read[0], args)) else None
+        populations = [part.population for part in self.parts]
+        return Simulator(bound, populations, data, self.gates, known if bound.divisible else None)
 
     def bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[BoundModel, Values, Source | None]:
         """The model on these arguments, and the guide's values for it."""
         subjects, model, shared, own = Subjects.among(args), self.model, Values(), None
+        self.latest = args, kwargs
         if self.direct:
             for part in self.parts:
                 part.prepare(*args, **kwargs)
@@ -104,6 +181,10 @@ class SimulationLoss(ELBO):
 
     simulations = 1
     """How many one particle needs."""
+    has_potential = False
+    """Whether it can train a site that no gradient reaches."""
+    finds_design = False
+    """Whether its neighbourhoods follow the model's tensor arguments too."""
 
     def __init__(
         self,
@@ -140,11 +221,14 @@ class SimulationLoss(ELBO):
         """The same, adding its gradient to the weights. This is what ``SVI.step`` calls."""
         with device_memory("computing the loss and its gradient"):
             value = self.differentiable_loss(model, guide, *args, **kwargs)
+            assert self._state is not None
             if value.requires_grad:
-                value.backward(retain_graph=self.retain_graph)
-        assert self._state is not None
+                self._backward(value, self._state)
         release(self._state)
         return value.item()
+
+    def _backward(self, value: Tensor, state: LossState) -> None:
+        value.backward(retain_graph=self.retain_graph)
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The loss as a tensor, to add a penalty to, or for a plain ``torch.optim`` loop."""
@@ -154,28 +238,71 @@ class SimulationLoss(ELBO):
         for part in state.parts:
             if part.ready and torch.is_grad_enabled():
                 part.population.advance()
-        return self.evaluate(state, args, kwargs).value
+        return self._evaluate_alone(state, args, kwargs).value
+
+    def _evaluate_alone(
+        self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Distance:
+        """Outside `fit`."""
+        return self.evaluate(state, args, kwargs)
 
     def evaluate(self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distance:
         """Simulate, measure, and add the terms that train what the distance cannot."""
         bound, shared, own = state.bind(args, kwargs)
         weights = [x for part in state.parts if state.direct for x in part.announce()]
-        simulation = bound.simulate(shared, own, self.simulations * self.num_particles)
+        simulation, step = self._simulate(state, bound, shared, own)
         run = simulation.runs[0]
         pilots = torch.no_grad()(partial(bound.simulate, shared, own, like=run))
-        study = self._study_of(state, run, pilots)
+        if state.places is None:
+            wanted = self.finds_design and self.context is None and state.direct
+            populations = [part.population for part in state.parts] if wanted else []
+            scalars = shared_scalars(populations, run.nodes)
+            with nudged(scalars, [0.1] * len(scalars)):  # a slope may start at 0
+                values = {k: x for each in populations for k, x in each.shared_values().items()}
+                state.places = design_places(bound, values, own, run) if wanted else []
+        study = self._study_of(state, run, pilots, [x.read(bound) for x in state.places])
         _count_failures(state, study, simulation)
         if state.measure is None:  # the study has nothing but events
             return Distance(simulation.values.new_zeros(()))
         distance = state.measure(simulation)
         if not torch.is_grad_enabled():
             return distance
+        state.weights = list(dict.fromkeys(weights + weights_in(run.nodes)))
+        _guard(state, state.weights)
+        terms = [*self._other_terms(state, study, simulation, distance), *state.holding()]
+        if step is not None and distance.potential is not None:
+            terms += step.terms(distance.potential(), distance.pairs, state.measure)
+        value = reduce(operator.add, terms, distance.value)
+        return distance._replace(value=value, simulation=simulation)
+
+    def _simulate(
+        self, state: LossState, bound: BoundModel, shared: Values, own: Source | None
+    ) -> tuple[Simulation, Step | None]:
+        """With a `Step`, if there are sites that no gradient reaches."""
+        count = self.simulations * self.num_particles
+        if not torch.is_grad_enabled():
+            return bound.simulate(shared, own, count), None
+        state.steps += 1
+        able = self.has_potential and state.direct
         if state.hierarchical is None:
-            check_sites(run, state.notices)
-            state.hierarchical = isinstance(hyperparameter_term(run), Tensor)
-        _guard(state, weights + weights_in(run.nodes))
-        terms = self._other_terms(state, study, simulation, distance)
-        return distance._replace(value=reduce(operator.add, terms, distance.value))
+            simulation = _first_look(
+                state, bound, partial(bound.simulate, shared, own, count), able
+            )
+            if state.blind is None:
+                return simulation, None
+        if able and state.steps == _CHECK_GRADIENTS_AT:
+            known = state.blind.sites if state.blind else []
+            if sites := misleading(state.simulator(bound), known):
+                state.blind = replace(state.blind or Blind([]), sites=known + sites)
+        if state.blind is None:
+            return bound.simulate(shared, own, count), None
+        step = Step(state.simulator(bound), state.blind, self.num_particles)
+        state.read = bound.subjects.args, step.simulation.runs[0]
+        return step.simulation, step
+
+    def whitens(self, population: Population) -> bool:
+        """Whether the gradient of its draws is whitened, for an optimiser such as Adam."""
+        return False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and nothing of the models and data that were seen."""
@@ -184,10 +311,10 @@ class SimulationLoss(ELBO):
     def _get_trace(self, model: Model, guide: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} computes no log densities.")
 
-    def _study_of(self, state: LossState, run: Run, pilots: Pilots) -> Study:
+    def _study_of(self, state: LossState, run: Run, pilots: Pilots, design: list[Tensor]) -> Study:
         """The data of this run, with a new measure if they are not those of the last."""
         node, known = run.nodes[run.plate], state.study
-        total = state.whole or node["fn"].size
+        total = state.subjects = state.whole or node["fn"].size
         per_subject_times = self.times is not None and self.times.dim() > 1
         if state.whole and (self.context is not None or per_subject_times):
             raise ValueError(
@@ -195,10 +322,14 @@ class SimulationLoss(ELBO):
                 "observe(), or subsample in the model with pyro.plate(..., subsample_size=B)."
             )
         indices = None if state.whole else torch.as_tensor(node["value"])
-        study = Study(run.sites, self.times, self.context, total, indices)
+        study = Study(run.sites, self.times, self.context, total, indices, design)
         if known is not None and study.same_as(known):
             return known
         minibatch = known is not None and len(study) < total == known.total
+        if known is not None and not minibatch:  # another study
+            state.watch, state.held = None, []
+            for gate in state.gates:
+                vars(gate).update(vars(Gate(gate.whitens)))
         if not minibatch or not study.mask.all():
             check_study(study, state.notices)
         earlier = state.measure if minibatch else None
@@ -219,7 +350,8 @@ class SimulationLoss(ELBO):
                 failed = simulation.failed.chunk(len(runs))[index]
                 strength = distance.value.detach().abs() / len(runs)
                 yield strength * retreat_term(run, failed)
-        weights = [x for run in runs if (x := log_weights(run)) is not None and x.requires_grad]
+        weights = [x for run in runs if (x := log_weights(run)) is not None]
+        weights = weights if any(x.requires_grad for x in weights) else []
         if weights and distance.potential is not None:
             yield gradient_only((distance.potential() * torch.cat(weights)).sum())
         elif weights:  # particles and mixtures still move, and only keep their weights
@@ -229,6 +361,44 @@ class SimulationLoss(ELBO):
                     f"This loss cannot train the discrete sites {classes}. Use the default "
                     "LocalW2Loss(), or fix their probabilities and name them in keep_prior."
                 )
+
+
+def _first_look(
+    state: LossState, bound: BoundModel, simulate: Callable[[], Simulation], able: bool
+) -> Simulation:
+    """Check the model's sites, and find those that change a simulation but get no gradient."""
+    sites: list[str] = []
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Converting a tensor with requires_grad")
+            simulation = simulate()
+        idle = check_sites(simulation.runs[0], state.notices)
+    except Exception:
+        if not able:
+            raise
+        simulation = torch.no_grad()(simulate)()  # which raises if no gradient was at fault
+        sites = refusing(state.simulator(bound))
+        simulation.runs[0] = state.simulator(bound).run(sites)
+        idle = check_sites(simulation.runs[0], state.notices)
+    state.hierarchical = isinstance(hyperparameter_term(simulation.runs[0]), Tensor)
+    if able and (idle or sites):
+        simulator = state.simulator(bound)
+        tried = trained_sites(bound, simulator.populations) if workers(bound) > 1 else idle
+        sites = list(dict.fromkeys(sites + effective(simulator, tried)))
+        state.blind = Blind(sites) if sites else None
+    if idle := [name for name in idle if name not in sites]:
+        remedy = "They change no simulation." if able else "The default loss and guide need none."
+        state.notices.say(
+            "idle",
+            f"No gradient reaches {idle}, so what is reported there is only the prior. {remedy}",
+        )
+    return simulation
+
+
+def clip(weights: list[Tensor]) -> None:
+    for grad in (weight.grad for weight in weights if weight.grad is not None):
+        if (norm := float(torch.linalg.vector_norm(grad))) > SETTINGS.gradient_norm:
+            grad *= SETTINGS.gradient_norm / norm
 
 
 def _count_failures(state: LossState, study: Study, simulation: Simulation) -> None:
@@ -243,9 +413,10 @@ def _count_failures(state: LossState, study: Study, simulation: Simulation) -> N
     state.failed, state.drawn = state.failed + failed, state.drawn + drawn
     if failed:
         row = int(simulation.failed.any(0).nonzero()[0])
+        raised = next((f" ({x.raised[1]})" for x in simulation.runs if x.raised), "")
         state.notices.say(
             "failed",
-            f"{failed} of {drawn} simulated subjects failed or diverged in one step, first "
+            f"{failed} of {drawn} simulated subjects failed or diverged in one step{raised}, first "
             f"subject {study.subject(row)}. Such draws are penalised, which moves the "
             "population away from them. If it persists, narrow the priors or check the model.",
         )
@@ -265,7 +436,7 @@ def _guard(state: LossState, weights: list[Tensor]) -> None:
         return torch.where(grad.square().isfinite(), grad, 0.0).clamp(-1e15, 1e15)
 
     release(state)
-    state.hooks = [weight.register_hook(finite) for weight in weights if weight.requires_grad]
+    state.hooks += [weight.register_hook(finite) for weight in weights if weight.requires_grad]
 
 
 def release(state: LossState) -> None:

@@ -6,6 +6,8 @@ from torch.distributions import biject_to
 
 from ...model.plates import Message
 from ...model.run import Run
+from ...population.moves import shared_scalars
+from ...population.population import Population
 
 
 def gradient_only(term: Tensor) -> Tensor:
@@ -64,6 +66,16 @@ def prior_term(run: Run) -> Tensor | float:
         if site["infer"].get("learned") and site["value"].requires_grad:
             total = total + _distance_to_prior(run, site)
     return total
+
+
+def start_term(population: Population, labels: list[str]) -> Tensor:
+    """The same of these labels alone, by their means and SDs."""
+    total, shared = population.loc.new_zeros(()), shared_scalars([population], {})
+    own = [index for index, label in enumerate(population.labels) if label in labels]
+    if own and population.options["kind"] == "network":
+        sd, mean = torch.std_mean(population.standard(256).points[:, own], 0)
+        total = (mean.square() + (sd - 1).square()).sum()
+    return total + sum(x.leaf[x.position].square() for x in shared if x.label in labels)
 
 
 def _distance_to_prior(run: Run, site: Message) -> Tensor:

@@ -1,0 +1,56 @@
+"""The standard errors of a transport fit."""
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from ..._process import seeded
+from ...model.run import Values
+from ...population.intervals import SCALES, SLOPES
+from ...population.learned import Learned, positive_labels
+from ..derived import tabulate
+from ..estimates import Estimate
+from .linearising import Arm, Linearised
+
+_DRAWS = 8000
+
+
+@torch.no_grad()
+def estimates_of(learned: Learned, linearised: Linearised, arm: Arm) -> list[Estimate]:
+    """By the delta method, from the best estimate's error and the fit's distance from it.
+
+    An efficient estimate's error is independent of its difference from any other, so the two add
+    in square (Hausman, Econometrica 46 (1978) 1251). That also counts what the optimiser left.
+    """
+    moves, draws = linearised.moves, learned.typical(arm.data)
+    logs = positive_labels(draws)
+    values = learned.statistics(draws, logs)
+    scales = [learned.scale_of(key) for key in values]
+    bound = arm.bound
+    if learned.table and bound.divisible and len(bound) > _DRAWS:
+        bound = bound.on(torch.arange(_DRAWS))
+
+    def statistics(vector: Tensor) -> np.ndarray:
+        with seeded(0), moves.at(vector, arm.data) as (shared, own):
+            moved: Values = own(torch.arange(_DRAWS), 1).values
+            moved |= tabulate(bound, shared, own, learned.roles, _DRAWS) if learned.table else {}
+            shared |= {name: pyro.param(name).clone() for name in learned.params}
+        moved |= {name: x[None] for name, x in shared.items()}
+        found = learned.statistics({name: moved[name] for name in draws}, logs, _smooth_median)
+        with np.errstate(all="ignore"):
+            return np.array([SCALES[x][0](found[k]) for k, x in zip(values, scales, strict=True)])
+
+    centre, squares = statistics(torch.zeros_like(moves.sizes)), np.zeros(len(values))
+    for direction in [*linearised.root.T, linearised.step]:
+        length = min(1.0, 0.2 / float((direction / moves.sizes).abs().max().clamp(min=1e-30)))
+        squares += ((statistics(length * direction) - centre) / length) ** 2
+    errors = np.sqrt(np.where(squares > 1e-24, squares, np.nan))  # a hyperparameter has none
+    return [
+        Estimate(*key, float(x), float(x), float(error * SLOPES[scale](x)), scale)
+        for (key, x), error, scale in zip(values.items(), errors, scales, strict=True)
+    ]
+
+
+def _smooth_median(draws: np.ndarray) -> float:
+    return float(np.sort(draws)[len(draws) * 9 // 20 : len(draws) * 11 // 20 + 1].mean())

@@ -1,0 +1,208 @@
+"""How the means of a study's features change with the population, from simulations alone.
+
+With ``J`` that slope and ``g`` the data's gap from the simulations, both in units of the features'
+sampling error, ``J'J`` is the information, and ``J'g`` leads to the best estimate that the features
+allow. This is one step of the method of simulated moments.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyro
+import torch
+from torch import Tensor
+
+from ..._process import seeded
+from ...data import Trajectories
+from ...data.summaries import Summaries
+from ...model.bound import BoundModel
+from ...model.params import belongs_to_module
+from ...model.run import Run, Simulation, Source, Values
+from ...model.study import Study
+from ...population.learned import source_of
+from ...population.moves import Scalar, nudged, shared_scalars
+from ...population.population import Population
+from ..losses.workers import outcomes_on_workers, workers
+from .features import Features
+from .flat import Information
+from .moves import Moves
+from .published import Statistics
+from .settings import SIMULATED
+
+_CHUNK = 4096
+
+
+class Arm(NamedTuple):
+    """A model bound to one study, or to the stand-ins of its ``summaries``."""
+
+    bound: BoundModel
+    study: Study
+    data: Trajectories | None
+    """What holds the covariates of a conditional population."""
+    summaries: Summaries | None = None
+
+
+class Unreachable(ValueError):
+    """Simulations cannot give standard errors here. The message ends a sentence."""
+
+
+@dataclass(frozen=True)
+class Linearised:
+    moves: Moves
+    information: Information
+    root: Tensor
+    """Of the covariance of the best estimate."""
+    step: Tensor
+    """From the fit to that estimate."""
+
+
+@torch.no_grad()
+@pyro.validation_enabled(False)
+def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
+    nodes = {name: site for arm in arms for name, site in arm.bound.plain.nodes.items()}
+    params = {k: x["value"] for k, x in nodes.items() if x["type"] == "param"}
+    store = pyro.get_param_store()
+    if any(
+        k in store and belongs_to_module(k, store[k]) and store[k].requires_grad for k in params
+    ):
+        raise Unreachable("the model has a module's weights")
+    if any(x.options["kind"] == "published" for x in populations):
+        raise Unreachable("the published network has no scale")
+    if not all(arm.study.mask.any() for arm in arms):
+        raise Unreachable("events count only in a likelihood")
+    shared = shared_scalars(populations, nodes)
+    moves = Moves(populations, _without_hyperparameters(shared, arms, populations))
+    if not 0 < (count := len(moves.sizes)) <= SIMULATED.most_moves:
+        raise Unreachable(f"it has {count} parameters, and the limit is {SIMULATED.most_moves}")
+    parts = [(_Published if arm.summaries else _Individual)(arm, populations) for arm in arms]
+    subjects, widest = sum(x.subjects for x in parts), (moves.sizes / 2).clamp(min=0.5)
+    widest[len(moves.unknowns) :] = (2 * moves.sizes).clamp(max=0.5)[len(moves.unknowns) :]
+
+    def slopes(steps: Tensor) -> Tensor:
+        """``(count, F)``: both sides of each step share their random numbers."""
+        rows = []
+        for step in steps:
+            seed = int(torch.randint(2**62, ()))
+            up, down = (torch.cat([x.mean(moves, s, seed) for x in parts]) for s in (step, -step))
+            rows.append((up - down) / 2)
+        return torch.stack(rows)
+
+    # The first round only finds how long a step each direction needs.
+    root = torch.diag(0.3 * moves.sizes / count**0.5)
+    tried: list[list[tuple[Tensor, Tensor]]] = []
+    for number in range(max(3, round(SIMULATED.differences / 2 / count))):
+        steps = [torch.linalg.qr(torch.randn_like(root))[0] @ root * count**0.5 for _ in range(2)]
+        tried = (tried if number > 1 else []) + [[(x, slopes(x)) for x in steps]]
+        # The noise of two independent halves adds nothing to their product.
+        one, other = (
+            torch.linalg.lstsq(*map(torch.cat, zip(*half, strict=True)), driver="gels").solution
+            for half in zip(*tried, strict=True)
+        )
+        information = _positive(root @ (one @ other.T + other @ one.T) / 2 @ root.T)
+        inverse = torch.linalg.inv(root)
+        information = inverse @ information @ inverse.T
+        precision = 2 * count * information / subjects + torch.diag(count / widest.square())
+        root = torch.linalg.cholesky(torch.linalg.inv(precision + inverse @ inverse.T / 16)).T
+    slope, prior = (one + other) / 2, torch.eye(count).double()
+    posterior = torch.linalg.inv(information + prior)
+    root = posterior @ torch.linalg.cholesky(slope @ slope.T + prior)
+    step = posterior @ slope @ torch.cat([x.gap for x in parts])
+    return Linearised(moves, Information(information, moves.unknowns, moves.varying), root, step)
+
+
+def _positive(matrix: Tensor) -> Tensor:
+    values, axes = torch.linalg.eigh(matrix)
+    return axes * values.clamp(min=0) @ axes.T
+
+
+def _simulate(bound: BoundModel, shared: Values, own: Source, count: int) -> Simulation:
+    if workers(bound) > 1:
+        each = [outcomes_on_workers(bound, shared, own) for _ in range(count)]
+        outcomes = {name: torch.cat([x[name] for x in each]) for name in each[0]}
+    else:
+        outcomes = bound.map(Run.outcomes, shared, own, count)
+    values, finite = outcomes["values"], outcomes["values"].isfinite()
+    failed = outcomes["failed"] | ~finite.any(-1).any(-1)
+    return Simulation(torch.where(finite, values, 0.0), failed, outcomes.get("last"), [])
+
+
+class _Individual:
+    """The means of the features, in units of their sampling error."""
+
+    def __init__(self, arm: Arm, populations: list[Population]) -> None:
+        bound, self.subjects = arm.bound, len(arm.study)
+        order = torch.randperm(self.subjects) if bound.divisible else torch.arange(self.subjects)
+        chunks = order.split(_CHUNK) if bound.divisible else [order]
+        many = min(max(SIMULATED.moment_draws // self.subjects, 6 if len(chunks) > 2 else 24), 128)
+        pilots = _simulate(bound, *source_of(populations, arm.data), min(2 * many, 24))
+        self.features, gap = Features(arm.study, pilots), pilots.values.new_zeros(())
+        for rows in reversed(chunks):
+            self.rows, self.bound = rows, bound.on(rows) if bound.divisible else bound
+            self.data = arm.data[rows] if arm.data is not None else None
+            simulation = _simulate(self.bound, *source_of(populations, self.data), many)
+            features = self.features.of(simulation, rows)
+            gap = gap + (self.features.of_data(rows)[0] - features.mean(0)).sum(0)
+        offsets = (features - features.mean(0)).flatten(0, 1)
+        freedom = (many - 1) * len(rows)
+        # The inverse of a sample's covariance is too large, by this much.
+        covariance = offsets.T @ offsets / max(freedom - offsets.shape[1], freedom / 2)
+        variances, axes = torch.linalg.eigh(covariance)
+        self.whitening = (
+            axes * ((variances.clamp(min=0) + SIMULATED.feature_ridge) / self.subjects).rsqrt()
+        )
+        self.gap = (gap / self.subjects @ self.whitening).cpu()
+
+    def mean(self, moves: Moves, step: Tensor, seed: int) -> Tensor:
+        copies = max(1, 256 // len(self.rows)) if self.bound.batchable else 1
+        with seeded(seed), moves.at(step, self.data, symmetric=True) as values:
+            simulation = _simulate(self.bound, *values, copies)
+        return (self.features.of(simulation, self.rows).mean((0, 1)) @ self.whitening).cpu()
+
+
+class _Published:
+    """The same of an arm's summaries."""
+
+    def __init__(self, arm: Arm, populations: list[Population]) -> None:
+        assert arm.summaries is not None
+        self.arm, self.subjects = arm, len(arm.summaries)
+        self.statistics = statistics = Statistics(arm.summaries, arm.study)
+        count = min(max(8, 32 * self.subjects // len(arm.study)), 64)
+        values = statistics.values(_simulate(arm.bound, *source_of(populations, arm.data), count))
+        covariance = torch.atleast_2d(statistics.influence(values[:8].flatten(0, 1)).T.cov())
+        scale, whitening = statistics.whitening(covariance, SIMULATED.feature_ridge)
+        self.whitening = whitening / scale[:, None] * self.subjects**0.5
+        expected = torch.stack([*map(statistics.expected, values)]).mean(0)
+        self.gap = ((statistics.published - expected) @ self.whitening).cpu()
+
+    def mean(self, moves: Moves, step: Tensor, seed: int) -> Tensor:
+        with seeded(seed), moves.at(step, self.arm.data, symmetric=True) as values:
+            simulated = self.statistics.values(_simulate(self.arm.bound, *values, 1))[0]
+        return (self.statistics.expected(simulated) @ self.whitening).cpu()
+
+
+def _without_hyperparameters(
+    shared: list[Scalar], arms: Sequence[Arm], populations: list[Population]
+) -> list[Scalar]:
+    """One that is only in a learned site's prior describes the population, and is no part of it."""
+
+    def run(arm: Arm, moved: list[Scalar]) -> tuple[Tensor, Tensor]:
+        bound = (
+            arm.bound.on(torch.arange(min(len(arm.bound), 32)))
+            if arm.bound.divisible
+            else arm.bound
+        )
+        with seeded(0), nudged(moved, [0.1] * len(moved)):
+            run = bound.run(*source_of(populations, arm.data))
+            sites = [x for x in run.latent(True) if x["infer"].get("learned")]
+            prior = torch.tensor([float(x["fn"].log_prob(x["value"]).sum()) for x in sites])
+            return run.outcomes()["values"].nan_to_num(), prior
+
+    def describes(site: str) -> bool:
+        moved = [run(arm, [x for x in shared if x.site == site]) for arm in arms]
+        pairs = [*zip(moved, unmoved, strict=True)]
+        return all(a[0].equal(b[0]) and not a[1].equal(b[1]) for a, b in pairs)
+
+    unmoved = [run(arm, []) for arm in arms] if shared else []
+    dropped = {site for site in {x.site for x in shared} if describes(site)}
+    return [x for x in shared if x.site not in dropped]
