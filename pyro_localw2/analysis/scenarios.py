@@ -2,14 +2,19 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..data import Trajectories
+from ..data.clocks import origins, own_occasions, restarts, without_later_periods
+from ..data.stated import as_written
 from ..infer.result import Fit
 from ..model.run import Run, Values
 from ..model.study import join
@@ -18,7 +23,9 @@ from ..population.intervals import check_level, interval_of
 from .arguments import check_count, choose
 from .refitting import seeds
 from .running import Fitted, fit_of, running
+from .times import reported_times
 from .uncertainty import Bootstrap
+from .windows import Curves, Exposure, OnlyAtItsTimes, on_the_grid
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +39,7 @@ class Cohort:
         parameters: Each per-subject site, deterministic ones too, ``(n, ...)``.
         rows: ``(n,)``, the subject of the design that each one follows.
         failed: ``(n,)``, true where the solver gave up or the result is not finite.
-        times: ``(n, T)``.
+        times: ``(n, T)``, on the clock of the design's table.
     """
 
     values: Tensor
@@ -42,28 +49,126 @@ class Cohort:
     rows: Tensor
     failed: Tensor
     times: Tensor
+    _curves: Curves | None = None
+    _windows: dict[Any, Exposure] = field(default_factory=dict)
 
-    def auc(self, start: float = -inf, end: float = inf, channel: str | None = None) -> Tensor:
-        """``(n,)`` areas under the predictions, by trapezoids over the times from start to end."""
-        curve, inside = self._window(start, end, channel)
-        areas = (curve[:, 1:] + curve[:, :-1]) / 2 * self.times.diff().to(curve)
-        return torch.where(inside[:, 1:] & inside[:, :-1], areas, 0.0).sum(1)
+    def auc(
+        self,
+        start: float = -inf,
+        end: float = inf,
+        channel: str | None = None,
+        occasion: Any = None,
+    ) -> Tensor:
+        """``(n,)`` areas under the predictions, by default over the span of the design's times.
 
-    def peak(self, start: float = -inf, end: float = inf, channel: str | None = None) -> Tensor:
-        """``(n,)`` highest predictions at those times. The channel is by default the first."""
-        curve, inside = self._window(start, end, channel)
-        return curve.masked_fill(~inside, -inf).amax(1)
+        The model is solved again over the window, so the design's times do not matter. A dose at
+        ``start`` counts, and one at ``end`` does not. The channel is by default the first. Where
+        the clock restarts, name the ``occasion``. An SDE's path, or a model that only runs at the
+        design's times, is joined by straight lines between those.
+        """
+        return self._exposure(start, end, channel, occasion).auc
 
-    def trough(self, start: float = -inf, end: float = inf, channel: str | None = None) -> Tensor:
-        """``(n,)`` lowest predictions at those times."""
-        curve, inside = self._window(start, end, channel)
-        return curve.masked_fill(~inside, inf).amin(1)
+    def peak(
+        self,
+        start: float = -inf,
+        end: float = inf,
+        channel: str | None = None,
+        occasion: Any = None,
+    ) -> Tensor:
+        """``(n,)`` highest predictions in a window, which is as for `auc`."""
+        return self._exposure(start, end, channel, occasion).peak
 
-    def _window(self, start: float, end: float, channel: str | None) -> tuple[Tensor, Tensor]:
-        inside = (self.times >= start) & (self.times <= end)
-        if not inside.any(1).all():
-            raise ValueError(f"The design has no time from {start:g} to {end:g}. Add some.")
-        return self.predictions[..., choose(self.channels, channel, "channel")[0]], inside
+    def trough(
+        self,
+        start: float = -inf,
+        end: float = inf,
+        channel: str | None = None,
+        occasion: Any = None,
+    ) -> Tensor:
+        """``(n,)`` lowest predictions in a window, which is as for `auc`."""
+        return self._exposure(start, end, channel, occasion).trough
+
+    def _exposure(self, start: float, end: float, channel: str | None, occasion: Any) -> Exposure:
+        key = float(start), float(end), choose(self.channels, channel, "channel")[0], occasion
+        if key not in self._windows:
+            periods = self._periods(occasion, whole=key[:2] == (-inf, inf))
+            each = [self._within(*key[:3], period) for period in periods]
+            auc, peak, trough = map(torch.stack, zip(*each, strict=True))
+            found = auc[0], peak[0], trough[0]
+            if len(each) > 1:  # a subject need not have every period
+                found = auc.nansum(0), reduce(torch.fmax, peak), reduce(torch.fmin, trough)
+            self._windows[key] = Exposure(
+                *(x.to(self.predictions).masked_fill(self.failed, torch.nan) for x in found)
+            )
+        return Exposure(*(x.clone() for x in self._windows[key]))
+
+    @property
+    def _design(self) -> Trajectories | None:
+        return None if self._curves is None else self._curves.fitted.bound.subjects.table
+
+    def _periods(self, occasion: Any, whole: bool) -> list[Tensor | None]:
+        """For each run of the clock that is asked for, which of the design's times belong to it."""
+        design = self._design
+        if occasion is None and not restarts(design):
+            return [None]
+        labels = None if design is None else own_occasions(design)
+        known = [] if labels is None else np.unique(labels).tolist()
+        if design is None or (occasion not in known and not (occasion is None and whole)):
+            raise ValueError(
+                f"occasion={occasion!r} must be one of the design's, {known}. Where the clock "
+                "restarts, a window needs one."
+            )
+        if occasion is not None:
+            return [torch.from_numpy(labels == occasion)]
+        return [origins(design) == x for x in origins(design).unique()]
+
+    def _within(self, start: float, end: float, channel: int, period: Tensor | None) -> Exposure:
+        design, curves, known = (
+            self._design,
+            self._curves,
+            self.predictions[..., channel].cpu().double(),
+        )
+        if design is None or curves is None or design.times.shape[-1] != known.shape[1]:
+            design, times, rows = None, self.times.cpu(), torch.arange(len(known))
+        else:
+            times, rows = as_written(design.times).expand(len(design), -1), self.rows.cpu()
+        chosen = torch.ones_like(times, dtype=torch.bool) if period is None else period
+        first, last = times.where(chosen, inf).amin(1), times.where(chosen, -inf).amax(1)
+        absent = ~chosen.any(1)
+        first, last = (x.where(~absent, times[:, 0]) for x in (first, last))
+        origin = (
+            0 * first if design is None else origins(design, last[:, None].to(design.times))[:, 0]
+        )
+        low, high = (
+            own if abs(x) == inf else origin + x for x, own in ((start, first), (end, last))
+        )
+        if (low > high).any():
+            raise ValueError(
+                f"The design has no time from {start:g} to {end:g}. Give both ends, in order."
+            )
+        outside, found = ((low < first) | (high > last)).any(), None
+        if (
+            design
+            and curves
+            and not curves.fitted.bound.plain.stochastic
+            and (high > low).any() | (low != first).any()
+        ):
+            column = curves.fitted.study().channels[1][channel]
+            with suppress(OnlyAtItsTimes):
+                earlier = known.where((times <= last[:, None])[rows], torch.nan)
+                found = curves.exposure(
+                    without_later_periods(design, last), column, low, high, earlier
+                )
+        if found is None and outside:
+            raise ValueError(
+                f"The window from {start:g} to {end:g} is not within the design's times, and this "
+                "model gives no curve beyond them. Give the design times that span it."
+            )
+        found = found or on_the_grid(times[rows], known, low[rows], high[rows])
+        return Exposure(*(x.masked_fill(absent[rows], torch.nan) for x in found))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_curves": None}  # a model may not be picklable
 
     def __repr__(self) -> str:
         subjects, times, _ = self.values.shape
@@ -173,8 +278,9 @@ def as_cohort(fitted: Fitted, found: Values, rows: Tensor) -> Cohort:
     blank = failed[:, None, None] | ~real
     values, means = (found[x].masked_fill(blank, torch.nan)[..., order] for x in ("values", "mean"))
     sites = {k.removeprefix("site "): x for k, x in found.items() if k.startswith("site ")}
-    times = study.times[..., 0].expand(len(fitted.bound), -1)[rows]
-    return Cohort(values, means, channels, sites, rows, failed, times)
+    times = reported_times(study)[..., 0][rows].to(values.device)
+    own = {x["name"]: sites[x["name"]] for x in fitted.bound.plain.latent(per_subject=True)}
+    return Cohort(values, means, channels, sites, rows, failed, times, Curves(fitted, rows, own))
 
 
 def _counts(cohort: Cohort, event: Callable[[Cohort], Tensor]) -> tuple[int, int]:

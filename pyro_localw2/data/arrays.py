@@ -67,7 +67,8 @@ def resolves(dtype: torch.dtype, exact: Tensor, axis: int) -> bool:
         return all(resolves(dtype, channel, axis) for channel in exact.unbind(2))
     seen = exact.movedim(axis, -1)
     seen = seen[seen.isfinite()]
-    steps, errors = seen.diff().abs(), (seen.to(dtype).double() - seen).abs()[1:]
+    steps, errors = seen.diff().abs(), (seen.to(dtype).double() - seen).abs()
+    errors = errors[1:].maximum(errors[:-1])
     real = steps > 1e-12 * seen[1:].abs()  # a smaller one is float64's own rounding
     return not real.any() or bool((errors / steps)[real].median() < 0.01)
 

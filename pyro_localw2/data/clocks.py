@@ -4,20 +4,27 @@ A solver needs times that never step back, so ``data.times`` has the occasions l
 Whatever a user reads or states is on the table's own clock, which may restart.
 """
 
+from dataclasses import fields
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from .doses import dosing_span, unroll
+from .doses import Doses, dosing_span, unroll
 from .stated import as_written, difference
+from .stepwise import Stepwise
 from .trajectories import Trajectories, stated_of
+
+
+def restarts(data: Trajectories | None) -> bool:
+    stated = None if data is None else stated_of(data)
+    return stated is not None and stated.restarts
 
 
 def origins(data: Trajectories, times: Tensor | None = None) -> Tensor:
     """``(N, T)``: where on the solver's clock the table's own clock last read 0."""
     times = (data.times if times is None else times).cpu().expand(len(data), -1)
-    stated, doses = stated_of(data), data.doses
-    if stated is None or not stated.restarts or doses is None:
+    if not restarts(data) or (doses := data.doses) is None:
         return torch.zeros(times.shape, dtype=torch.float64, device="cpu")
     resets = doses.times.masked_fill(~doses.reset, torch.inf).cpu().to(times.dtype)
     resets, order = resets.expand(len(data), -1).sort(stable=True)
@@ -60,6 +67,31 @@ def last_record(data: Trajectories) -> Tensor:
     ends += [x.times[..., -1] for x in data.varying.values()]
     ends += [] if data.doses is None else [dosing_span(data.doses)[1]]
     return torch.stack([x.detach().cpu().double().expand(len(data)) for x in ends]).amax(0)
+
+
+def breaks_of(data: Trajectories, until: float) -> Tensor:
+    """``(N, E)`` times at which the design makes a curve jump or bend, padded with infinity."""
+    found = [x.times for x in data.varying.values()]
+    if data.doses is not None:
+        events = unroll(data.doses, until)
+        lasts = torch.where(events.rate > 0, events.amounts / events.rate, torch.inf)
+        found += [events.times, events.times + lasts]
+    each = [x.detach().cpu().to(data.times.dtype).double().expand(len(data), -1) for x in found]
+    return torch.cat([torch.empty(len(data), 0, dtype=torch.float64, device="cpu"), *each], 1)
+
+
+def without_later_periods(data: Trajectories, until: Tensor) -> Trajectories:
+    """The design as if the clock that runs at these ``(N,)`` times never restarted."""
+    if not restarts(data) or data.doses is None:
+        return data
+    when = until[:, None].to(data.times)
+    kept = origins(data, data.doses.times.to(when)) <= origins(data, when)
+    doses = {x.name: getattr(data.doses, x.name) * kept.to(when.device) for x in fields(Doses)}
+    varying = {
+        name: Stepwise(x.times, torch.where(x.times > when, x.at(when), x.values), hold=x.hold)
+        for name, x in data.varying.items()
+    }
+    return data.replace(doses=Doses(**doses), varying=varying)
 
 
 def doses_before(data: Trajectories) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,7 @@ def as_written(times: Tensor) -> Tensor:
     if times.dtype != torch.float32:
         return torch.tensor(times.double().numpy(force=True))
     distinct, place = np.unique(times.numpy(force=True), return_inverse=True)
-    return torch.from_numpy(distinct.astype(str).astype(float)[place].reshape(times.shape))
+    return torch.from_numpy(distinct.astype(str).astype(float)[place.ravel()]).view(times.shape)
 
 
 def difference(later: Tensor, earlier: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from ..analysis.arguments import check_count
 from ..analysis.posteriors import checked_posterior
 from ..analysis.running import Fitted, running
 from ..analysis.scenarios import Cohort, cohort_of
-from ..data import Doses, Trajectories
+from ..data import Doses, Stepwise, Trajectories
+from ..data.clocks import last_record
+from ..data.doses import dosing_span
 from ..infer.result import Fit
 from ..model.plates import is_occasion
 from ..model.run import Values
@@ -157,7 +159,8 @@ def attainment(
 ) -> Regimens:
     """Each regimen's probability of the target in new subjects with the design's covariates.
 
-    The design's own times and doses are replaced. ``per`` names a covariate that multiplies the
+    The design's own times and doses are replaced, and a covariate that changes keeps its first
+    value. ``per`` names a covariate that multiplies the
     amounts, as for doses by weight. The other arguments are those of `best_dose`.
     """
     check_count("n", n, 32)
@@ -205,13 +208,19 @@ def _regimens(
 def _route(data: Trajectories, given: dict[str, Any]) -> dict[str, Any]:
     if unknown := [name for name in given if name not in ("compartment", "duration", "rate")]:
         raise TypeError(f"Unknown arguments {unknown}. A route has compartment, duration or rate.")
-    if data.doses is None or not (events := data.doses.events).amounts.any():
+    if (doses := data.doses) is None or not (dosed := torch.atleast_2d(doses.amounts > 0)).any():
         return given
-    last = tuple((events.amounts > 0).nonzero()[-1])
-    rate = float(events.rate[last])
-    pace = {"duration": float(events.amounts[last]) / rate} if rate > 0 else {"rate": rate}
-    pace = {} if given.keys() & {"duration", "rate"} else pace
-    return {"compartment": int(events.compartment[last])} | pace | given
+    ends = (doses.times + doses.additional * doses.interval).expand_as(dosed)
+    last = ends.masked_fill(~dosed, -np.inf).argsort(stable=True)[:, -1:]
+    # A subject who has had no dose takes the route of the last one who has.
+    rows = torch.arange(len(dosed)).to(last).where(dosed.any(1), dosed.any(1).nonzero()[-1])
+    amount, rate, compartment = (
+        x.expand_as(dosed).gather(1, last)[rows]
+        for x in (doses.amounts, doses.rate, doses.compartment)
+    )
+    pace = {"duration": torch.where(rate > 0, amount / rate, 0.0), "rate": rate.clamp(max=0)}
+    found = {"compartment": compartment} | ({} if given.keys() & pace.keys() else pace)
+    return {name: x[0] if (x == x[0]).all() else x for name, x in found.items()} | given
 
 
 def _design(
@@ -225,18 +234,23 @@ def _design(
     """The last interval of a regimen, most closely sampled where a peak may be."""
     start, earlier = 0.0, data.doses if history and doses else None
     if history:
-        given = [] if data.doses is None else data.doses.events.times.flatten().tolist()
-        start = max([float(data.times.max()), *(x for x in given if x < np.inf)])
-        start += interval * (start in given)  # the next dose is not due at once
+        start = float(last_record(data))
+        if data.doses is not None and float(dosing_span(data.doses)[1]) == start:
+            start += interval  # the next dose is not due at once
     repeats = (doses or 1) - 1
     regimen = Doses(
         start, amount, additional=repeats, interval=interval, steady_state=not doses, **route
     )
     regimen = regimen if earlier is None else followed_by(earlier, regimen, len(data))
-    offsets = np.append(np.linspace(0, 1, _POINTS) ** 2 * interval, route.get("duration", 0.0))
-    times = torch.tensor(start + repeats * interval + np.unique(offsets.clip(0, interval)))
-    kept = {"start": data.start} if earlier else {"start": start, "occasion": None}
+    times = torch.tensor(start + (repeats + np.linspace(0, 1, _POINTS) ** 2) * interval)
+    kept: dict[str, Any] = {"start": data.start} if earlier else {"start": start, "occasion": None}
+    if not earlier:  # a patient's covariates are the latest, and a new subject's the first
+        kept["varying"] = {name: _held(x, -history) for name, x in data.varying.items()}
     return data.replace(times=times, doses=regimen, **BLANK, **kept)
+
+
+def _held(covariate: Stepwise, index: int) -> Stepwise:
+    return Stepwise(covariate.times[..., index, None], covariate.values[..., index, None])
 
 
 def _judge(found: Regimens, target: Target) -> None:

@@ -13,7 +13,9 @@ from ..analysis.figures.axes import label, panels
 from ..analysis.posteriors import checked_posterior
 from ..analysis.running import Fitted, running
 from ..analysis.scenarios import cohort_of
+from ..analysis.times import reported_times
 from ..data import Trajectories
+from ..data.clocks import last_measured, origins, own_times
 from ..infer.notices import listed
 from ..infer.result import Fit
 from ..likelihood.applicability import OutOfReach
@@ -25,7 +27,7 @@ from ..model.run import Values
 from ..model.study import Study
 from ..model.subjects import Data
 from . import paths
-from .designs import continued, last_measured
+from .designs import continued
 
 _POSTERIOR, _FEW = 256, 32
 _MUCH_WORK = 100_000
@@ -39,7 +41,7 @@ class Forecast:
     Attributes:
         mean, sd: ``(N, T, D)``.
         draws: ``(draws, N, T, D)``, NaN where one could not be solved.
-        times: ``(N, T)``.
+        times: ``(N, T)``, on the clock of the data's table.
         ids, channels: The labels along the first axis and the last.
         now: ``(N,)`` times of the subjects' last measurements.
         states: For an SDE, ``(draws, N, T, S)`` draws of all its states, hidden ones too.
@@ -54,6 +56,8 @@ class Forecast:
     now: Tensor
     states: Tensor | None
     _past: Study | None = field(default=None, repr=False)
+    _earlier: Tensor | float = 0.0
+    """``(N, T)``: by how much a time's own clock was started before the present one."""
 
     def remaining_life(
         self, limit: float, *, channel: str | None = None, falling: bool = False
@@ -65,7 +69,7 @@ class Forecast:
         """
         curves = self.draws[..., choose(self.channels, channel, "channel")[0]].double()
         excess = (limit - curves if falling else curves - limit).nan_to_num(torch.inf)
-        times = (self.times - self.now[:, None]).expand_as(excess)
+        times = (self.times - self._earlier - self.now[:, None]).expand_as(excess)
         past = (excess >= 0) & (times >= 0)
         index = past.int().argmax(2, keepdim=True)
         (a, b), (start, end) = (
@@ -86,16 +90,20 @@ class Forecast:
         rows = choose(ids, ids[:_SHOWN] if subjects is None else subjects, "subjects")
         axes = panels(axes, len(rows), (3.2, 2.5) if len(rows) > 1 else (6.0, 4.0))
         for ax, row in zip(axes, rows, strict=True):
-            levels, times = [0.05, 0.25, 0.5, 0.75, 0.95], self.times[row].cpu()
+            levels, times = [0.05, 0.25, 0.5, 0.75, 0.95], (self.times - self._earlier)[row].cpu()
             curves = np.nanquantile(self.draws[:, row, :, index].cpu(), levels, axis=0)
             for band in (curves[::4], curves[1:4:2]):
                 ax.fill_between(times, *band, color="C0", alpha=0.2, linewidth=0)
             ax.plot(times, curves[2], color="C0")
             if (past := self._past) is not None:
                 column = past.channels[1][index]
-                fields = past.times.expand(past.mask.shape), past.observed
-                seen = past.measured[row, :, column]
-                ax.plot(*(x[row, :, column][seen].cpu() for x in fields), "ko", ms=3)
+                fields, seen = (
+                    (reported_times(past), past.observed),
+                    past.measured[row, :, column].cpu(),
+                )
+                if past.data is not None and seen.any():  # only the present run of the clock
+                    seen = seen & (origins(past.data)[row] == origins(past.data)[row][seen][-1])
+                ax.plot(*(x[row, :, column].cpu()[seen] for x in fields), "ko", ms=3)
             label(ax, title=f"subject {ids[row]}", xlabel="time", ylabel=self.channels[index])
         return axes
 
@@ -116,8 +124,8 @@ def forecast(
         fit: A fit that has its model.
         data: The subjects so far, who need not be the fitted ones. None for new subjects.
         design: Times; or `Trajectories` of the same subjects, or of one for all. What it leaves out
-            is the data's. Doses from the last measurement on follow the data's, and any others
-            replace them.
+            is the data's. Doses and changing covariates from the last measurement on follow the
+            data's, and any others replace them. A clock that restarts is the last occasion's.
         draws: How many to return for each subject.
         seed: Of those draws.
     """
@@ -142,10 +150,16 @@ def forecast(
     spread = (curves - mean).square().nanmean(0).sqrt()
     if exact is not None:
         mean, spread = (x + 0 * mean for x in exact)
-    times = study.times[..., 0].expand(count, -1)
-    now = times[:, 0] if table is None else last_measured(table)
+    times, earlier = reported_times(study)[..., 0].to(mean.device), torch.zeros(())
+    now = times[:, 0]
+    if table is not None and study.data is not None:
+        last = last_measured(table)[:, None].to(table.times)
+        now, earlier = (
+            own_times(table, last)[:, 0].to(now),
+            origins(table, last) - origins(study.data),
+        )
     labels = bound.subjects.ids, study.channels[0]
-    return Forecast(mean, spread, curves, times, *labels, now, states, past)
+    return Forecast(mean, spread, curves, times, *labels, now, states, past, earlier.to(now))
 
 
 def _filter_of(fitted: Fitted) -> Filter | None:

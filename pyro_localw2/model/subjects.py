@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
+from ..data.arrays import forget_derived
 
 Data = Trajectories | Tensor | tuple[Any, ...]
 """The model's one argument, or a tuple of all its positional ones."""
@@ -34,6 +35,7 @@ class Subjects:
     @staticmethod
     def of(data: Data) -> "Subjects":
         """From the ``data`` argument of an analysis, which must hold some."""
+        forget_derived()
         found = Subjects.among(data if isinstance(data, tuple) else (data,))
         if not found.rowwise:
             raise TypeError(
@@ -96,3 +98,12 @@ class Subjects:
     def _has_rows(self, arg: Any) -> bool:
         indexed = isinstance(arg, Trajectories) or (isinstance(arg, Tensor) and arg.dim() > 0)
         return indexed and len(arg) == self.count
+
+
+def matching_rows(given: np.ndarray, wanted: np.ndarray) -> Tensor:
+    """Of a design for these subjects: by id if it names the very same ones, and else in turn."""
+    places = {label: row for row, label in enumerate(given.tolist())}
+    named = list(places) != list(range(len(given))) and len(places) == len(given)
+    if named and places.keys() == set(wanted.tolist()):
+        return torch.tensor([places[label] for label in wanted.tolist()])
+    return torch.arange(len(wanted)) % len(given)

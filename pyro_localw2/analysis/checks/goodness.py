@@ -19,6 +19,7 @@ from ...transport.residuals import hold_after
 from ..arguments import check_count
 from ..refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
 from ..running import Fitted, running
+from .censoring import censored, intervals_of
 
 _EVALUATIONS = 8
 _PILOTS = 128
@@ -72,7 +73,7 @@ def goodness_of_fit(
     with running(fit, data, each[0]) as fitted:
         loss, subjects = loss_of(fitted.fit, loss), fitted.bound.subjects
         judge = _Judge(fitted, loss, common)
-        observed = judge(judge.study)
+        observed = judge(judge.as_recorded())
         if not refit:
             null = [judge(_as_study(judge.study, *judge.null_study())) for _ in range(n)]
             return GoodnessOfFit(observed, torch.tensor(null))
@@ -88,7 +89,7 @@ def _refitted(job: Refit, index: int, steps: int, seed: int) -> tuple[int, float
     fit = replace(job.warm(torch.arange(job.subjects.count), steps, seed), model=job.fit.model)
     with job.session(seed + 1), running(fit, job.subjects.args, None) as fitted:
         judge = _Judge(fitted, job.loss, seed)
-        return index, judge(judge.study)
+        return index, judge(judge.as_recorded())
 
 
 class _Judge:
@@ -110,6 +111,10 @@ class _Judge:
             values = [float(measure(each).value) for each in self.references]
         return sum(values) / len(values)
 
+    def as_recorded(self) -> Study:
+        """The data, with the same loss of detail as a simulation has."""
+        return _as_study(self.study, censored(self.study, self.study.observed), self.study.last)
+
     def null_study(self) -> tuple[Tensor, Tensor | None]:
         """Values and stops of a new study. A real subject was solved, so failures are redrawn."""
         study = self._simulate(1)
@@ -125,7 +130,7 @@ class _Judge:
             study.values.copy_(torch.where(redrawn, spares.values[index], study.values))
             if study.last is not None and spares.last is not None:
                 study.last.copy_(torch.where(redrawn, spares.last[index], study.last))
-        return study.censored(self.study)[0], None if study.last is None else study.last[0]
+        return censored(self.study, study.values)[0], None if study.last is None else study.last[0]
 
     def _simulate(self, count: int) -> Simulation:
         return self.fitted.replicate(count)[0]
@@ -150,4 +155,15 @@ def _as_data(subjects: Subjects, study: Study, values: Tensor, last: Tensor | No
     recorded = table.values.clone()
     seen = study.mask & before_stop(study.mask, last)
     recorded[..., columns] = torch.where(seen, values, torch.nan).to(recorded)
-    return subjects.with_table(table.replace(values=recorded))
+    lower, upper, limit = (
+        torch.full_like(recorded, none) if x is None else x.clone()
+        for x, none in ((table.lower, -torch.inf), (table.upper, torch.inf), (None, torch.nan))
+    )
+    for column, intervals in intervals_of(study).items():
+        (inside, index), own = intervals.place(values[..., column]), (..., columns[column])
+        low, high = intervals.low[index], intervals.high[index]
+        lower[own] = high.where(inside & high.isfinite(), -torch.inf)
+        upper[own] = low.where(inside & high.isinf(), torch.inf)
+        limit[own] = low.where(inside & high.isfinite(), torch.nan)
+    limits = {"lower": lower, "upper": upper, "limit": limit} if table.limit is not None else {}
+    return subjects.with_table(table.replace(values=recorded, **limits))

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...data import Trajectories
+from ...data.clocks import doses_before, own_occasions
+from ...data.stated import as_written
 from ...model.study import Study
 
 _FEWEST = 10
@@ -27,10 +28,20 @@ def strata(study: Study, by: Any) -> np.ndarray:
     return labels
 
 
+def by_occasion(study: Study, by: Any, labels: np.ndarray) -> np.ndarray:
+    """The strata, with each occasion apart."""
+    occasions = _levels(study.data, "occasion").astype(object)
+    if by is None:
+        return occasions
+    named = all(x in y for x, y in zip(occasions.flat, labels.flat, strict=True))
+    return labels if named else labels.astype(object) + ", " + occasions
+
+
 def _levels(data: Trajectories | None, name: Any) -> np.ndarray:
     known = [] if data is None else [*data.covariates, *data.varying]
     if data is not None and data.occasions is not None and name in ("occasion", data.occasion):
-        return np.char.mod("occasion %d", 1 + data.occasions.at(data.times).cpu().numpy())
+        labels = np.asarray(own_occasions(data))
+        return np.char.mod("occasion %g" if labels.dtype.kind in "iuf" else "occasion %s", labels)
     if data is None or name not in known:
         raise ValueError(
             f"by names {name!r}, but the covariates are {known}. Name some of those, or give one "
@@ -46,22 +57,6 @@ def _levels(data: Trajectories | None, name: Any) -> np.ndarray:
     return np.where(values <= middle, f"{name} ≤ {middle:g}", f"{name} > {middle:g}")
 
 
-def doses_before(data: Trajectories | None) -> tuple[Tensor, Tensor]:
-    """``(N, T)``: how many times of dosing have passed at each time, and the last of them."""
-    if data is None or data.doses is None:
-        raise ValueError("after_dose=True needs doses, and these data have none.")
-    events, times = data.doses.events, data.times.expand(len(data), -1).contiguous()
-    given = events.times.to(times).masked_fill(events.amounts == 0, torch.inf)
-    # A trough that is taken at the time of a dose belongs to the dose before.
-    due = torch.where(events.observed_first, given.nextafter(given + 1 + given.abs()), given)
-    due, order = due.expand(len(data), -1).sort()
-    given = given.expand(len(data), -1).gather(1, order)
-    passed = torch.searchsorted(due, times, right=True)
-    distinct = torch.nn.functional.pad(given.diff() > 0, (1, 0), value=True).cumsum(1)
-    last = (passed - 1).relu()
-    return distinct.gather(1, last) * (passed > 0), given.gather(1, last)
-
-
 def periods(study: Study, column: int, most: int) -> np.ndarray:
     """``(N, T)``: the dose that each time follows, if few are followed, or else its occasion."""
     data, seen = study.data, study.mask[..., column]
@@ -69,7 +64,7 @@ def periods(study: Study, column: int, most: int) -> np.ndarray:
     if data is not None and data.occasions is not None:
         found = found + data.occasions.at(data.times).long()
     if data is not None and data.doses is not None:
-        doses = doses_before(data)[0].clamp(min=1)
+        doses = doses_before(data)[0].clamp(min=1).to(seen.device)
         counts = doses[seen].unique(return_counts=True)[1]
         if len(counts) <= most and counts.min() >= min(_FEWEST, len(data)):
             found = found * (1 + doses.max()) + doses
@@ -78,8 +73,11 @@ def periods(study: Study, column: int, most: int) -> np.ndarray:
 
 def bins_of(times: np.ndarray, period: np.ndarray, bins: int | Sequence[float]) -> np.ndarray:
     """The bin of each time. Equal times share one, and two periods never do."""
+    span = np.ptp(times)
+    times = _rounded(times, span)
     if np.ndim(bins):
-        edges = np.asarray(bins, dtype=float)
+        given = bins if isinstance(bins, torch.Tensor) else torch.tensor(np.asarray(bins))
+        edges = _rounded(as_written(given).numpy(), span)
         if len(edges) < 2 or not (np.diff(edges) > 0).all():
             raise ValueError(f"bins={bins!r} must be a number, or at least two increasing edges.")
         if times.min() < edges[0] or times.max() > edges[-1]:
@@ -96,3 +94,10 @@ def bins_of(times: np.ndarray, period: np.ndarray, bins: int | Sequence[float]) 
             place = ((counts.cumsum() - counts / 2) * room // own.sum()).astype(int)[place]
         member[own] = index * most + place
     return member
+
+
+def _rounded(times: np.ndarray, span: float) -> np.ndarray:
+    """To six digits, so that times which differ by their arithmetic alone are equal."""
+    size = np.minimum(np.abs(times), span or np.inf).clip(1e-30, 1e30)
+    unit = 10.0 ** (np.floor(np.log10(size * 1.01)) - 5)
+    return np.round(times / unit) * unit

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.clocks import doses_before, own_occasions, restarts
 from ...infer.result import Fit
 from ...model.outcomes import class_probabilities
 from ...model.study import Study, before_stop
@@ -16,14 +17,17 @@ from ...model.subjects import Data
 from ...population.intervals import check_level
 from ..arguments import check_count
 from ..running import Fitted, running
-from .grouping import bins_of, doses_before, periods, strata
+from ..times import reported_times
+from .censoring import Intervals, censored, intervals_of
+from .grouping import bins_of, by_occasion, periods, strata
 from .survival import survival_curves
+from .typical import typical_predictions
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _AT_ONCE = 2**22
-_FOR_TYPICAL = 41
+_MOST_INTERVALS = 8
 _PLACE, _BAND = ["channel", "stratum", "period", "time"], ["observed", "low", "median", "high"]
 
 
@@ -36,7 +40,8 @@ class PredictiveCheck:
             the data's ``observed`` value, and the ``low``, ``median`` and ``high`` of the simulated
             studies'. Bins of one ``period`` follow the same dose or lie in the same occasion.
         points: One row for each measurement: its ``channel``, ``stratum``, ``subject``, ``time``
-            and ``value``, corrected if asked, and whether it lies ``inside`` its own interval.
+            and ``value``, corrected if asked, and whether it lies ``inside`` its own interval. Ties
+            are broken at random. There is an ``occasion`` too, if the data have any.
         level: Of all those intervals.
         corrected: Whether the values are prediction-corrected.
         shares: As ``table``, for the share of values in each ``category``: beyond a limit, in a
@@ -90,7 +95,8 @@ def predictive_check(
         level: Sets the outer percentiles, 5 and 95 for 0.9, and the width of each band.
         seed: Makes the result repeatable.
         by: Strata: names of covariates, ``"occasion"``, or one label for each subject. A covariate
-            with more than six values is split at its median.
+            with more than six values is split at its median. A clock that restarts gives each
+            occasion a stratum.
         after_dose: Count time from the last dose.
     """
     import pandas as pd
@@ -102,11 +108,14 @@ def predictive_check(
     levels, tables, shares, points = [(1 - level) / 2, 0.5, (1 + level) / 2], [], [], []
     with running(fit, data, seed) as fitted:
         study = fitted.study(getattr(fitted.fit.loss, "times", None))
-        labels, clock = strata(study, by), study.times.expand(study.mask.shape)
-        if after_dose:
-            clock = clock - doses_before(study.data)[1][..., None].nan_to_num(posinf=0)
+        labels, clock, table = strata(study, by), reported_times(study), study.data
+        if after_dose and (table is None or table.doses is None):
+            raise ValueError("after_dose=True needs doses, and these data have none.")
+        if after_dose and table is not None:
+            clock = doses_before(table)[1][..., None].expand_as(clock)
         values_of, unsolved = _replicates(fitted, study, n)
-        simulation, means = fitted.replicate(_FOR_TYPICAL if corrected else 1)
+        typical = typical_predictions(fitted) if corrected else None
+        chances = torch.rand(study.mask.shape).cpu().numpy()
         sites = [site for site in study.sites for _ in range(site.mask.shape[2])]
         for channel, column in zip(*study.channels, strict=True):
             if sites[column].is_event and sites[column].measured.any():
@@ -121,7 +130,9 @@ def predictive_check(
             "are left out, so the bands may be too narrow. Narrow the priors or check the model.",
             stacklevel=2,
         )
-    typical = means.masked_fill(simulation.failed[..., None, None], torch.nan).nanmedian(0).values
+    occasions, intervals = None if table is None else own_occasions(table), intervals_of(study)
+    if occasions is not None and restarts(table) and not after_dose:
+        labels = by_occasion(study, by, labels)
     for channel, column in zip(*study.channels, strict=True):
         mask = study.mask[..., column].cpu().numpy()
         if not mask.any():
@@ -130,14 +141,18 @@ def predictive_check(
         limits = [_array(x[..., column])[mask] for x in study.limits or ()]
         probs = class_probabilities(sites[column].base)
         categories = dict(_categories(values, limits, 0 if probs is None else probs.shape[-1]))
+        if column in intervals:
+            categories = dict(_intervals(values, intervals[column]))
         period = periods(study, column, bins if isinstance(bins, int) else 0)[mask]
         period = period * (not after_dose and not np.ndim(bins))
-        parts = np.array_split(values[1:], 1 + values.size // _AT_ONCE, axis=1)
-        low, high = np.concatenate([_quantiles(part, levels[::2], 0) for part in parts], 1)
-        inside, member = (low <= values[0]) & (values[0] <= high), np.zeros(len(times), int)
+        rank = (values < values[0]).sum(0) + (values == values[0]).sum(0) * chances[..., column][
+            mask
+        ]
+        inside = abs(rank / np.isfinite(values).sum(0).clip(1) - 0.5) <= level / 2
+        member = np.zeros(len(times), int)
         for own in (stratum == label for label in np.unique(stratum)):
             member[own] = member.max() + 1 + bins_of(times[own], period[own], bins)
-        if corrected and probs is None:
+        if typical is not None and probs is None:
             values = _corrected(values, _array(typical[..., column])[mask], member)
         for own in (member == index for index in np.unique(member)):
             place = channel, stratum[own][0], period[own][0], np.median(times[own])
@@ -150,10 +165,10 @@ def predictive_check(
                 tables += [(*place, round(100 * p, 6), *_band(x, levels)) for p, x in each]
         if probs is None:
             subjects = fitted.bound.subjects.ids[mask.nonzero()[0]]
-            points.append(
-                (np.full(len(times), channel), stratum, subjects, times, values[0], inside)
-            )
+            fields = np.full(len(times), channel), stratum, subjects, times, values[0], inside
+            points.append(fields if occasions is None else (*fields, occasions[mask]))
     names = ["channel", "stratum", "subject", "time", "value", "inside"]
+    names += [] if occasions is None else ["occasion"]
     columns = dict(zip(names, map(np.concatenate, zip(*points, strict=True)), strict=False))
     frame = pd.DataFrame(columns, columns=names).astype({"value": float})
     return PredictiveCheck(
@@ -176,9 +191,15 @@ def _categories(
             yield f"{name} the limit", sign * values <= sign * limit
 
 
+def _intervals(values: np.ndarray, intervals: Intervals) -> Iterator[tuple[str, np.ndarray]]:
+    for low, high, stored in zip(*(x[:_MOST_INTERVALS].tolist() for x in intervals), strict=True):
+        side = "below the limit" if low == -np.inf else "above the limit" * (high == np.inf)
+        yield side or f"between {low:g} and {high:g}", values == stored
+
+
 def _replicates(fitted: Fitted, study: Study, n: int) -> tuple[list[np.ndarray], int]:
     """For each column, the data's values and then those of each replicate; and the failures."""
-    observed = torch.where(study.measured, study.observed, torch.nan)[None]
+    observed = torch.where(study.measured, censored(study, study.observed), torch.nan)[None]
     masks, unsolved, done = study.mask.unbind(-1), 0, 1
     rows = [
         observed[..., i][:, mask].cpu().numpy().repeat(n + 1, 0) for i, mask in enumerate(masks)
@@ -187,7 +208,7 @@ def _replicates(fitted: Fitted, study: Study, n: int) -> tuple[list[np.ndarray],
         count = min(n + 1 - done, max(1, _AT_ONCE // study.mask.numel()))
         simulation = fitted.replicate(count)[0]
         seen = before_stop(study.mask, simulation.last) & ~simulation.failed[..., None, None]
-        simulated = torch.where(seen, simulation.censored(study), torch.nan)
+        simulated = torch.where(seen, censored(study, simulation.values), torch.nan)
         for column, mask in enumerate(masks):
             rows[column][done : done + count] = simulated[..., column][:, mask].cpu().numpy()
         unsolved, done = unsolved + simulation.failures, done + count
@@ -210,10 +231,9 @@ def _corrected(values: np.ndarray, typical: np.ndarray, member: np.ndarray) -> n
     centre = np.empty_like(typical)
     for index in np.unique(member):
         centre[member == index] = np.nanmedian(typical[member == index])
-    negligible = 1e-6 * np.nanmax(np.abs(typical))
-    if np.nanmin(typical) < -negligible:
+    if np.nanmin(typical) < -1e-6 * np.nanmax(np.abs(typical)):
         return np.add(values, centre - typical, out=values)
-    usable = np.minimum(typical, centre) > negligible
+    usable = np.minimum(typical, centre) > 1e-6 * np.maximum(typical, centre)
     factors = np.divide(centre, typical, out=np.ones_like(centre), where=usable)
     return np.multiply(values, factors, out=values)
 

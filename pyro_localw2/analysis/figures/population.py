@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...data.clocks import own_times
 from ...infer.result import Fit
 from ...model.columns import columns
 from ...model.subjects import Data, Subjects
 from ...population.learned import Covariates
 from ..arguments import check_fit, choose
 from ..posteriors import Individuals
+from ..times import reported_times
 from .axes import label, panels
 
 if TYPE_CHECKING:
@@ -86,7 +88,7 @@ def plot_individuals(
     rows = choose(ids, ids[:_SUBJECTS_SHOWN] if subjects is None else subjects, "subjects")
     index = choose(individuals.channels, channel, "channel")[0]
     column = study.channels[1][index]
-    fields = study.times.expand(study.mask.shape), study.observed, study.measured
+    fields = reported_times(study), study.observed, study.measured
     times, observed, seen = (x[..., column].cpu().numpy() for x in fields)
     limits = [x[..., column].cpu().numpy() for x in study.limits or ()]
     censored = np.any([observed == limit for limit in limits], 0) & seen
@@ -96,14 +98,19 @@ def plot_individuals(
         if table is None:
             raise TypeError("design must hold Trajectories, which give the times of the curves.")
         curves = individuals.predict(design)[..., index].cpu().numpy()
-        grid = table.times.expand(curves.shape[1:]).cpu().numpy()
+        grid = own_times(table).numpy()
     axes = panels(axes, len(rows), (3.0, 2.3))
     for ax, row in zip(axes, rows, strict=True):
         low, middle, high = np.nanquantile(curves[:, row], [0.05, 0.5, 0.95], axis=0)
-        ax.fill_between(grid[row], low, high, color="C0", alpha=0.25, linewidth=0)
-        ax.plot(grid[row], middle, color="C0")
-        for chosen, face in ((seen & ~censored)[row], "black"), (censored[row], "none"):
-            ax.plot(times[row, chosen], observed[row, chosen], "ko", ms=3.5, mfc=face)
+        run, runs = (np.cumsum(np.diff(x[row], prepend=-np.inf) < 0) for x in (grid, times))
+        for index in range(1 + max(run[-1], runs[-1])):  # a colour for each run of the clock
+            own, colour = run == index, f"C{index}"
+            ax.fill_between(grid[row, own], low[own], high[own], color=colour, alpha=0.25, lw=0)
+            ax.plot(grid[row, own], middle[own], color=colour)
+            edge = colour if runs[-1] else "black"
+            for flags, face in ((seen & ~censored)[row], edge), (censored[row], "none"):
+                points = (x[row, flags & (runs == index)] for x in (times, observed))
+                ax.plot(*points, "o", ms=3.5, mec=edge, mfc=face)
         label(ax, title=f"subject {ids[row]}", xlabel="time", ylabel=individuals.channels[index])
     return axes
 

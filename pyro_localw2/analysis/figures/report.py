@@ -23,6 +23,7 @@ from ..checks.residuals import residuals
 from ..posteriors import individuals
 from ..running import running
 from ..selection import Selection
+from ..times import reported_times
 from .diagnostics import plot_covariates, plot_effects, plot_predictive_check, plot_residuals
 from .population import plot_individuals, plot_marginals, plot_pairs
 
@@ -155,7 +156,7 @@ def _picture(axes: Any) -> str:
 def _data_tables(study: Study) -> list[Any]:
     import pandas as pd
 
-    rows, data, times = {}, study.data, study.times.expand(study.mask.shape)
+    rows, data, times = {}, study.data, reported_times(study).to(study.mask.device)
     values = join([site.recorded for site in study.sites])
     for name, column in zip(*study.channels, strict=True):
         seen = study.measured[..., column]
@@ -172,9 +173,12 @@ def _data_tables(study: Study) -> list[Any]:
             }
     facts = {}
     if data is not None and data.doses is not None:
-        given = data.doses.events.amounts.expand(len(data), -1)
+        given, repeats = (
+            x.expand(len(data), -1) for x in (data.doses.amounts, data.doses.additional)
+        )
+        count = int((1 + repeats)[given > 0].sum())
         if len(given := given[given > 0]):
-            facts["doses"] = f"{len(given)}, of {given.min():.4g} to {given.max():.4g}"
+            facts["doses"] = f"{count}, of {given.min():.4g} to {given.max():.4g}"
     covariates, levels = ({}, {}) if data is None else (data.covariates, data.levels)
     for name, x in covariates.items():
         counts = zip(levels[name], x.bincount(), strict=False) if name in levels else None

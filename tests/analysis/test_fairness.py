@@ -1,0 +1,152 @@
+"""On studies that the model itself made, a predictive check's bands hold what they promise."""
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import pyro_localw2 as lw
+from pyro_localw2.data.doses import unroll
+
+RATES = {"relapse": 0.1, "death": 0.3}
+
+
+def events(data, exact=True, frail=True):
+    with pyro.plate("subjects", len(data)):
+        own = pyro.sample("z", dist.LogNormal(0.0, 1.0), infer={"keep_prior": True})[..., None]
+        for name in data.channels:
+            rate = RATES[name] * (own if frail else 1 + 0 * own) + 0 * data.times
+            hazard = lw.Hazard(rate * (data.times - data.start[..., None]), rate if exact else None)
+            lw.observe(name, hazard, data, channel=name)
+
+
+def followed(random, kind, count=200):
+    times = random.exponential(1 / (random.lognormal(0, 1, (count, 1)) * [*RATES.values()]))
+    entry, lost = np.zeros(count), random.uniform(4, 16, count).clip(max=10)
+    if kind == "competing":
+        end = np.minimum(times.min(1), lost)[:, None]
+        return lw.Trajectories(end, (times == end)[:, None] * 1.0, start=0.0, channels=[*RATES])
+    time = times[:, 0]
+    if kind == "late entry":
+        entry = random.choice([0.0, 2.0], count)
+        end = np.minimum(entry + time, lost)
+        ends, seen = end[:, None], (end < lost)[:, None]
+    else:  # of a subject's own visits, only the two around its event are on record
+        visits = np.sort(random.uniform(0, 10, (count, 4)), 1)
+        after = (visits < time[:, None]).sum(1)
+        ends = np.take_along_axis(visits, (after[:, None] + [-1, 0]).clip(0, 3), 1)
+        seen = np.column_stack([np.where(after % 4, 0, np.nan), after < 4])
+    return lw.Trajectories(ends, seen[..., None] * 1.0, start=entry, channels="relapse")
+
+
+def outside(table):
+    """The shares of the data's statistics that lie below their bands, and above."""
+    return (table.observed < table.low).mean(), (table.observed > table.high).mean()
+
+
+@pytest.mark.parametrize("kind", ["competing", "late entry", "visits"])
+def test_curves_of_events(at_prior, kind):
+    random = np.random.default_rng(0)
+    fit = at_prior(events, followed(random, kind), kwargs={"exact": kind != "visits"})
+    checks = [lw.predictive_check(fit, followed(random, kind), 30, seed=i) for i in range(8)]
+    shares = pd.concat([x.shares for x in checks]).query("1 < time < 9")
+    assert max(outside(shares)) < 0.15
+    assert abs((shares.observed - shares["median"]).mean()) < 0.015
+    wrong = at_prior(events, followed(random, kind), kwargs=fit.kwargs | {"frail": False})
+    shares = lw.predictive_check(wrong, followed(random, kind, 600), 20, seed=0).shares
+    assert max(outside(shares)) > 0.4
+
+
+def test_a_hazard_that_all_share_with_a_column_of_censoring_flags():
+    def model(data):
+        rate = pyro.sample("rate", dist.LogNormal(-1.0, 1.0))[..., None]
+        with pyro.plate("subjects", len(data)):
+            lw.observe("event", lw.Hazard(rate * data.times, rate), data)
+
+    times = np.random.default_rng(0).exponential(8, 60)
+    ends, seen = times.clip(max=12), times < 12
+    frame = pd.DataFrame({"ID": range(60), "TIME": ends, "DV": seen * 1, "CENS": ~seen * 1})
+    data = lw.read_table(frame)  # nothing says that they are at risk from time 0 but the model
+    fit = lw.fit(model, data, seed=0, progress=False)
+    last = lw.predictive_check(fit, data, seed=0).shares.iloc[-1]
+    assert last["observed"] == pytest.approx((~seen).mean())
+    assert last["median"] == pytest.approx(np.exp(-12 * seen.sum() / ends.sum()), abs=0.04)
+    with pytest.raises(ValueError, match="a record of 1 is flagged as censored"):
+        model(lw.read_table(frame.assign(DV=1)))
+
+
+def level(data):
+    with pyro.plate("subjects", len(data)):
+        own = pyro.sample("level", dist.Normal(1.0, 0.5), infer={"keep_prior": True})
+        lw.observe("y", dist.Normal(own[..., None] + 0 * data.times, 1.0), data)
+
+
+def rounded(random, count=100):
+    """Values from 0.5 to 1.5 are reported only as between those two."""
+    values = (random.normal(1, 0.5, (count, 1)) + random.normal(0, 1, (count, 4))).ravel()
+    within, row = (values > 0.5) & (values <= 1.5), np.arange(4 * count)
+    frame = pd.DataFrame({"ID": row // 4, "TIME": row % 4, "DV": np.where(within, 1.5, values)})
+    return lw.read_table(frame.assign(CENS=within * 1, LIMIT=np.where(within, 0.5, np.nan)))
+
+
+@pytest.fixture(scope="module")
+def flat(at_prior):
+    return at_prior(level, rounded(np.random.default_rng(0)))
+
+
+def test_values_that_are_known_to_lie_in_an_interval(flat):
+    random = np.random.default_rng(1)
+    checks = [lw.predictive_check(flat, rounded(random), 60, seed=i) for i in range(8)]
+    assert set(checks[0].shares.category) == {"between 0.5 and 1.5"}
+    for name in ("table", "shares"):
+        assert max(outside(pd.concat([getattr(x, name) for x in checks]))) < 0.15
+    assert np.mean([x.coverage for x in checks]) == pytest.approx(0.9, abs=0.02)
+    tests = [lw.goodness_of_fit(flat, rounded(random), 9, seed=i).p_value for i in range(3)]
+    assert max(tests) > 0.2
+
+
+@pytest.mark.parametrize("times", [[0.5, 1, 2, 24.1], [0.7, 1, 2, 24], 0.1 * np.arange(5, 9)])
+def test_decimal_times_on_the_edges_of_the_bins(flat, times):
+    values = torch.randn(20, 4, 1)
+    edges = [round(times[i], 1) for i in (0, 2, 3)]
+    table = lw.predictive_check(flat, lw.Trajectories(times, values), 20, bins=edges).table
+    medians = [np.median(values[:, :2]), np.median(values[:, 2:])]
+    assert table.query("percentile == 50").observed.tolist() == pytest.approx(medians)
+
+
+def test_a_sample_before_a_periods_dose_belongs_to_it(flat):
+    plan = [(-0.5, 0, 1.0), (0, 100, None), (0.1, 0, 1.0), (24, 100, None), (24.1, 0, 1.0)]
+    rows = [(i, period, *row) for i in range(3) for period in (1, 2) for row in plan]
+    frame = pd.DataFrame(rows, columns=["ID", "PERIOD", "TIME", "AMT", "DV"])
+    data = lw.read_table(frame, occasion="PERIOD")
+    check = lw.predictive_check(flat, data, 20, after_dose=True)
+    assert check.points.time.tolist() == [-0.5, 0.1, 0.1] * 6
+
+
+def test_repeats_that_are_never_reached_are_never_unrolled(flat, monkeypatch):
+    def watched(*args):
+        assert (found := unroll(*args)).times.numel() < 100
+        return found
+
+    for module in ("doses", "clocks"):
+        monkeypatch.setattr(f"pyro_localw2.data.{module}.unroll", watched)
+    doses = lw.Doses(0.0, torch.ones(12, 1), additional=100_000, interval=24.0)
+    data = lw.Trajectories([1.0, 30.0], torch.randn(12, 2, 1), doses=doses)
+    assert set(lw.predictive_check(flat, data, 20, after_dose=True).points.time) == {1, 6}
+
+
+def test_correction_takes_out_doses_and_nothing_else(at_prior):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            k = pyro.sample("k", dist.LogNormal(0.0, 0.3))[..., None]
+            size = pyro.sample("size", dist.LogNormal(0.0, 0.3), infer={"keep_prior": True})
+            start = (size * data.covariates["dose"]).log()[..., None]
+            return lw.observe("y", dist.LogNormal(start - k * data.times, 0.05), data)
+
+    design = lw.Trajectories([1.0, 8.0, 16.0], covariates={"dose": [1.0, 10.0, 100.0] * 4})
+    fit = at_prior(model, data := design.replace(values=model(design)))
+    points = lw.predictive_check(fit, data, 20, corrected=True).points
+    expected = data.values * 10 / data.covariates["dose"][:, None, None]
+    assert points.value.tolist() == pytest.approx(expected.flatten().tolist(), rel=1e-4, abs=0)
