@@ -28,7 +28,13 @@ def covariates_of(
     )
 
 
-def _plain(label: Any) -> Any:
+def measured_subjects(data: Trajectories) -> Tensor | slice:
+    """Those from whom anything is learned; in a design, all."""
+    seen = data.mask.flatten(1).any(1)
+    return seen if seen.any() else slice(None)
+
+
+def plain_label(label: Any) -> Any:
     """A label that JSON can hold: anything but a number or text, such as an interval, as text."""
     label = label.item() if isinstance(label, np.generic) else label
     return label if isinstance(label, str | int | float) else str(label)
@@ -64,11 +70,11 @@ class Encoding:
         columns: dict[str, dict[str, Any]] = {}
         for name in names:
             assert data is not None
-            values = data.covariates[name]
+            values = data.covariates[name][measured_subjects(data)]
             if name in data.levels:
-                labels = [_plain(label) for label in data.levels[name]]
+                labels = [plain_label(label) for label in data.levels[name]]
                 counts = values.bincount(minlength=len(labels))
-                columns[name] = {"labels": labels, "shares": (counts / len(data)).tolist()}
+                columns[name] = {"labels": labels, "shares": (counts / len(values)).tolist()}
             else:
                 values = _on_scale(name, values, roles.get(name, {}))
                 sd = values.std(correction=0).item()
@@ -162,7 +168,7 @@ class Encoding:
         return self._encode(name, torch.tensor(values.astype(float))).expand(count, -1)
 
     def _codes(self, name: str, labels: list[Any]) -> Tensor:
-        known, labels = self.columns[name]["labels"], [_plain(label) for label in labels]
+        known, labels = self.columns[name]["labels"], [plain_label(label) for label in labels]
         if unseen := [label for label in labels if label not in known]:
             raise ValueError(
                 f"Covariate {name!r} is {unseen[0]!r}, but the study has only {known}."
