@@ -21,7 +21,16 @@ RESULTS |= {"Forecast", "Policy", "RareProbability", "Regimens", "Rollout"}
 RESULTS |= {"Estimator", "Predictor"}
 # Members through which the package's layers talk to each other, by the class that defines them.
 INTERNAL = {
-    "Fit": {"learned", "errors", "estimated", "unrefined", "headlines", "modellers_table"},
+    "Fit": {
+        "learned",
+        "memory",
+        "marks",
+        "errors",
+        "estimated",
+        "unrefined",
+        "headlines",
+        "modellers_table",
+    },
     "Hazard": {"between"},
     "Target": {"judge"},
     "Individuals": {"fit", "study"},

@@ -96,7 +96,7 @@ class Refit:
         # fit answers Ctrl-C with the fit so far, which must not pass for a whole refit.
         if any("was interrupted" in notice for notice in found.notices):
             raise KeyboardInterrupt
-        return replace(portable(found), model=None)
+        return replace(portable(found), model=None, memory=self.fit.memory)
 
 
 def seeds(seed: int | None, count: int) -> list[int]:

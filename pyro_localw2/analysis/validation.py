@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..infer.result import Fit
-from ..model.params import belongs_to_module
+from ..model.params import belongs_to_module, write_params
 from ..model.subjects import Data
 from .arguments import check_count
 from .posteriors import checked_posterior
@@ -40,6 +40,7 @@ class CrossValidation:
     fold: Tensor
     log_likelihood: Tensor
     fits: list[Fit]
+    _measurements: str = ""
 
     @property
     def score(self) -> Score:
@@ -48,10 +49,11 @@ class CrossValidation:
 
     def against(self, other: "CrossValidation") -> Score:
         """How much better this model is than another of the same data, paired by subject."""
-        if not np.array_equal(self.ids, other.ids):
+        same = self._measurements == other._measurements  # noqa: SLF001
+        if not (same and np.array_equal(self.ids, other.ids)):
             raise ValueError(
-                "The two were cross-validated on different subjects, or in another order. Give "
-                "both the same data."
+                "The two were cross-validated on different subjects, in another order, or not on "
+                "the same measurements. Give both the same data."
             )
         return _score(self.log_likelihood - other.log_likelihood)
 
@@ -90,6 +92,10 @@ def cross_validate(
     with running(fit, data, 0) as fitted:
         fit, subjects = fitted.fit, fitted.bound.subjects
         weights = [name for name in fit.params if belongs_to_module(name, pyro.param(name))]
+        weights, digest = (
+            [x for x in weights if x not in fit.memory.weights],
+            fitted.study().digest(),
+        )
     if folds > subjects.count or subjects.count * (folds - 1) // folds < 2:
         raise ValueError(
             f"folds={folds} does not suit {subjects.count} subjects: each fold must hold one out "
@@ -97,8 +103,8 @@ def cross_validate(
         )
     if weights:
         warnings.warn(
-            f"Module weights such as {weights[0]!r} start each fold from their fitted values, "
-            "which have seen the held-out subjects, so the score flatters this model.",
+            f"A saved fit has only the fitted values of module weights such as {weights[0]!r}, "
+            "which have seen the held-out subjects, so the score flatters it. Fit it afresh.",
             stacklevel=2,
         )
     refit, (shuffle, *each) = Refit.of(fit, subjects, loss), seeds(seed, folds + 1)
@@ -111,13 +117,14 @@ def cross_validate(
         for message in said:
             warnings.warn(f"Fold {index}: {message}", stacklevel=2)
     fits = [replace(result[1], model=fit.model) for result in results]
-    return CrossValidation(subjects.ids, fold, scores, fits)
+    return CrossValidation(subjects.ids, fold, scores, fits, digest)
 
 
 def _held_out(
     refit: Refit, fold: Tensor, index: int, steps: int | None, draws: int, seed: int
 ) -> tuple[int, Fit, Tensor, list[str]]:
     with refit.session(seed):
+        write_params(refit.fit.memory.weights)
         fit = refit.cold((fold != index).nonzero()[:, 0], steps)
         held = refit.subjects.take((fold == index).nonzero()[:, 0])
         with (

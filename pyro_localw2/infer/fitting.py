@@ -11,12 +11,18 @@ import torch
 from pyro.optim import PyroOptim
 
 from .._process import seeded
+from ..data.arrays import forget_derived
 from ..model.run import Model
+from ..model.subjects import Subjects
 from .autoguides import AutoSNN
 from .batches import Batches
 from .guide import population_guides
 from .losses.arms import ArmsLoss, arms_among
 from .losses.local import LocalW2Loss
+from .memory.review import review
+from .memory.statistics import anchored
+from .memory.study import Memory
+from .notices import Notices
 from .result import Fit
 from .stages import Plan, run_stages
 from .training import LEARNING_RATE, Task
@@ -85,6 +91,7 @@ def fit(
     )
     if arms_among(args) and (refine or path or batch_size or ranks > 1):
         raise ValueError("Summaries take no refine=True, checkpoint, batch_size or distributed.")
+    forget_derived()
     batches = Batches(args, batch_size, ranks)
     task = Task(model, guide, loss, batches, dict(kwargs or {}), optim or learning_rate, seed)
     return _run(task, Plan(steps, refine, path, shown), agreed[0])
@@ -113,20 +120,48 @@ def as_fit(trained: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) ->
         )
     if guide is trained:
         parts[0].model_params = {k: x.detach().clone() for k, x in pyro.get_param_store().items()}
+    memory, subjects = getattr(parts[0], "memory", None), Subjects.among(args)
+    if memory is not None and subjects.table is not None:
+        populations = [part.population for part in parts]
+        args = subjects.with_table(
+            memory.conformed(subjects.table, populations, simulated=False)
+        ).args
     task = Task(guide.model, guide, LocalW2Loss(), Batches(args, None, 1), dict(kwargs or {}), 1.0)
     with pyro.get_param_store().scope():
-        return _run(task, Plan(steps=0, refine=False), 0)
+        return _run(task, Plan(steps=0, refine=False), 0, memory)
 
 
-def _run(task: Task, plan: Plan, seed: int | None) -> Fit:
+def _run(task: Task, plan: Plan, seed: int | None, memory: Memory | None = None) -> Fit:
     """Where the data are arms, the model first meets the subjects of one."""
     args = task.batches.everyone.args
     if not (arms := arms_among(args)):
-        return run_stages(task, plan, seed)
+        return _remembering(task, plan, seed, memory)
     if not isinstance(task.loss, LocalW2Loss):
         raise TypeError(f"Summaries need LocalW2Loss, not {type(task.loss).__name__}.")
     loss = ArmsLoss(arms, task.loss)
     batches = Batches((loss.data[0], *args[1:]), len(loss.data[0]), 1)
-    found = run_stages(replace(task, loss=loss, batches=batches), replace(plan, refine=False), seed)
+    first = Memory.of(task.model, batches.everyone, batches.everyone.args, task.kwargs)
+    memory = Memory(
+        statistics=first.statistics, keywords=first.keywords
+    )  # one arm's ranges are not all
+    found = _remembering(
+        replace(task, loss=loss, batches=batches), replace(plan, refine=False), seed, memory
+    )
     reason = "published summaries have no likelihood"
     return replace(found, loss=task.loss, subjects=sum(map(len, arms)), unrefined=reason)
+
+
+def _remembering(task: Task, plan: Plan, seed: int | None, memory: Memory | None) -> Fit:
+    """Fit with the model's statistics held at the study's, and keep what later data will need."""
+    everyone, notices = task.batches.everyone, Notices(held=True)
+    if memory is None:
+        with seeded(0):
+            memory = Memory.of(task.model, everyone, task.batches.draw_from_all(), task.kwargs)
+    for part in population_guides(task.guide):
+        part.memory = memory
+    found = run_stages(replace(task, model=anchored(task.model, memory.statistics)), plan, seed)
+    found.memory = review(memory, found.learned, found.model, everyone, task.kwargs, notices)
+    found.model = anchored(found.model, found.memory.statistics)
+    found.notices += notices.release(stacklevel=4)
+    found.converged = False if found.memory.entangled else found.converged
+    return found

@@ -16,6 +16,10 @@ from . import storage
 from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
 from .estimates import Estimate, Likelihood
 from .guide import PopulationGuide
+from .memory.fitted import departure
+from .memory.statistics import anchored
+from .memory.study import Memory
+from .notices import Notice
 from .result import Fit
 
 
@@ -23,7 +27,8 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
     """Open a file written by `Fit.save`.
 
     It samples and summarises as the saved fit did. Give the ``model`` too, to simulate or to go
-    on training with ``fit.guide``, which also restores the params and module weights.
+    on training with ``fit.guide``, which also restores the params and module weights. A model
+    that predicts otherwise than the fitted one is refused.
     """
     header, groups = storage.read(Path(path).expanduser())
     populations = [Population.restore(description) for description in header["populations"]]
@@ -32,20 +37,28 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
     table, supports = dict(sorted(groups.get("table", {}).items())), header.get("supports", {})
     parts = groups.get("params", {}), table, header["roles"], header["plate"], supports
     fit = Fit(
-        **{name: header[name] for name in ("losses", "converged", "notices", "subjects")},
+        **{name: header[name] for name in ("losses", "converged", "subjects")},
+        notices=[Notice.of("", text) for text in header["notices"]],
         learned=Learned(populations, *parts, header.get("start")),
         likelihood=Likelihood(*header["likelihood"]) if header.get("likelihood") else None,
         estimated=[Estimate(*row) for row in header.get("estimates", [])],
         unrefined=header.get("unrefined", "it was saved by a release that had none"),
         seed=header.get("seed"),
+        kwargs=header.get("kwargs", {}),
+        memory=Memory(**header.get("memory", {})),
+        marks={name: groups[name] for name in ("example", "traits") if name in groups},
     )
     if model is not None:
         literals = storage.literals(model)
         missing = [name for name in header["spelled_out"] if name not in literals]
-        if missing and "sample" in literals:
+        model = anchored(model, fit.memory.statistics)
+        reason = f"this one has no site {missing}" if missing and "sample" in literals else None
+        if reason is None and "traits" in fit.marks:
+            reason = departure(fit.learned, fit.memory, model, fit.kwargs, fit.marks)
+        if reason is not None:
             raise ValueError(
-                f"{path} was fitted with another model: this one has no site {missing}. Pass the "
-                "model that was fitted, or none to only sample."
+                f"{path} was fitted with another model: {reason}. Pass the model that was fitted, "
+                "or none to only sample."
             )
         fit.model, fit.guide = model, rebuild_guide(fit.learned, model)
     return fit

@@ -5,11 +5,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-_NAME_SUBJECTS = ("unmeasured", "failed", "wild", "odd", "impossible", "rough")
+_NAME_SUBJECTS = ("failed", "wild", "odd", "impossible", "unsupported")
 
 
-class Confidential(str):
-    """A notice that names a subject or one of its values, and so is never saved."""
+class Notice(str):
+    """A message as it is shown. Only its ``text``, which tells of no subject, is ever saved."""
+
+    kind: str = ""
+    text: str | None = None
+    subjects: tuple[Any, ...] = ()
+
+    @staticmethod
+    def of(kind: str, text: str, subjects: Iterable[Any] = (), details: str = "") -> "Notice":
+        """``{subjects}`` and ``{details}`` in the text stand for those."""
+        subjects = tuple(subjects)
+        pieces = (x.replace("{subjects}", listed(subjects)) for x in text.split("{details}"))
+        notice = Notice(details.join(pieces))
+        notice.kind, notice.subjects = kind, subjects
+        notice.text = text.replace("{subjects}", "[not saved]").replace("{details}", "[not saved]")
+        return notice
 
 
 @dataclass
@@ -18,12 +32,23 @@ class Notices:
 
     held: bool = False
     by_kind: dict[str, str] = field(default_factory=dict)
+    _said: dict[str, Notice] = field(default_factory=dict)
 
-    def say(self, kind: str, message: str) -> None:
+    def say(self, kind: str, text: str, subjects: Iterable[Any] = (), details: str = "") -> None:
+        """Whatever names a subject, or one of its values, goes in ``subjects`` or ``details``."""
+        notice = text if isinstance(text, Notice) else Notice.of(kind, text, subjects, details)
+        if kind in _NAME_SUBJECTS and notice == notice.text:
+            notice.text = None
         if kind not in self.by_kind:
-            self.by_kind[kind] = message
+            self.by_kind[kind] = str(notice)
             if not self.held:
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(str(notice), stacklevel=2)
+        if self.by_kind[kind] == notice:
+            self._said[str(notice)] = notice
+
+    def __getitem__(self, kind: str) -> Notice:
+        """One that came from a checkpoint has no text that is known to be safe to save."""
+        return self._said.get(self.by_kind[kind], Notice(self.by_kind[kind]))
 
     def withdraw(self, *kinds: str) -> None:
         self.by_kind = {kind: x for kind, x in self.by_kind.items() if kind not in kinds}
@@ -31,7 +56,7 @@ class Notices:
     def release(self, stacklevel: int) -> list[str]:
         for message in self.by_kind.values():
             warnings.warn(message, stacklevel=stacklevel + 1)
-        return [Confidential(x) if k in _NAME_SUBJECTS else x for k, x in self.by_kind.items()]
+        return [self[kind] for kind in self.by_kind]
 
 
 def listed(names: Iterable[Any], most: int = 10) -> str:

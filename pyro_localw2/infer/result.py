@@ -3,7 +3,7 @@
 import html
 import os
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,10 @@ from ..population.intervals import check_level
 from ..population.learned import Covariates, Learned
 from . import storage
 from .estimates import Estimate, Likelihood, table_of
+from .memory.fitted import fingerprint
+from .memory.study import Memory
 from .moments.linearising import Unreachable
-from .notices import Confidential
+from .notices import Notice
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -35,7 +37,8 @@ class Fit:
         subjects: The number of subjects in the study.
         likelihood: A `Likelihood`, or None for a transport fit.
         model: The model, the guide and the loss; None in a fit that was loaded without a model.
-        kwargs: The keyword arguments that the model was fitted with. They are not saved.
+        kwargs: The keyword arguments that the model was fitted with. Numbers, flags and text are
+            saved, and an analysis asks for any others.
         seed: The one that `fit` was given.
     """
 
@@ -53,6 +56,9 @@ class Fit:
     loss: Any = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
+    memory: Memory = field(default_factory=Memory)
+    marks: storage.Groups = field(default_factory=dict)
+    """The fingerprint of the model, in a fit that was loaded."""
     errors: Callable[[], list[Estimate]] | None = None
     """Simulates ``estimated``, for a transport fit that has left it for later."""
 
@@ -135,11 +141,19 @@ class Fit:
         learned = self.learned
         groups = {"params": learned.params, "table": learned.table}
         groups |= {f"population{i}": x.state_dict() for i, x in enumerate(learned.populations)}
+        memory = self.memory.to_save(learned.populations, self.subjects)
+        kwargs = {
+            k: x for k, x in self.kwargs.items() if isinstance(x, bool | int | float | str | None)
+        }
+        known = self.model is not None and not self.marks and kwargs.keys() == self.kwargs.keys()
+        groups |= fingerprint(learned, memory, self.model, kwargs) if known else self.marks
         header = {
+            "memory": asdict(memory),
+            "kwargs": kwargs,
             "losses": self.losses,
             "converged": self.converged,
             "subjects": self.subjects,
-            "notices": [notice for notice in self.notices if not isinstance(notice, Confidential)],
+            "notices": [x.text for x in self.notices if isinstance(x, Notice) and x.text],
             "populations": [population.describe() for population in learned.populations],
             "roles": learned.roles,
             "supports": learned.supports,

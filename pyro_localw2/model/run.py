@@ -271,7 +271,7 @@ class Simulation:
         if study.limits is None:
             return self.values
         fixed = self.values.detach()
-        return fixed.clamp(*study.limits) + (self.values - fixed)
+        return study.censored(fixed) + (self.values - fixed)
 
     def recorded(self, study: Study) -> Tensor:
         """What would have been recorded, in the data's units, with zeros under the mask.

@@ -1,8 +1,10 @@
 """The data side of a loss: all observed sites joined, with each subject's design."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,6 +62,34 @@ def last_indices(sites: Sequence[Observation], simulated: bool) -> Tensor | None
         else:
             parts.append(site.stops.simulated if simulated else site.stops.observed)
     return torch.cat(parts, -1)
+
+
+class Intervals(NamedTuple):
+    """``(K,)`` each. They are in order and do not overlap. A value in one is ``stored`` as that."""
+
+    low: Tensor
+    high: Tensor
+    stored: Tensor
+
+    def place(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each value lies in an interval, and in which."""
+        index = torch.searchsorted(self.high, values.contiguous()).clamp(max=len(self.high) - 1)
+        low, high = self.low[index], self.high[index]
+        return ((low < values) & (values <= high)) | (values == self.stored[index]), index
+
+    @staticmethod
+    def of(value: Tensor, far: Tensor, lower: Tensor, upper: Tensor) -> "Intervals":
+        """From the measurements of one channel, their far ends and their limits."""
+        below, above, pad = value <= lower, value >= upper, torch.nn.functional.pad
+        low, order = torch.where(below, far.nan_to_num(-torch.inf), value)[below | above].sort()
+        high = torch.where(above, far.nan_to_num(torch.inf), value)[below | above]
+        high = high[order].cummax(0).values
+        apart = low[1:] >= high[:-1]
+        low, high = low[pad(apart, (1, 0), value=True)], high[pad(apart, (0, 1), value=True)]
+        stored = torch.where(high.isfinite(), high, low.nan_to_num(neginf=0))
+        if not (value[~below & ~above] <= low[0]).any():  # as with a LIMIT of 0 under an LLOQ
+            low[0] = -torch.inf
+        return Intervals(low, high, stored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,6 +185,37 @@ class Study:
         return side("lower", -torch.inf), side("upper", torch.inf)
 
     @cached_property
+    def far(self) -> Tensor:
+        """``(N, T, D)``: the other end of a censored value, and NaN where it has none."""
+        ends = (getattr(getattr(x.fn, "record", None), "limit", None) for x in self.sites)
+        pairs = zip(self.sites, ends, strict=True)
+        far = join([torch.nan * x.recorded if end is None else end for x, end in pairs], torch.nan)
+        return far.to(self.observed).masked_fill(~self.measured, torch.nan)
+
+    @cached_property
+    def intervals(self) -> dict[int, Intervals]:
+        """For each column that has a censored value with two ends.
+
+        Which rows have an interval depends on their values, so a row's own limits do not say how
+        another value would have been recorded. A column's intervals hold for all its rows.
+        """
+        if self.limits is None:
+            return {}
+        fields, seen = (self.observed, self.far, *self.limits), self.measured
+        columns = self.far.isfinite().any(1).any(0).nonzero()[:, 0].tolist()
+        return {i: Intervals.of(*(x[..., i][seen[..., i]] for x in fields)) for i in columns}
+
+    def censored(self, values: Tensor) -> Tensor:
+        """``(..., N, T, D)`` values as they would be stored: at a limit, or an interval's end."""
+        if self.limits is None:
+            return values
+        stored = values.clamp(*self.limits)
+        for column, intervals in self.intervals.items():
+            inside, index = intervals.place(values[..., column])
+            stored[..., column] = torch.where(inside, intervals.stored[index], values[..., column])
+        return stored
+
+    @cached_property
     def last(self) -> Tensor | None:
         """``(N, 1, D)``: where a stopping rule ended each subject; None without a rule."""
         return last_indices(self.sites, simulated=False)
@@ -188,6 +249,23 @@ class Study:
         which = site.channels[channel] if site.channels else channel
         where = f", channel {which!r}" if site.mask.shape[-1] > 1 else ""
         return f"The value of site {site.name!r} for subject {self.subject(row)} at {when}{where}"
+
+    def digest(self) -> str:
+        """Of all that a likelihood is of: the values, how each is censored, and events' times.
+
+        The order of subjects and channels does not count, nor any digit past single precision.
+        """
+        values = join([site.recorded for site in self.sites]).to(self.observed)
+        lower, upper = self.limits or (values - torch.inf, values + torch.inf)
+        timed = join([x.measured & x.is_event for x in self.sites], False)
+        times = self.times.expand(values.shape).to(values)
+        fields = values, (values >= upper) * 1.0 - (values <= lower) * 1.0, self.far, times * timed
+        table = (torch.stack(fields, -1).detach().float().nan_to_num(torch.inf) + 0).cpu().numpy()
+        seen, subjects = self.measured.cpu().numpy(), []
+        for own, present in zip(table.swapaxes(1, 2), seen.swapaxes(1, 2), strict=True):
+            each = [x[y].tobytes() for x, y in zip(own, present, strict=True) if y.any()]
+            subjects += [b"|".join(sorted(each))] if each else []
+        return f"{zlib.crc32(b'||'.join(sorted(subjects))):08x}"
 
     def same_as(self, other: "Study") -> bool:
         if len(self.sites) != len(other.sites) or self.total != other.total:

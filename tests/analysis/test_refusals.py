@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -59,7 +61,7 @@ def test_a_fit_without_its_model_or_with_another(lines, saved, function):
 )
 def test_models_that_cannot_be_run(lines, saved, options, message):
     with pytest.raises(ValueError, match=message):
-        lw.individuals(lw.load(saved, variant(**options)), lines.data)
+        lw.individuals(replace(lw.load(saved), model=variant(**options)), lines.data)
 
 
 def test_bad_arguments(lines):

@@ -19,7 +19,6 @@ from ...transport.residuals import hold_after
 from ..arguments import check_count
 from ..refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
 from ..running import Fitted, running
-from .censoring import censored, intervals_of
 
 _EVALUATIONS = 8
 _PILOTS = 128
@@ -113,7 +112,7 @@ class _Judge:
 
     def as_recorded(self) -> Study:
         """The data, with the same loss of detail as a simulation has."""
-        return _as_study(self.study, censored(self.study, self.study.observed), self.study.last)
+        return _as_study(self.study, self.study.censored(self.study.observed), self.study.last)
 
     def null_study(self) -> tuple[Tensor, Tensor | None]:
         """Values and stops of a new study. A real subject was solved, so failures are redrawn."""
@@ -130,7 +129,7 @@ class _Judge:
             study.values.copy_(torch.where(redrawn, spares.values[index], study.values))
             if study.last is not None and spares.last is not None:
                 study.last.copy_(torch.where(redrawn, spares.last[index], study.last))
-        return censored(self.study, study.values)[0], None if study.last is None else study.last[0]
+        return study.censored(self.study)[0], None if study.last is None else study.last[0]
 
     def _simulate(self, count: int) -> Simulation:
         return self.fitted.replicate(count)[0]
@@ -159,7 +158,7 @@ def _as_data(subjects: Subjects, study: Study, values: Tensor, last: Tensor | No
         torch.full_like(recorded, none) if x is None else x.clone()
         for x, none in ((table.lower, -torch.inf), (table.upper, torch.inf), (None, torch.nan))
     )
-    for column, intervals in intervals_of(study).items():
+    for column, intervals in study.intervals.items():
         (inside, index), own = intervals.place(values[..., column]), (..., columns[column])
         low, high = intervals.low[index], intervals.high[index]
         lower[own] = high.where(inside & high.isfinite(), -torch.inf)

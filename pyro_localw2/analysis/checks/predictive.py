@@ -12,13 +12,12 @@ from torch import Tensor
 from ...data.clocks import doses_before, own_occasions, restarts
 from ...infer.result import Fit
 from ...model.outcomes import class_probabilities
-from ...model.study import Study, before_stop
+from ...model.study import Intervals, Study, before_stop
 from ...model.subjects import Data
 from ...population.intervals import check_level
 from ..arguments import check_count
 from ..running import Fitted, running
 from ..times import reported_times
-from .censoring import Intervals, censored, intervals_of
 from .grouping import bins_of, by_occasion, periods, strata
 from .survival import survival_curves
 from .typical import typical_predictions
@@ -130,7 +129,7 @@ def predictive_check(
             "are left out, so the bands may be too narrow. Narrow the priors or check the model.",
             stacklevel=2,
         )
-    occasions, intervals = None if table is None else own_occasions(table), intervals_of(study)
+    occasions, intervals = None if table is None else own_occasions(table), study.intervals
     if occasions is not None and restarts(table) and not after_dose:
         labels = by_occasion(study, by, labels)
     for channel, column in zip(*study.channels, strict=True):
@@ -199,7 +198,7 @@ def _intervals(values: np.ndarray, intervals: Intervals) -> Iterator[tuple[str, 
 
 def _replicates(fitted: Fitted, study: Study, n: int) -> tuple[list[np.ndarray], int]:
     """For each column, the data's values and then those of each replicate; and the failures."""
-    observed = torch.where(study.measured, censored(study, study.observed), torch.nan)[None]
+    observed = torch.where(study.measured, study.censored(study.observed), torch.nan)[None]
     masks, unsolved, done = study.mask.unbind(-1), 0, 1
     rows = [
         observed[..., i][:, mask].cpu().numpy().repeat(n + 1, 0) for i, mask in enumerate(masks)
@@ -208,7 +207,7 @@ def _replicates(fitted: Fitted, study: Study, n: int) -> tuple[list[np.ndarray],
         count = min(n + 1 - done, max(1, _AT_ONCE // study.mask.numel()))
         simulation = fitted.replicate(count)[0]
         seen = before_stop(study.mask, simulation.last) & ~simulation.failed[..., None, None]
-        simulated = torch.where(seen, censored(study, simulation.values), torch.nan)
+        simulated = torch.where(seen, simulation.censored(study), torch.nan)
         for column, mask in enumerate(masks):
             rows[column][done : done + count] = simulated[..., column][:, mask].cpu().numpy()
         unsolved, done = unsolved + simulation.failures, done + count

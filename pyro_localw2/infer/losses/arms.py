@@ -67,7 +67,7 @@ class ArmsLoss(SimulationLoss):
         shares = [len(arm) / state.subjects for arm in self.arms]
         triples = zip(self.losses, state.arms, self.data, strict=True)
         each = [loss.evaluate(own, (data, *args[1:]), kwargs) for loss, own, data in triples]
-        for kind, text in (pair for own in state.arms for pair in own.notices.by_kind.items()):
+        for kind, text in ((x, own.notices[x]) for own in state.arms for x in own.notices.by_kind):
             if kind not in _OF_ALL_ARMS or all(
                 x.notices.by_kind.get(kind) == text for x in state.arms
             ):

@@ -10,7 +10,7 @@ from ...model.params import belongs_to_module
 from ...model.plates import is_occasion
 from ...model.run import Run
 from ...model.study import Study, join
-from ..notices import Notices, listed
+from ..notices import Notices
 
 
 def check_study(study: Study, notices: Notices) -> None:
@@ -26,7 +26,8 @@ def check_study(study: Study, notices: Notices) -> None:
         notices.say(
             "unmeasured",
             f"{len(rows)} subject(s) have no measurements and are left out of the loss: "
-            f"{listed(map(study.subject, rows[:11]))}.",
+            "{subjects}.",
+            map(study.subject, rows),
         )
     if events := [site.name for site in study.sites if site.is_event]:
         notices.say(
@@ -61,8 +62,9 @@ def check_noise(study: Study, runs: list[Run]) -> None:
     if (found := join(silent, False)).any():
         raise ValueError(
             f"{study.locate(*found.nonzero()[0].tolist())} is predicted to be exactly 0 with an SD "
-            "of 0, as proportional noise gives before a dose takes effect. Add a noise floor, as "
-            "in Normal(mean, floor + noise * mean), or leave those values out."
+            "of 0, as proportional noise gives before a dose takes effect. Look for a lost dose "
+            "row; or add a noise floor, as in Normal(mean, floor + noise * mean), or leave those "
+            "values out."
         )
 
 

@@ -1,0 +1,119 @@
+"""Run a fit's model on a few subjects, to see whether they and it are what they should be."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..._process import ONE_AT_A_TIME, seeded
+from ...model.bound import BoundModel, bind
+from ...model.params import holding_params, scoped_params
+from ...model.run import Model, Recorder, Run, Source, Values
+from ...model.subjects import Subjects
+from ...population.learned import Learned
+from .study import Memory
+
+_MADE_UP = 9
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model with some subjects, at a fit's values."""
+
+    bound: BoundModel
+    shared: Values
+    source: Source
+
+    def draw(self) -> Values:
+        """``(1, N, ...)`` values of every latent site of a subject."""
+        run = self.bound.run(self.shared, self.source)
+        return {site["name"]: run.value_of(site) for site in run.latent(per_subject=True)}
+
+    def traits(self, own: Values) -> Values:
+        """``(N, anything)``: all that the model says of each subject, at these values."""
+        run = self.bound.run(self.shared, own)
+        found = {f"{x.name} {k}": x.moment(k)[0] for x in run.sites for k in ("mean", "variance")}
+        for site in run.latent(per_subject=True):
+            if site["name"] not in self.source(torch.arange(1), 1).values:
+                found[f"{site['name']} prior"] = run.by_subject(
+                    site, site["fn"].log_prob(site["value"]), 0
+                )[0]
+        return {name: _blank_failed(run, x) for name, x in found.items()}
+
+    def repeatable(self, own: Values) -> Values:
+        """The traits, with NaN for those that chance or rounding would change, as in chaos."""
+        nudged = {
+            k: x * (1 + 1e-6) if x.is_floating_point() and (x % 1).any() else x
+            for k, x in own.items()
+        }
+        first, second = self.traits(own), self.traits(nudged)
+        return {
+            k: x.masked_fill(differs(x, second[k], 1e-4).any(1, True), torch.nan)
+            for k, x in first.items()
+        }
+
+    def on(self, rows: Tensor) -> "Trial":
+        return replace(self, bound=self.bound.on(rows))
+
+    def under(self, **changes: Any) -> "Trial":
+        return replace(self, bound=replace(self.bound, **changes))
+
+
+def _blank_failed(run: Run, values: Tensor) -> Tensor:
+    return values.flatten(1).masked_fill(run.failed()[0, :, None], torch.nan).cpu().double()
+
+
+def differs(one: Tensor, other: Tensor, tolerance: float = 3e-3) -> Tensor:
+    """Of ``(N, anything)`` values, wherever both are numbers."""
+    size = one.abs().nan_to_num(0, 0, 0)
+    return (one - other).abs() > tolerance * (size + 0.1 * size.amax(1, keepdim=True))
+
+
+@contextmanager
+def trying(
+    learned: Learned,
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    seed: int | None = 0,
+) -> Iterator[Trial]:
+    subjects = Subjects.among(args)
+    with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad():
+        shared, source = learned.source(subjects.table)
+        if learned.params:  # the model has to make them first
+            Recorder(learned.plate, shared, source).record(model, args, kwargs)
+        with holding_params(learned.params):
+            bound = bind(model, subjects, kwargs, learned.plate, shared, source, batch=False)
+            yield Trial(bound, shared, source)
+
+
+def fingerprint(
+    learned: Learned, memory: Memory, model: Model, kwargs: dict[str, Any]
+) -> dict[str, Values]:
+    """What the model says of made-up subjects, by which an edited one is known. It may be empty."""
+    with suppress(Exception), trying(learned, model, (memory.example(_MADE_UP),), kwargs) as trial:
+        own = trial.draw()
+        return {"example": own, "traits": trial.repeatable(own)}
+    return {}
+
+
+def departure(
+    learned: Learned, memory: Memory, model: Model, kwargs: dict[str, Any], marks: dict[str, Values]
+) -> str | None:
+    """How a model differs from the one that left this fingerprint, if it is seen to."""
+    try:
+        with trying(learned, model, (memory.example(_MADE_UP),), kwargs) as trial:
+            found = trial.traits(marks.get("example", {}))
+    except (KeyError, ValueError) as error:
+        return f"this one fails on subjects like the study's, with {error!r}"
+    except Exception:  # it may need another device or dtype
+        return None
+    for name, x in marks["traits"].items():
+        if name in found and (x.shape != found[name].shape or differs(x, found[name]).any()):
+            site, _, trait = name.rpartition(" ")
+            return f"at the fitted values, this one gives site {site!r} another {trait}"
+    return None
