@@ -192,9 +192,9 @@ def bind(
             subject_plate(plain.nodes, plate)
         for site in plain.sites:
             common_device(**{"the data": site.recorded, f"site {site.name!r}": site.simulated})
-        event = next((site.name for site in plain.sites if site.ends_subjects()), None)
+        events = tuple(site.name for site in plain.sites if site.ends_subjects())
         unrecorded = tuple(site.name for site in plain.sites if site.stops_unrecorded())
-        plain = replace(plain, ending=Ending(event, unrecorded))
+        plain = replace(plain, ending=Ending(events, unrecorded))
         if (planned := _planned(subjects, plain)).table is not subjects.table:
             return bind(model, planned, kwargs, plate, shared, own, batch=batch)
         samples = [site for site in plain.nodes.values() if site["type"] == "sample"]

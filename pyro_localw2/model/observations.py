@@ -34,7 +34,7 @@ class Observation:
         recorded, measured: The ``(N, T, D)`` values, which mean nothing where none was measured.
         base: The user's distribution, without its masks.
         unrecorded: Whether the value that meets the rule ``until`` is missing from the data.
-        ended_by: The site of an event after which nothing is measured.
+        ended_by: The sites of the events after which nothing is measured.
     """
 
     def __init__(self, site: Message, plate: str, outer: tuple[int, ...]) -> None:
@@ -62,7 +62,7 @@ class Observation:
         self.data, self.lower, self.upper, self.until = None, None, None, None
         self.channels: tuple[str, ...] = ()
         self.unrecorded = False
-        self.ended_by: Observation | None = None
+        self.ended_by: list[Observation] | None = None
         if isinstance(fn, Measured):
             self.data, self.until, self.channels = fn.data, fn.until, fn.record.channels
             self.lower, self.upper = fn.record.lower, fn.record.upper
@@ -93,7 +93,8 @@ class Observation:
         if self.unrecorded and callable(rule):
             rule = rule(self.simulated.detach())
         elif rule is None and self.ended_by is not None:
-            rule, ended = self.ended_by.first_events, self.ended_by.happened
+            rule = torch.cat([event.first_events for event in self.ended_by], -1)
+            ended = torch.cat([event.happened for event in self.ended_by], -1).any(-1, True)
         if rule is None:
             return None
         return apply_rule(self.name, rule, self.recorded, self.measured, self.simulated, ended)

@@ -38,8 +38,8 @@ class Draw(NamedTuple):
 class Ending(NamedTuple):
     """How a study's subjects come to an end, which only the whole of it can show."""
 
-    event: str | None = None
-    """The site of an event after which nothing is measured."""
+    events: tuple[str, ...] = ()
+    """The sites of the events after which nothing is measured."""
     unrecorded: tuple[str, ...] = ()
     """The sites that lack the value which met their stopping rule."""
 
@@ -177,11 +177,11 @@ class Run:
     @cached_property
     def sites(self) -> list[Observation]:
         sites = [Observation(site, self.plate, self.outer) for site in self.measurements]
-        event = next((site for site in sites if site.name == self.ending.event), None)
+        events = [site for site in sites if site.name in self.ending.events]
         for site in sites:
             site.unrecorded = site.name in self.ending.unrecorded
-            if event is not None and site.data is event.data and not site.is_event:
-                site.ended_by = event
+            if not site.is_event:
+                site.ended_by = [event for event in events if event.data is site.data] or None
         return sites
 
     def latent(self, per_subject: bool) -> list[Message]:

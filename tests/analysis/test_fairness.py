@@ -59,6 +59,24 @@ def test_curves_of_events(at_prior, kind):
     assert max(outside(shares)) > 0.25
 
 
+def test_a_marker_of_subjects_whom_either_of_two_events_removes(at_prior):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            own = pyro.sample("z", dist.Normal(0.0, 1.0), infer={"keep_prior": True})[..., None]
+            lw.observe("marker", dist.Normal(own + 0 * data.times, 0.1), data, channel="marker")
+            for name, rate in RATES.items():
+                lw.observe(name, lw.Hazard(rate * own.exp() * data.times), data, channel=name)
+
+    random, visits = np.random.default_rng(0), np.arange(1.0, 5)
+    own = random.normal(size=(600, 1))
+    ends = np.ceil(random.exponential(np.exp(-own) / [*RATES.values()]))[:, None]
+    marker = np.where(visits < ends.min(2), random.normal(own + 0 * visits, 0.1), np.nan)
+    seen = np.where((visits <= ends.min(2))[..., None], visits[:, None] == ends, np.nan)
+    data = lw.Trajectories(visits, np.dstack([marker, seen]), channels=["marker", *RATES], start=0)
+    last = lw.predictive_check(at_prior(model, data), data, 20, seed=0).table.iloc[-2]
+    assert last["median"] == pytest.approx(last["observed"], abs=0.12) and last["median"] < -0.5
+
+
 def test_a_hazard_that_all_share_with_a_column_of_censoring_flags():
     def model(data):
         rate = pyro.sample("rate", dist.LogNormal(-1.0, 1.0))[..., None]
