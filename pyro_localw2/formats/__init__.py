@@ -1,16 +1,20 @@
-"""Models from SBML files and NONMEM control streams."""
+"""Models from SBML files, PEtab problems and NONMEM control streams."""
 
 import os
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pyro.distributions import Distribution
+
     from ..data import Trajectories
     from .nonmem.model import StreamModel
+    from .petab.model import ProblemModel
     from .sbml.system import System
 
-__all__ = ["read_nonmem", "read_sbml"]
+__all__ = ["read_nonmem", "read_petab", "read_sbml"]
 
 
 def read_sbml(
@@ -37,6 +41,38 @@ def read_sbml(
 
     document = read_document(Path(path).expanduser())
     return System(read_network(document.getModel()), rtol, atol)
+
+
+def read_petab(
+    path: str | os.PathLike[str],
+    *,
+    vary: "Sequence[str] | Mapping[str, Distribution]" = (),
+    priors: bool = False,
+    rtol: float = 1e-8,
+    atol: float | None = None,
+) -> "tuple[ProblemModel, Trajectories]":
+    """Read a problem in PEtab 1 or 2. It needs the ``petab`` extra.
+
+    Args:
+        path: Its YAML file.
+        vary: Parameters that differ between cells, each with a log-normal prior around its nominal
+            value; or map them to priors. A cell is an experiment's rows of one ``replicateId``.
+        priors: Whether the estimated parameters have the priors that the table states. By default
+            their medians are the nominal values.
+        rtol, atol: As in `read_sbml`.
+
+    Returns:
+        A [Pyro model](formats.md#petab) whose sites are the estimated parameters, and its data.
+
+    Raises:
+        ValueError: For what is not supported, with its file and line.
+    """
+    _require("petab", "read_petab", "petab")
+    from .petab.model import read_problem
+
+    if isinstance(vary, str):
+        raise TypeError(f"Give the names as a list, as in [{vary!r}].")
+    return read_problem(Path(path).expanduser(), vary, priors, (rtol, atol))
 
 
 def read_nonmem(

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-import pyro.distributions as dist
-from torch import Tensor
-from torch.distributions import ComposeTransform, biject_to, constraints
+from torch.distributions import biject_to, constraints
 
 from ...compiler.expression import Expr
 from ..formulas import number
+from ..priors import Prior, support_of
 from .parameters import Shared
 from .records import Records
 
@@ -20,44 +18,9 @@ _EFFECT = 0.5
 """One SD of a prior changes no formula by more than this share."""
 
 
-class _Onto(ComposeTransform):
-    """Torch's own bijections onto a bounded support claim to reach every number."""
-
-    def __init__(self, support: constraints.Constraint) -> None:
-        super().__init__([biject_to(support)])
-        self.support = support
-
-    @property
-    def codomain(self) -> constraints.Constraint:  # type: ignore[override]
-        return self.support
-
-
-def _support(low: float, high: float) -> constraints.Constraint:
-    if math.isinf(high):
-        return constraints.real if math.isinf(low) else constraints.greater_than(low)
-    return constraints.less_than(high) if math.isinf(low) else constraints.interval(low, high)
-
-
-class Prior(NamedTuple):
-    """Normal in unconstrained space."""
-
-    loc: float
-    scale: float
-    low: float = -math.inf
-    high: float = math.inf
-
-    def like(self, tensor: Tensor) -> dist.Distribution:
-        loc, support = tensor.new_tensor(self.loc), _support(self.low, self.high)
-        if support is constraints.real:
-            return dist.Normal(loc, self.scale)
-        if (self.low, self.high) == (0, math.inf):
-            return dist.LogNormal(loc, self.scale)
-        return dist.TransformedDistribution(dist.Normal(loc, self.scale), [_Onto(support)])
-
-
 def prior_of(leaf: Expr, value: Shared, records: Records, outputs: Sequence[Expr]) -> Prior:
     """A slope that starts at 0.001 may end at 1, so the scale comes from the value's effect."""
-    onto = biject_to(support := _support(value.low, value.high))
+    onto = biject_to(support := support_of(value.low, value.high))
     start, scale = value.start, _WIDEST
     if start in (value.low, value.high):  # a bound is infinitely far in unconstrained space
         start += 0.1 * min(value.high - value.low, abs(start)) * (1 if start == value.low else -1)

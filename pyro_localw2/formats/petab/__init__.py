@@ -1,0 +1,1 @@
+"""PEtab problems: an SBML model, its experiments and their measurements."""
