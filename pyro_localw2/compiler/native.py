@@ -17,7 +17,7 @@ from .._files import atomically
 from .elementary import ELEMENTARY
 from .expression import COMPARISONS, LIBRARY, Expr, in_order, load
 from .layout import LANES
-from .program import Block, Call, Program
+from .program import Block, Call, Program, Sweep
 
 _VECTOR, _MASK, _INTEGERS = (f"<{LANES} x {kind}>" for kind in ("double", "i1", "i64"))
 _SHIFTS = ("with_exponent", "exponent_of")
@@ -139,6 +139,46 @@ def _body(block: Block, tag: str) -> list[str]:
     return lines
 
 
+def _sweep(name: str, sweep: Sweep) -> str:
+    data = "\\" + sweep.table.astype("=i4").tobytes().hex("\\")
+    kind, V = f"[{4 * sweep.table.size} x i8]", _VECTOR
+    lines = [
+        f"%table = bitcast {kind}* @{name}.table to i32*",
+        f"%rows = bitcast double* %work to {V}*",
+        "br label %begin\nbegin:\nbr label %line\nline:",
+        "%at = phi i64 [0, %begin], [%next, %done]",
+    ]
+    for i, field in enumerate(("target", "source", "signed", "length")):
+        lines += [
+            f"%at{i} = add i64 %at, {i}",
+            f"%p{i} = getelementptr i32, i32* %table, i64 %at{i}",
+        ]
+        lines += [f"%n{i} = load i32, i32* %p{i}", f"%{field} = sext i32 %n{i} to i64"]
+    lines += ["%divides = icmp slt i64 %signed, 0", "%minus = sub i64 0, %signed"]
+    lines += ["%factor = select i1 %divides, i64 %minus, i64 %signed"]
+    for field in ("target", "source", "factor"):
+        lines += [f"%{field}.at = getelementptr {V}, {V}* %rows, i64 %{field}"]
+    lines += [f"%f = load {V}, {V}* %factor.at, align 8", "br i1 %divides, label %div, label %sub"]
+    for x, work in {
+        "div": [f"%div.new = fdiv {V} %div.target, %f"],
+        "sub": [
+            f"%part = fmul contract {V} %sub.source, %f",
+            f"%sub.new = fsub contract {V} %sub.target, %part",
+        ],
+    }.items():
+        lines += [f"{x}:", f"%{x}.n = phi i64 [0, %line], [%{x}.next, %{x}]"]
+        for field in ("target", "source"):
+            lines += [f"%{x}.{field}.at = getelementptr {V}, {V}* %{field}.at, i64 %{x}.n"]
+            lines += [f"%{x}.{field} = load {V}, {V}* %{x}.{field}.at, align 8"]
+        lines += [*work, f"store {V} %{x}.new, {V}* %{x}.target.at, align 8"]
+        lines += [f"%{x}.next = add i64 %{x}.n, 1", f"%{x}.more = icmp slt i64 %{x}.next, %length"]
+        lines += [f"br i1 %{x}.more, label %{x}, label %done"]
+    lines += ["done:", "%next = add i64 %at, 4", f"%more = icmp slt i64 %next, {sweep.table.size}"]
+    lines += ["br i1 %more, label %line, label %end", "end:"]
+    function = _define(name, ("work", "shared", "a", "b"), lines, "internal")
+    return f'@{name}.table = internal constant {kind} c"{data}", align 4\n{function}'
+
+
 def _call(i: int, call: Call, body: list[str]) -> list[str]:
     """A loop around the body, or straight code if it runs once."""
     lines, shift = [], "0"
@@ -167,14 +207,25 @@ def _define(name: str, pointers: Sequence[str], lines: list[str], linkage: str =
     )
 
 
+def _function(name: str, block: Block) -> str:
+    pointers, parts = ("work", "shared", "a", "b"), block.parts()
+    if len(parts) == 1:
+        return _define(name, pointers, _body(block, ""), "internal")
+    given = ", ".join(f"double* %{x}" for x in pointers)
+    calls = [f"call void @{name}.{i}({given})" for i in range(len(parts))]
+    each = (_define(f"{name}.{i}", pointers, _body(x, ""), "internal") for i, x in enumerate(parts))
+    return "\n".join([*each, _define(name, pointers, calls, "internal")])
+
+
 def _module(programs: Mapping[str, Program]) -> str:
     calls = {name: [c for c in program if c.repeats] for name, program in programs.items()}
     blocks = Counter(call.block for program in calls.values() for call in program)
     nodes = {block: in_order(block.stores.values()) for block in blocks}
     # Two inlined copies could round differently, and a subject would then feel its neighbours.
-    separate = {b: f"block{i}" for i, b in enumerate(blocks) if blocks[b] > 1 or len(nodes[b]) > 80}
+    apart = (b for b in blocks if blocks[b] > 1 or len(nodes[b]) > 80 or isinstance(b, Sweep))
+    separate = {block: f"block{i}" for i, block in enumerate(apart)}
     parts = [
-        _define(name, ("work", "shared", "a", "b"), _body(block, ""), "internal")
+        _sweep(name, block) if isinstance(block, Sweep) else _function(name, block)
         for block, name in separate.items()
     ]
     for name, program in calls.items():

@@ -4,7 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from .expression import Expr, Scalar, as_expr, in_order, rows
+
+_PART = 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,33 @@ class Block:
             yield node, None
             yield from ((node, target) for target in early.get(node, ()))
         yield from ((value, target) for target, value in self.stores.items() if target in read)
+
+    def parts(self) -> list["Block"]:
+        """Blocks that do the same in turn. The time to compile one grows faster than its length."""
+        nodes = in_order(self.stores.values())
+        if len(nodes) < 8 * _PART or any(x in self.stores for x in nodes):
+            return [self]
+        parts, seen, total = [dict[Expr, Expr]()], set[Expr](), 0
+        for target, value in self.stores.items():
+            if len(seen) > _PART:
+                parts, seen, total = [*parts, {}], set(), total + len(seen)
+            if total > 3 * len(nodes):  # they would repeat too much of each other's work
+                return [self]
+            parts[-1][target] = value
+            seen.update(in_order([value]))
+        return list(map(Block, parts))
+
+
+class Sweep(Block):
+    """Row operations from a table, for more of them than code could spell out.
+
+    A line ``(target, source, factor, length)`` takes ``work[factor]`` times so many rows from
+    ``source`` off those from ``target``. A negative factor divides them by ``work[-factor]``.
+    """
+
+    def __init__(self, table: np.ndarray) -> None:
+        super().__init__({})
+        self.table = table
 
 
 class Call(NamedTuple):

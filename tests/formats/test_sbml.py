@@ -331,6 +331,15 @@ def test_a_stiff_hub_is_factorised_without_filling_in():
     assert_allclose(lw.solve_ode(hub, start, TIMES, stiff=True, max_steps=3000), exact, 1e-5)
 
 
+def test_a_stiff_system_too_dense_for_straight_code_has_its_solution_and_gradient():
+    rng = np.random.default_rng(0)
+    flows = 10 ** rng.uniform(-1, 4, (40, 40)) * (rng.random((40, 40)) < 0.3)
+    matrix, start = torch.tensor(flows - np.diag(flows.sum(0) + 1)), torch.eye(40)[0].double()
+    k, times = torch.tensor([1.0, 0.01]).double().requires_grad_(), torch.tensor(TIMES)
+    found = lw.solve_ode(lambda t, y, k: k * (matrix @ y), start, times, args=(k,), stiff=True)
+    _agree(found, torch.matrix_exp(matrix * (k[:, None] * times)[..., None, None]) @ start, k)
+
+
 def _nested(depth, copies):
     def parts(inner):
         each = (f'<comp:submodel comp:id="s{i}" comp:modelRef="{inner}"/>' for i in range(copies))

@@ -4,11 +4,14 @@ The Jacobian of a system with tangents is block triangular, with the state's own
 its diagonal, so one small factorisation serves every tangent.
 """
 
+from collections import defaultdict
+
 from ...compiler.derivatives import tangents
-from ...compiler.expression import ONE, ZERO, Expr, dot, load, rows
+from ...compiler.expression import ONE, ZERO, dot, in_order, rows
 from ...compiler.program import Block, Call, assign, function
 from ..control import clock, conclude, each, refresh, slopes, step, time
 from ..system import System
+from . import sparse
 
 # fmt: off
 _GAMMA = 0.25
@@ -39,53 +42,21 @@ _DENSE = (
      -6.594389125716872),
 )
 # fmt: on
-_MOST_ELIMINATIONS = 50_000
-
-Matrix = dict[int, dict[int, Expr]]
-"""Sparse rows, in the order of their elimination."""
 
 
-def _factorise(system: System) -> Matrix | None:
-    """The sparse LU factors of ``1 / (gamma step) - Jacobian``, with the diagonal inverted.
-
-    Each pivot is the diagonal element that fills in least, by Markowitz's count. Values have no
-    say: a poor pivot spoils the error estimate, and the shorter step that follows makes the
-    diagonal dominant again. None means that the code would be too long to compile.
-    """
-    size, eliminations = system.layout.size, 0
-    left: Matrix = {i: {i: 1 / (_GAMMA * step)} for i in range(size)}
-    below = {j: set[int]() for j in range(size)}  # the rows left that have an entry in a column
+def _matrix(system: System) -> sparse.Matrix:
+    """``1 / (gamma step) - Jacobian``. Each column comes from the slopes that read its state."""
+    own = system.slopes[: system.layout.size]
+    matrix, readers = {i: {i: 1 / (_GAMMA * step)} for i in range(len(own))}, defaultdict(list)
+    for i, slope in enumerate(own):
+        for node in in_order([slope]):
+            readers[node].append(i)
     for j, leaf in enumerate(system.state):
-        for i, slope in enumerate(tangents(system.slopes[:size], {leaf: ONE})):
+        column = tangents([own[i] for i in readers[leaf]], {leaf: ONE})
+        for i, slope in zip(readers[leaf], column, strict=True):
             if slope is not ZERO:
-                left[i][j] = left[i].get(j, ZERO) - slope
-                below[j] |= {i} - {j}
-    factors: Matrix = {i: {} for i in range(size)}
-    while left:
-        j = min(left, key=lambda i: (len(left[i]) - 1) * len(below[i]))
-        upper = left.pop(j)
-        inverse = 1 / upper.pop(j)
-        factors[j] = factors.pop(j) | upper | {j: inverse}
-        eliminations += len(upper) * len(below[j])
-        if eliminations > _MOST_ELIMINATIONS:
-            return None
-        for i in sorted(below[j]):
-            weight = factors[i][j] = left[i].pop(j) * inverse
-            left[i] |= {k: left[i].get(k, ZERO) - weight * value for k, value in upper.items()}
-        for k in upper:
-            below[k] = (below[k] | below[j]) - {j, k}
-    return factors
-
-
-def _substitute(factors: Matrix) -> Block:
-    """Solve in place for the vector at ``b``."""
-    x, rank = rows("b", 0, len(factors)), {i: place for place, i in enumerate(factors)}
-    for i, row in factors.items():
-        x[i] -= sum((value * x[j] for j, value in row.items() if rank[j] < rank[i]), ZERO)
-    for i, row in reversed(factors.items()):
-        later = sum((value * x[j] for j, value in row.items() if rank[j] > rank[i]), ZERO)
-        x[i] = (x[i] - later) * row[i]
-    return Block({load("b", i): x[i] for i in reversed(factors)})
+                matrix[i][j] = matrix[i].get(j, ZERO) - slope
+    return matrix
 
 
 def _couple(system: System) -> Block:
@@ -97,19 +68,19 @@ def _couple(system: System) -> Block:
 
 def attempt(system: System) -> list[Call] | None:
     """One step, or None if the system is too large and dense for this method."""
-    at, factors = system.layout, _factorise(system)
-    if factors is None:
+    at, drift = system.layout, system.layout.scratch
+    if (factors := sparse.factors(_matrix(system), at.state, drift + at.width)) is None:
         return None
-    first, *k = slopes(at)
-    drift = at.scratch
-    free = iter(range(drift + at.width, drift + at.width + at.size**2))
-    stored = {i: {j: load("work", next(free)) for j in row} for i, row in factors.items()}
-    stores = {stored[i][j]: value for i, row in factors.items() for j, value in row.items()}
-    solve, couple = _substitute(stored), _couple(system)
+    (first, *k), couple = slopes(at), _couple(system)
+
+    def solve(vector: int, count: int) -> list[Call]:
+        if len(factors.solve) == 1:
+            return [factors.solve[0]._replace(b=vector, repeats=count, stride=at.size)]
+        return [x._replace(b=vector + i * at.size) for i in range(count) for x in factors.solve]
 
     program = [
         *refresh(system),
-        Call(Block(stores), at.state),
+        *factors.factorise,
         Call(function(tangents(system.slopes, {clock: ONE})), at.state, drift),
         Call(system.noise_block, at.state, at.noise),
     ]
@@ -125,9 +96,9 @@ def attempt(system: System) -> list[Call] | None:
         program += [
             assign({k[i]: (k[i] if i else first) + known}, at.width),
             assign({clock: time}),
-            Call(solve, b=here),
+            *solve(here, 1),
             Call(couple, at.state, here),
-            Call(solve, b=here + at.size, repeats=len(system.directions), stride=at.size),
+            *solve(here + at.size, len(system.directions)),
         ]
     bend, twist = (dot(weights, k) for weights in _DENSE)
     curve = [each(at.new) - each(at.state) + bend, twist - bend, -twist, ZERO]
