@@ -23,7 +23,7 @@ docs: .venv/docs-installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev,tutorials,sbml,nonmem]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev,tutorials,sbml,petab,nonmem]"
 	touch $@
 
 .venv/docs-installed: .venv/installed
