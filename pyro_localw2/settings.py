@@ -72,49 +72,49 @@ class Settings:
     near_enough: float = 2.0
     """It takes over at a loss this many times that of chance, as good as sound studies reach."""
     most_subjects: int = 100_000
-    """Beyond this, a bank of draws for each subject outgrows a laptop's memory."""
+    """Beyond this, the nodes of all subjects outgrow a laptop's memory."""
     most_own: int = 24
-    """Continuous values in a subject. Importance sampling fails in many more dimensions."""
-    most_shared: int = 40
-    """Shared values. Each costs one more solve of the whole bank."""
+    """Continuous values in a subject. Integration on nodes fails in many more dimensions."""
+    most_shared: int = 256
+    """Shared values. Each costs one more pass over the nodes for the information."""
+    most_weights: int = 40
+    """Of a model's own networks. Larger ones have flat directions without number."""
     most_classes: int = 16
-    """Combinations of a subject's discrete sites. Each has a bank of its own."""
-    starts: int = 4
-    """Transport's answer, the priors, and two points around them."""
-    search_subjects: int = 64
-    """Enough to tell basins apart, which differ by nats for each subject."""
-    search_draws: int = 128
-    """From the population, to start a subject's modes. They find a peak that holds 1% of it."""
-    draws: tuple[int, int] = (16, 256)
-    """The fewest and most in a subject's bank, between which `bank_size` chooses."""
-    bank_size: int = 4096
-    """Draws over all subjects. More subjects average out the error of fewer draws each."""
-    largest_step: float = 1.0
-    """The first trust region between two banks, in prior SDs or on the log scale."""
-    tolerance: float = 0.02
-    """A gain in log-likelihood below this is a move of under a fifth of a standard error."""
+    """Combinations of a subject's discrete sites. Each has nodes of its own."""
+    search_subjects: tuple[int, int] = (16, 48)
+    """The fewest and most. Enough to tell basins apart, which differ by nats for each subject."""
+    search: tuple[int, int] = (128, 3)
+    """Draws from the population, which find a peak that holds 1% of it, and climbs from them."""
+    mirror_subjects: int = 8
+    """A second mode that most of so many subjects have is a second basin of the population."""
+    wide_search: float = 4.0
+    """Such a mode is sought in a population so many times as wide."""
+    tolerance: float = 0.005
+    """A gain in log-likelihood below this is a move of under a tenth of a standard error."""
     refit_tolerance: float = 0.5
     """A resampled study's fit ends by taking a gain below this, and leaves a small part of it."""
-    rough: float = 0.008
-    """A subject's Monte Carlo variance that would show in an estimate, and gets more draws."""
-    most_rounds: int = 20
-    """Banks for one shape. A fit that needs more is wandering, and says so."""
-    barrier: float = 0.02
-    """Keeps a variance from exactly 0, where no bank can be drawn, for at most so many nats."""
+    converged: float = 0.5
+    """A fit whose score is more standard errors than this from 0 says that it is not final."""
+    likelihood_error: float = 0.2
+    """Nodes are added until the log-likelihood changes by less, which no comparison would feel."""
+    work: int = 2**20
+    """Values in a pass over the nodes of up to 250 subjects. More must earn their cost."""
+    barrier: float = 0.05
+    """Keeps a spread from exactly 0, where no nodes can be placed, for at most so many nats."""
     shape_prior: float = 1.0
     """The SD of a mixture's log widths and of a skew, so that none collapses on one subject."""
     strays: tuple[float, float] = (0.01, 1.5)
     """The share and relative width of a Gaussian that gives a network's stand-in its tails."""
     tie: float = 2.0
     """Solutions closer than this in log-likelihood fit equally well."""
-    robust_deficit: float = 8.0
-    """While searching, a value that costs more nats than one 4 SDs out counts only by its log."""
+    broad_share: float = 1e-5
+    """Of the noise's broad component, until it is known how many values are mistakes."""
+    broad_noise: float = 5.0
+    """Its Cauchy scale in SDs of the noise, with which it takes over at about 4 SDs."""
     wild_deficit: float = 32.0
-    """A value that still costs as much as one 8 SDs out is a mistake, and is left out."""
-    few_wild: int = 8
-    """More such values are left out only beyond a gap, since a heavy tail makes many too."""
+    """A value that costs as many nats as one 8 SDs out is a mistake, and asks for it."""
     odd_subject: tuple[float, float] = (6.0, 10.0)
-    """SDs from all other subjects at which one is named, and at which it is left out."""
+    """SDs from all other subjects at which one is named, and at which transport passes it over."""
     odd_beyond: float = 5.0
     """Transport leaves one out at this multiple of its farthest simulation. Long tails reach 4."""
     odd_share: float = 0.02
@@ -146,38 +146,36 @@ class Settings:
     """Steps of single states in one pass over a study. A fit makes some ten thousand passes."""
 
     # Its numerical methods.
-    search_barrier: float = 1.0
-    """Laplace's likelihood is only a guide, and would let a variance vanish too soon."""
+    largest_step: float = 1.0
+    """The first trust region, in prior SDs or on the log scale."""
+    most_steps: int = 100
+    """Of Newton's method on one rule. A fit that needs more is wandering, and says so."""
+    nearness: float = 0.04
+    """The most curvature that is added to hold a flat direction still, in nats at a prior SD."""
+    curvature_step: tuple[float, float] = (0.02, 0.1)
+    """In standard errors, for the change of an exact score, and of one from differences."""
+    search_barrier: float = 0.5
+    """A search is on few subjects and nodes, which would let a spread vanish too soon."""
+    adaptations: int = 4
+    """Rounds in which a poor subject's patches are fitted to its posterior, on each level."""
     search_tolerance: float = 0.3
-    """Laplace's likelihood is no more exact than this."""
-    search_rounds: int = 6
-    """A start that is far behind after so many rounds is not worth following."""
-    mode_starts: int = 3
-    """For each subject, of which the two best are kept: flip-flop and a sign need two."""
+    """The coarsest rule is no more exact than this."""
     difference: float = 0.25
     """In posterior SDs: far above rounding, and well within the curvature."""
-    mode_tolerance: float = 0.02
-    """A mode is within a fifth of an SD when no more nats than this are left to gain."""
-    most_gain: float = 20.0
-    """A quadratic model rises by at most so many nats, also at a kink with no information."""
-    undone: float = 1e-4
-    """A shared value is a shift if sites undo all but this share of its effect."""
-    reach: float = 4.0
-    """A draw's log weight follows a slope for about so many nats; a wild draw's is huge."""
-    thin: float = 0.25
-    """Where data remove less than this share of a variance, reweighting is mostly noise."""
-    fewest_effective: float = 0.2
-    """Of a bank's first effective draws. With fewer left, an optimiser would pick among them."""
-    nearness: float = 0.02
-    """A pull towards the last point, in nats at a prior SD, which holds a flat direction still."""
-    inner_steps: int = 20
-    """Of BFGS on one bank. What they leave, the next bank takes up."""
-    promising: float = 2.0
-    """A shape whose BIC on the best one's bank is within this of it gets banks of its own."""
+    mode_tolerance: float = 0.1
+    """With no more nats than this left to gain, one more step finds a subject's mode."""
+    follows: float = 2.0
+    """A posterior that moves by more of its SDs is climbed to again."""
+    efficient: float = 0.5
+    """A subject with a smaller share of its nodes effective gets patches that fit it better."""
+    thin: float = 0.15
+    """Where data remove less than this share of a variance, Sobol's error would drown its score."""
+    promising: float = 1.5
+    """A shape gets nodes of its own if so many times its gain on another's would win."""
     vague: float = 0.25
     """With less information than this, a standard error is over twice the prior's SD."""
     least_information: float = 0.01
-    """Given to a spread that has vanished, whose logarithm has next to none."""
+    """Given to a weight of a shape that has next to none, such as an empty component's."""
 
 
 SETTINGS = Settings()

@@ -41,9 +41,9 @@ def likelihood_ratio(reduced: Fit, full: Fit) -> LikelihoodRatio:
     from scipy.special import chdtrc
 
     small, large = _likelihoods({"reduced": reduced, "full": full})
-    if small.shape != large.shape and (
-        small.shape != "Gaussian, independent" or not large.shape.startswith(("Gauss", "skewed"))
-    ):
+    plain = small.shape.startswith("Gaussian") and large.shape.startswith(("Gaussian", "skewed"))
+    freedoms = [{*x.shape.split(", ")[1:]} - {"independent"} for x in (small, large)]
+    if small.shape != large.shape and not (plain and freedoms[0] <= freedoms[1]):
         raise ValueError(
             f"The populations are not nested: one is {small.shape!r} and the other "
             f"{large.shape!r}. Fit both with AutoGaussianPopulation, or compare them by criteria."

@@ -37,7 +37,7 @@ def information(fitted: Fitted) -> Information:
     common = Shared(
         populations, {k: x for k, x in run.nodes.items() if k in fitted.fit.learned.roles}
     )
-    leaves, units = common.leaves, common.units
+    leaves, units = common.leaves, torch.from_numpy(common.units)
     shared = [Unknown(*each) for each in zip(common.names, common.logs, common.scales, strict=True)]
     sites = [site for each in populations for site in each.varying]
     own = [

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._process import default_device
 from ..infer.notices import listed
 from ..infer.result import Fit
-from ..likelihood.family import Family
-from ..likelihood.joint import OutOfReach
+from ..likelihood.applicability import OutOfReach
+from ..likelihood.parameters import Parameters
 from ..likelihood.posterior import PROPOSALS, Sampled, around_modes, from_population, joined
 from ..model.columns import columns
 from ..model.run import Run, Values
@@ -164,7 +164,7 @@ def individuals(
 
 def _posterior(fitted: Fitted, draws: int, sampler: Any) -> tuple[Sampled, bool]:
     """The posteriors, and whether they had to do with draws from the population."""
-    populations, joint = fitted.fit.learned.populations, None
+    joint = None
     with suppress(OutOfReach):
         joint = fitted.joint()
     chunks = torch.arange(len(fitted.bound)).split(max(1, _AT_ONCE // 32 // draws))
@@ -176,13 +176,9 @@ def _posterior(fitted: Fitted, draws: int, sampler: Any) -> tuple[Sampled, bool]
     if joint is None:
         parts = [from_population(x.bound, x.shared, x.own, draws) for x in map(fitted.on, chunks)]
     else:
-        pairs = zip(populations, joint.covariates, strict=True)
-        densities = [x.parametric(own, 16 if len(populations) == 1 else 4) for x, own in pairs]
         with default_device("cpu"):
-            family, shared = Family.of(populations, densities), joint.shared.read()
-            parts = [
-                around_modes(joint.on(rows), family, shared, draws, sampler) for rows in chunks
-            ]
+            at = Parameters.fitted(joint, 16)
+            parts = [around_modes(at, rows.numpy(), draws, sampler) for rows in chunks]
     return joined(parts), joint is None
 
 

@@ -14,8 +14,9 @@ from .._process import ONE_AT_A_TIME, seeded
 from ..data.start import Start, start_of
 from ..infer.fitting import as_fit
 from ..infer.result import Fit
-from ..likelihood.applicability import missing_likelihood
-from ..likelihood.joint import Joint, OutOfReach
+from ..likelihood.applicability import OutOfReach, missing_likelihood
+from ..likelihood.joint import Joint
+from ..likelihood.terms import Broad
 from ..model.bound import BoundModel, Own, bind
 from ..model.params import holding_params, scoped_params
 from ..model.plates import frame_of, is_occasion
@@ -58,7 +59,8 @@ class Fitted:
             raise OutOfReach(reason)
         learned = self.fit.learned
         others = {name: x for name, x in self.shared.items() if name not in learned.owned}
-        return Joint(self.bound, learned.populations, others)
+        joint = Joint.of(self.bound, learned.populations, others).planned()
+        return replace(joint, broad=Broad(learned.broad))
 
     def study(self, times: Tensor | None = None, context: Tensor | None = None) -> Study:
         """The data as a loss reads them."""
@@ -92,7 +94,12 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
     learned, subjects = fit.learned, _from_the_studys_start(fit, subjects)
     with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad():
         shared, own = learned.source(subjects.table)
-        _check_model(fit, Recorder(learned.plate).record(fit.model, subjects.args, fit.kwargs))
+        _check_model(
+            fit,
+            Recorder(learned.plate, etas=learned.owned).record(
+                fit.model, subjects.args, fit.kwargs
+            ),
+        )
         with holding_params(fit.params):
             bound = bind(fit.model, subjects, fit.kwargs, learned.plate, shared, own)
             if not bound.divisible:

@@ -20,9 +20,7 @@ from ..infer.refining.starts import like_draws
 from ..infer.result import Fit
 from ..infer.stages import Plan, run_stages
 from ..infer.training import LEARNING_RATE, Task
-from ..likelihood.family import Family
 from ..likelihood.joint import Joint
-from ..likelihood.maximising import draws_for
 from ..model.subjects import Data
 from ..population.covariates import Encoding, effect_of
 from ..population.intervals import check_level
@@ -92,8 +90,8 @@ def select_covariates(
             search = _search(fitted, wide, links)
             tests = search.run(min(0.01, level / len(links)))
             found = _table(search, tests, wide)
-            search.marginal.joint.shared.write(search.marginal.shared)
-            search.marginal.family.install([wide])
+            search.at.joint.shared.write(search.at.shared)
+            search.at.install([wide])
         params = {name: pyro.param(name).detach().clone() for name in fit.params}
         _name_rivals(wide, table, search.chosen, {name for _, name in links})
         if not search.chosen:
@@ -164,7 +162,7 @@ def _widened(fitted: Fitted, base: Population, links: list[Link], log: list[str]
     roomy = base.width * (base.width + 3) <= len(data)
     form = Form(base.options.get("correlated", roomy), by_class=bool(base.discrete))
     with quietly():
-        return base.conditioned(encoding, like_draws(base, inputs.cpu().double(), form))
+        return base.conditioned(encoding, like_draws(base, inputs.cpu().double().numpy(), form))
 
 
 def _inputs(encoding: Encoding, data: Trajectories) -> tuple[list[str], np.ndarray]:
@@ -195,11 +193,12 @@ def _check_inputs(encoding: Encoding, data: Trajectories) -> None:
 
 
 def _search(fitted: Fitted, wide: Population, links: list[Link]) -> Search:
-    refinement = Refinement(Joint(fitted.bound, [wide], {}), Notices(held=True), generators=False)
+    refinement = Refinement(
+        Joint.of(fitted.bound, [wide]).planned(), Notices(held=True), generators=False
+    )
     refinement.climb(warm=True, placed=True, trained=True)
-    marginal = refinement.ladder.best.marginal
-    family: Family = marginal.family
-    slopes = family.parts[0].unpack(family.split(torch.arange(len(family.weights)))[0])["slope"]
+    found = refinement.ladder.best.fitted.marginal
+    slopes = found.at.family.places[0]["slope"]
     terms = list(zip(wide.encoding.terms, wide.encoding.informative, strict=True))
     places = {
         (site, name): slopes[
@@ -208,22 +207,22 @@ def _search(fitted: Fitted, wide: Population, links: list[Link]) -> Search:
         ]
         for site, name in links
     }
-    return Search(marginal, places, family.free, draws_for(marginal))
+    return Search(found, places)
 
 
 def _table(search: Search, tests: dict[Link, Test], wide: Population) -> "DataFrame":
     import pandas as pd
 
-    rows, errors, inputs = [], search.errors(), search.marginal.joint.covariates[0]
+    rows, errors, inputs = [], search.errors(), search.at.joint.covariates[0]
     for (site, name), test in tests.items():
         selected, scale = (site, name) in search.chosen, float(wide.scale[wide.labels.index(site)])
-        weights = (search.marginal if selected else test.fitted).family.weights
+        weights = (search.found if selected else test.fitted).at.placed
         pairs = enumerate(zip(wide.encoding.terms, wide.encoding.informative, strict=True))
         own = [(i, *term[1:]) for i, (term, used) in pairs if used and term[0] == name]
         each = zip(own, weights[search.places[site, name]], errors[site, name], strict=True)
         for (column, category, unit), weight, error in each:
             low, high = np.quantile(inputs[:, column], [0.05, 0.95])
-            span = (high - low or np.ptp(inputs[:, column].numpy())) / unit
+            span = (high - low or np.ptp(inputs[:, column])) / unit
             effect = float(weight) * scale * unit, float(error) * scale * unit
             rows.append((site, name, category, *effect, selected, test.drop, test.p_value, span))
     names = ["site", "covariate", "category", "effect", "se", "selected", "ofv_drop", "p_value"]

@@ -14,7 +14,7 @@ from ..model.coordinates import Coordinates
 from ..model.plates import Message, frame_of, is_kept
 from ..model.run import Model
 from ..model.sites import arranged, describe
-from ..model.survey import check_priors
+from ..model.survey import check_supports, with_covariates
 from .applicability import NotApplicableError, require_likelihood
 
 SUBJECTS = "subject_parameters"
@@ -85,7 +85,13 @@ def derive(
     if taken := [name for name in (SUBJECTS, MEAN, SD, CORRELATION) if name in found.nodes]:
         raise ValueError(f"The derived model adds sites named {taken}. Rename the model's own.")
     if hierarchical:
-        check_priors(found, conditional=False)
+        check_supports(found)
+        if any(with_covariates(found)):
+            raise ValueError(
+                "A prior differs between subjects, as with a covariate, but this method would "
+                "replace it with one population for all. Move the covariate out of the prior, or "
+                "name its site in keep_prior."
+            )
     first: Message = found.nodes[own[0].name]
     return BayesianModel(
         model, found.plate, Coordinates(own, first["value"].detach()), hierarchical, kept

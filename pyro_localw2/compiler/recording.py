@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from .expression import ZERO, Expr, equal, load, where
 from .operations import ELEMENTWISE, Untraceable, as_array, evaluate
+from .rewriting import REWRITTEN
 from .tracing import canonical
 
 ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
@@ -128,7 +129,10 @@ class Recording(TorchFunctionMode):
             return result
         name, reflected, in_place = canonical(func.__name__)
         results = result if isinstance(result, list | tuple) else [result]
-        if in_place or name == "setitem" or "out" in kwargs or kwargs.get("inplace"):
+        made = isinstance(result, Tensor) or name == "setitem"
+        if made and name in REWRITTEN and not in_place and "out" not in kwargs:
+            self._rewrite(name, args[::-1] if reflected else args, kwargs, result)
+        elif in_place or "out" in kwargs or kwargs.get("inplace"):
             self.spoiled = "it writes into a tensor"
         elif not results or not all(isinstance(x, Tensor) for x in results):
             if name not in _DESCRIBING:
@@ -143,6 +147,19 @@ class Recording(TorchFunctionMode):
                 why = str(reason) if isinstance(reason, Untraceable) else f"its {name} is unusual"
                 self._known |= {id(x): (x, why) for x in results if id(x) not in self._known}
         return result
+
+    def _rewrite(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Give the result the expressions of the same operation in simpler ones."""
+        target = args[0] if name == "setitem" else result
+        try:
+            with self:
+                twin = REWRITTEN[name](*args, **kwargs)
+            self.mark(target, self.expressions(twin, twin.shape))
+        except Exception as reason:  # this matters only if the result is used
+            why = str(reason) if isinstance(reason, Untraceable) else f"its {name} is unusual"
+            self._known[id(target)] = target, why
+            if name == "setitem":  # it may have been written through a view
+                self.spoiled = "it writes into a tensor"
 
     @staticmethod
     def _fitting(name: str, expressions: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -207,7 +224,7 @@ class Recording(TorchFunctionMode):
         own = self.expressions(first, first.shape)
         if name == "getitem" and own.shape == first.shape[:1] and _is_lookup(others[0]):
             choices = self.expressions(others[0] % len(own), results[0].shape)
-            return [as_array(np.frompyfunc(lambda x: _chosen(x, own), 1, 1)(choices))]
+            return [as_array(np.frompyfunc(lambda x: chosen(x, own), 1, 1)(choices))]
         index = others[0] if name == "getitem" else ()
         for part in index if isinstance(index, tuple) else [index]:
             if not (part is None or part is Ellipsis or type(part) in (int, slice)):
@@ -224,7 +241,7 @@ def _is_lookup(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
 
 
-def _chosen(index: Expr, table: np.ndarray) -> Expr:
+def chosen(index: Expr, table: np.ndarray) -> Expr:
     return sum((where(equal(index, i), x, 0) for i, x in enumerate(table)), ZERO)
 
 

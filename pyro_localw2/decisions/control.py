@@ -15,7 +15,7 @@ from ..dynamics.sde.increments import count_noises
 from ..dynamics.sde.scheme import SDE
 from ..infer.result import Fit
 from ..likelihood.applicability import OutOfReach
-from ..likelihood.sensing import Sensor
+from ..likelihood.filters.sensing import Sensor
 from ..model.subjects import Data
 from .costates import Control, Law, Rule
 from .sweeps import check_finite, solve

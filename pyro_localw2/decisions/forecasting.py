@@ -19,10 +19,10 @@ from ..data.clocks import last_measured, origins, own_times
 from ..infer.notices import listed
 from ..infer.result import Fit
 from ..likelihood.applicability import OutOfReach
-from ..likelihood.ensembles import State, placed
-from ..likelihood.ensembles import design as signs
-from ..likelihood.filtering import Filter
-from ..likelihood.sensing import Sensor
+from ..likelihood.filters.ensembles import State, placed
+from ..likelihood.filters.ensembles import design as signs
+from ..likelihood.filters.filtering import Filter
+from ..likelihood.filters.sensing import Sensor
 from ..model.run import Values
 from ..model.study import Study
 from ..model.subjects import Data
@@ -168,7 +168,7 @@ def _filter_of(fitted: Fitted) -> Filter | None:
     if fitted.bound.subjects.table is None:
         raise TypeError("A forecast of an SDE needs its data as Trajectories.")
     try:
-        return fitted.joint().filter
+        return fitted.joint().runner.filter
     except OutOfReach as error:
         raise ValueError(f"These subjects' states cannot be filtered: {error}.") from None
 

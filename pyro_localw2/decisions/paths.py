@@ -10,8 +10,8 @@ from ..data import Trajectories
 from ..dynamics.eager import Batched
 from ..dynamics.sde.increments import draw
 from ..dynamics.sde.scheme import SDE
-from ..likelihood.ensembles import State, advance
-from ..likelihood.filtering import Filter, Filtered
+from ..likelihood.filters.ensembles import State, advance
+from ..likelihood.filters.filtering import Filter, Filtered
 
 _LOST, _FEWEST = 6.0, 2.0
 """Root mean square innovations, and effective particles, at which a filter has collapsed."""

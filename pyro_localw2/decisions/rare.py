@@ -20,7 +20,7 @@ from ..likelihood.applicability import OutOfReach
 from ..model.subjects import Data
 from ..population.gaussians import root_of
 from .designs import continued
-from .subjects import Subject, of_units
+from .subjects import Subject
 
 if TYPE_CHECKING:
     from .layers import Draws
@@ -151,7 +151,7 @@ def _other_populations(
     Those are as far from the fit as the mean and covariance of a sample would be. Its size is the
     study's, or less if the standard error of a spread says that the subjects are poorly known.
     """
-    width = subject.joint.width
+    width = subject.joint.layout.width
     if not width:
         return np.ones(2)
     spreads = [x for x in fit.estimated if x.statistic.startswith("sd") and x.se > 0]
@@ -165,7 +165,7 @@ def _other_populations(
     def gains(points: np.ndarray, log_weight: np.ndarray) -> Tensor:
         chosen = torch.from_numpy(log_weight).softmax(0).multinomial(_REWEIGHED, True)
         placed, units = subject.place(points[chosen.numpy()])
-        prior, placed = of_units(subject.prior, units), placed[:, None, :width]
+        prior, placed = subject.at.density(units.numpy()), placed[:, None, :width]
         whole = prior.base.merged()
         white = (placed - whole.mean) @ whole.whitener[:, 0].mT
         moved = (white[:, 0] @ roots.mT + shrink * samples.mean(1, keepdim=True)).transpose(0, 1)

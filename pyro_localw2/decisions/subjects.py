@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 
 from .._process import seeded
-from ..analysis.posteriors import checked_posterior
 from ..analysis.running import Fitted
 from ..analysis.scenarios import Cohort, as_cohort, outcomes_of
 from ..data import Trajectories
-from ..likelihood.family import Family
-from ..likelihood.filtering import Filter
+from ..likelihood.filters.filtering import Filter
+from ..likelihood.filters.sensing import Sensor
 from ..likelihood.joint import Joint
-from ..likelihood.sensing import Sensor
+from ..likelihood.parameters import Parameters
+from ..likelihood.posterior import draw_points, solutions, weighed
 from ..model.run import Values
 from ..population.gaussians import Gaussians, root_of
-from ..population.shapes import Density
 from . import paths
 from .designs import last_measured
 from .forecasting import present
@@ -44,26 +43,18 @@ class Subject:
         self.ahead, self.past, self.margin = ahead, past, margin
         learned, stochastic = ahead.fit.learned, ahead.bound.plain.stochastic
         others = {name: x for name, x in ahead.shared.items() if name not in learned.owned}
-        joint = (
-            past.joint() if past else Joint(ahead.bound, learned.populations, others, planned=False)
+        self.joint = joint = (
+            past.joint() if past else Joint.of(ahead.bound, learned.populations, others)
         )
-        pairs = zip(joint.populations, joint.covariates, strict=True)
-        self.joint = joint
-        self.prior, log_class = Family.of(
-            joint.populations, [x.parametric(y) for x, y in pairs]
-        ).prior(joint)
-        self.log_unit, self.order = (
-            log_class + math.log(len(joint.labels)),
-            torch.arange(len(log_class)),
-        )
-        self.plan, self.noises, self.states = joint.filter, 0, 0
+        self.at, self.order = Parameters.fitted(joint), torch.arange(len(joint) * joint.classes)
+        self.plan, self.noises, self.states = joint.runner.filter, 0, 0
         if stochastic:
             self.plan = self.plan or Filter.of(ahead.bound, ahead.shared, ahead.own)
             sde = Sensor(ahead.bound, ahead.shared, {}).posed[0]
             self.noises, self.states = self.plan.scheme(sde).noises, sde.problem.size * bool(past)
         self.waves = max(1, _WAVES // self.noises) if self.noises else 0
         self.size = max(
-            1, joint.size + self.states + self.waves * self.noises + (len(self.order) > 1)
+            1, joint.layout.size + self.states + self.waves * self.noises + (len(self.order) > 1)
         )
         self.frame = self._frame()
         if len(self.order) > 1:  # so that the margin falls along the coordinate that picks
@@ -75,10 +66,8 @@ class Subject:
         """The points of `Joint`, and their units."""
         given, count = torch.from_numpy(normal), len(self.order)
         units = self.order[(torch.special.ndtr(given[:, -1]) * count).long().clamp(max=count - 1)]
-        frame = of_units(Density(self.frame), units).base
-        return frame.mean[:, 0] + (frame.root[:, 0] @ given[:, : self.joint.size, None])[
-            ..., 0
-        ], units
+        frame, own = of_units(self.frame, units), given[:, : self.joint.layout.size, None]
+        return frame.mean[:, 0] + (frame.root[:, 0] @ own)[..., 0], units
 
     def __call__(self, normal: np.ndarray, steady: bool) -> tuple[np.ndarray, np.ndarray]:
         with seeded(0 if steady else None):
@@ -93,13 +82,15 @@ class Subject:
 
     def _evaluate(self, normal: np.ndarray, steady: bool) -> tuple[Tensor, Tensor, Tensor]:
         joint, (points, units) = self.joint, self.place(normal)
-        rows, kinds = units % len(joint), units // len(joint)
-        own, volume = joint.values(points[None], kinds[None])
+        rows, given = units // joint.classes, (units.numpy(), points[:, None].numpy())
+        own, volume = joint.layout.values(points[None], given[0][None] % joint.classes)
         sensor = Sensor.of(self.ahead.bound.on(rows), self.ahead.shared, own, 1)
         if self.plan is None:
             run = sensor.bound.run(sensor.shared, sensor.own)
         else:
-            run = sensor.run(self._paths(sensor, own, torch.from_numpy(normal[:, joint.size :])))
+            run = sensor.run(
+                self._paths(sensor, own, torch.from_numpy(normal[:, joint.layout.size :]))
+            )
         cohort = as_cohort(self.ahead, outcomes_of(self.ahead, run), rows)
         margin = torch.as_tensor(
             self.margin(replace(cohort, values=cohort.predictions) if steady else cohort)
@@ -110,22 +101,16 @@ class Subject:
                 f"number for each of the {len(rows)} subjects that is negative at a failure, as in "
                 "lambda cohort: 50 - cohort.predictions[:, -1, 0]."
             )
+        density = torch.from_numpy(self.at.log_prob(*given))[:, 0] + math.log(joint.classes)
+        density -= of_units(self.frame, units).log_prob(points[:, None])[:, 0]
         if self.past is None:
-            kept = (run.nodes[site.name] for site in joint.kept)
-            density = volume[0] + sum(
-                run.by_subject(x, x["fn"].log_prob(x["value"]), 0)[0].sum(1) for x in kept
-            )
+            for site in (run.nodes[name] for name in joint.layout.drawn):
+                density += (
+                    run.by_subject(site, site["fn"].log_prob(site["value"]), 0)[0].sum(1).cpu()
+                )
+            density += torch.as_tensor(volume).flatten().cpu()
         else:
-            each = joint.log_density(points.expand(len(joint.labels), -1, -1), joint.shared.read())
-            density = each[kinds, torch.arange(len(kinds))]
-        density = (
-            density + of_units(self.prior, units).log_prob(points[:, None, : joint.width])[:, 0]
-        )
-        density = (
-            density
-            + self.log_unit[units]
-            - of_units(Density(self.frame), units).log_prob(points[:, None])[:, 0]
-        )
+            density += torch.from_numpy(joint.density(*given, self.at.shared))[:, 0]
         unsolved = cohort.failed.cpu() | margin.flatten().isnan().cpu()
         margin = margin.flatten().cpu().double().masked_fill(unsolved, -1e300)
         return margin, density.nan_to_num(-math.inf, -math.inf, -math.inf), unsolved
@@ -146,18 +131,16 @@ class Subject:
 
     def _frame(self) -> Gaussians:
         """The Gaussian of each unit whose standard coordinates these are."""
-        joint, kept = self.joint, torch.eye(len(self.joint.own), dtype=torch.float64)
-        if self.past is None or not joint.size:
-            return self.prior.base.merged().beside(Gaussians.one(0 * kept.sum(0)[None], kept[None]))
-        drawn = {name: x[:, 0] for name, x in checked_posterior(self.past, 512).values.items()}
-        frames = [*(x.coordinates[0] for x in joint.populations), joint.own]
-        points = torch.cat([x.unconstrain(drawn, 512) for x in frames], 1).cpu().double()
+        if self.past is None or not self.joint.layout.size:
+            return self.at.gaussians(self.order.numpy()).merged()
+        (found,) = weighed(self.at, solutions(self.at, np.arange(1)), 2048)
+        points = torch.from_numpy(draw_points(found, 512)[0][0])
         return Gaussians.one(
             points.mean(0)[None], 1.1 * root_of(torch.atleast_2d(points.T.cov()))[None]
         )
 
 
-def of_units(density: Density, units: Tensor) -> Density:
-    base = density.base
-    fields = (x if len(x) == 1 else x[units] for x in (base.log_weight, base.mean, base.root))
-    return density._replace(base=Gaussians(*fields))
+def of_units(base: Gaussians, units: Tensor) -> Gaussians:
+    return Gaussians(
+        *(x if len(x) == 1 else x[units] for x in (base.log_weight, base.mean, base.root))
+    )

@@ -16,14 +16,18 @@ class Likelihood:
 
     Attributes:
         value: The log-likelihood, with every constant.
-        error: Its Monte Carlo SD. It is on the high side, since the draws are stratified.
+        error: How far it may be off, by its change when the integral's nodes were last refined.
+        route: Whether the model ran as native code or in torch, and why.
     """
 
     value: float
     error: float
-    _measurements: int = field(repr=False)
+    _measurements: float = field(repr=False)
     _tried: list[dict[str, Any]] = field(repr=False)
     _checksum: str = field(default="", repr=False)
+    route: str = field(default="", repr=False)
+    subjects: float = field(default=0.0, repr=False)
+    """How many it counts: those with measurements, by their weights."""
 
     def comparable(self, other: "Likelihood") -> bool:
         """Whether both are of the same measurements, as any comparison needs."""
@@ -31,7 +35,7 @@ class Likelihood:
 
     @property
     def ofv(self) -> float:
-        """NONMEM's objective value: ``-2 value``, less ``ln 2π`` for each uncensored value."""
+        """NONMEM's objective value: ``-2 value``, less ``ln 2π`` for each uncensored quantity."""
         return -2 * self.value - self._measurements * math.log(2 * math.pi)
 
     @property
@@ -76,7 +80,7 @@ class Estimate(NamedTuple):
     scale: Scale
 
 
-def table_of(estimates: list[Estimate], subjects: int, level: float) -> "DataFrame":
+def table_of(estimates: list[Estimate], subjects: float, level: float) -> "DataFrame":
     import pandas as pd
 
     rows = [

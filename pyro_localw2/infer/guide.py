@@ -16,10 +16,12 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._process import seeded
+from ..model.decentring import eta_of
 from ..model.plates import Message, is_kept, is_latent
 from ..model.run import Recorder
-from ..model.survey import check_priors, survey
+from ..model.survey import check_supports, survey, with_covariates
 from ..population.covariates import Encoding, covariates_of
+from ..population.even import Even
 from ..population.learned import source_of
 from ..population.population import SUMMARY_DRAWS, Population
 
@@ -74,14 +76,18 @@ class PopulationGuide(AutoGuide):
                 visible = Recorder(None).record(self.model, args, kwargs)
 
         def learned(site: Message) -> bool:
-            shown = visible is None or site["name"] in visible
+            shown = visible is None or site["name"] in (*visible, *map(eta_of, visible))
             return shown and not is_kept(site, self.keep_prior)
 
         found = survey(self._root(), args, kwargs, self.plate, learned)
         latent = [name for name, site in found.nodes.items() if is_latent(site)]
         if unknown := [name for name in self.keep_prior if name not in latent]:
             raise ValueError(f"keep_prior names {unknown}, but the latent sites are {latent}.")
-        check_priors(found, conditional=bool(self.covariates))
+        check_supports(found)
+        etas, others = ([], []) if self.covariates else with_covariates(found)
+        if etas or others:
+            self.keep_prior += others
+            found = survey(self._root(), args, kwargs, found.plate, learned, etas)
         self.plate = found.plate
         table = covariates_of(args, kwargs, self.covariates)
         encoding = Encoding.of(table, self.covariates, self.options.get("covariates", {}))
@@ -123,7 +129,7 @@ class PopulationGuide(AutoGuide):
         if args or kwargs:
             self.prepare(*args, **kwargs)
         with seeded(0):
-            draws = self.population.sample(SUMMARY_DRAWS)
+            draws = self.population.sample(SUMMARY_DRAWS, even=Even(SUMMARY_DRAWS))
         ranks = (torch.as_tensor(quantiles) * (SUMMARY_DRAWS - 1)).round().long()
         return {name: x.sort(0).values[ranks] for name, x in draws.items()}
 
@@ -200,13 +206,13 @@ class _GuideRun(Recorder):
             return
         sites, open_site = self.guide.population.sites, msg["value"] is None
         super()._pyro_sample(msg)
-        if not open_site or msg["name"] not in sites:
+        if not open_site or not (own := sites.get(msg["name"], sites.get(eta_of(msg["name"])))):
             msg["stop"] = True
             return
         self.values[msg["name"]] = msg["value"]
-        msg.update(
-            fn=_PopulationDraw(msg["value"], event_dim=sites[msg["name"]].event_dim), value=None
-        )
+        msg["infer"].pop("_deterministic", None)
+        draw = _PopulationDraw(msg["value"], event_dim=own.event_dim)
+        msg.update(fn=draw, value=None, is_observed=False)
         if len(self.values) == len(sites):
             msg["continuation"] = _finish
 

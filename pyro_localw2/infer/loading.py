@@ -39,7 +39,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
     fit = Fit(
         **{name: header[name] for name in ("losses", "converged", "subjects")},
         notices=[Notice.of("", text) for text in header["notices"]],
-        learned=Learned(populations, *parts, header.get("start")),
+        learned=Learned(populations, *parts, header.get("start"), header.get("broad", 0.0)),
         likelihood=Likelihood(*header["likelihood"]) if header.get("likelihood") else None,
         estimated=[Estimate(*row) for row in header.get("estimates", [])],
         unrefined=header.get("unrefined", "it was saved by a release that had none"),
@@ -47,6 +47,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
         kwargs=header.get("kwargs", {}),
         memory=Memory(**header.get("memory", {})),
         marks={name: groups[name] for name in ("example", "traits") if name in groups},
+        steps=header.get("history", []),
     )
     if model is not None:
         literals = storage.literals(model)

@@ -61,6 +61,20 @@ class Fit:
     """The fingerprint of the model, in a fit that was loaded."""
     errors: Callable[[], list[Estimate]] | None = None
     """Simulates ``estimated``, for a transport fit that has left it for later."""
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of `history`."""
+
+    @property
+    def history(self) -> "DataFrame":
+        """What the likelihood's optimiser did: a row for each step, and one for why it stopped.
+
+        ``gain`` is what Newton's step promised, and ``step`` its length in SDs of the priors. The
+        ``outcome`` of the last row is ``"score small"`` at a maximum. A transport fit has no rows.
+        """
+        import pandas as pd
+
+        names = ["stage", "subjects", "nodes", "log_likelihood", "gain", "step", "outcome"]
+        return pd.DataFrame(self.steps, columns=names)
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -134,7 +148,9 @@ class Fit:
                 f"This fit has no standard errors, because {reason}. bootstrap gives intervals "
                 "for any fit."
             )
-        return table_of(self.estimated, self.subjects, level)
+        return table_of(
+            self.estimated, (self.likelihood and self.likelihood.subjects) or self.subjects, level
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that holds no pickle and no subject's data. See `load`."""
@@ -163,6 +179,8 @@ class Fit:
             "likelihood": self.likelihood and astuple(self.likelihood),
             "estimates": self.estimated,
             "unrefined": self.unrefined,
+            "history": self.steps,
+            "broad": learned.broad,
             "seed": None if self.seed is None else int(self.seed),
         }
         storage.write(Path(path).expanduser(), header, groups)

@@ -10,7 +10,8 @@ import torch
 
 from .._kernels import showing_compiles
 from .._process import ONE_AT_A_TIME, default_device, seeded
-from ..likelihood.joint import Joint, OutOfReach
+from ..likelihood.applicability import OutOfReach
+from ..likelihood.joint import Joint
 from ..model.bound import bind
 from ..model.params import belongs_to_module, own_param_store
 from ..population.learned import Learned, source_of
@@ -21,7 +22,8 @@ from .checkpoints import Checkpoint
 from .derived import learn
 from .guide import population_guides
 from .losses.objective import SimulationLoss
-from .refining.reporting import describe_population, estimate, record
+from .refining.hyperparameters import Hyperparameters
+from .refining.reporting import estimate, record
 from .refining.stage import Refinement, joint_of, populations_at, quietly
 from .result import Fit
 from .schedule import Schedule
@@ -135,9 +137,8 @@ class _Course:
             if task.batches.size or task.batches.ranks > 1:
                 values = source_of(state.populations, everyone.table)
                 bound = bind(task.model, everyone, task.kwargs, bound.plate, *values)
-            joint = joint_of(bound, state.populations)
-        joint.ranks = task.batches.ranks
-        return joint
+            insist = bool(self.plan.refine or self.plan.warm)
+            return joint_of(bound, state.populations, task.batches.ranks, insist)
 
     def _refined(self, joint: Joint) -> Fit:
         state, warm, notices = self.state, self.plan.warm, self.state.loss.notices
@@ -147,11 +148,12 @@ class _Course:
         if comparable and not shaped:
             self._train(rough=self.plan.steps is None)
         self.bar.set_description("Likelihood")
-        joint.plan()
-        work = 0 if joint.filter is None else joint.filter.work * len(joint)
+        joint = joint.planned()
+        work = joint.cost * len(joint) * bool(joint.runner.filter)
         if work > SETTINGS.most_work and not (self.plan.refine or warm):
             raise OutOfReach("filtering these paths would take minutes, so it needs refine=True")
-        notices.withdraw("wild", "odd", "events")  # the likelihood looks for itself
+        # The likelihood looks for itself, or counts what transport cannot.
+        notices.withdraw("wild", "odd", "events", "factor", "scale", "idle", "confounded")
         with quietly():
             refinement = Refinement(joint, notices, generators=comparable)
             refinement.climb(warm=warm, placed=self.plan.placed, trained=state.finished)
@@ -165,16 +167,19 @@ class _Course:
         # What went wrong on transport's way here says nothing of the answer.
         notices.withdraw("gradient", "failed")
         with quietly():
-            chosen = refinement.finish()
-            if chosen.marginal.family.form:  # dropout that the measurements explain is ignorable
+            chosen = refinement.finish(exactly=not warm)
+            at, seen = chosen.fitted.estimate, refinement.spelling.seen
+            if at.family.form:  # dropout that the measurements explain is ignorable
                 notices.withdraw("dropout")
-            joint.shared.write(describe_population(chosen.marginal, refinement.seen))
-            with default_device(joint.device):
-                learned = self._learn(populations_at(chosen.marginal))
-            estimated = [] if warm else estimate(refinement, chosen, learned)
+            populations = populations_at(at)
+            hyper = Hyperparameters.of(joint, populations, at.shared, seen)
+            joint.shared.write(hyper.given(populations, at.shared))
+            with default_device(joint.runner.device):
+                learned = self._learn(populations_at(at), at.joint.broad.share)
+            estimated = [] if warm else estimate(refinement, chosen, learned, hyper)
             likelihood = record(refinement, chosen)
-            chosen.marginal.family.install(state.populations)
-        if not chosen.converged:
+            at.install(state.populations)
+        if not chosen.fitted.converged:
             notices.say(
                 "unconverged",
                 "The likelihood's maximum was not reached, so neither the estimates nor their "
@@ -183,16 +188,19 @@ class _Course:
             )
         if comparable and not warm:
             judge_afresh(self.task, self.state)
-        usable = chosen.converged and "singular" not in notices.by_kind
-        return self._fit(learned, usable, likelihood=likelihood, estimated=estimated)
+        usable = chosen.fitted.converged and "singular" not in notices.by_kind
+        results = {"likelihood": likelihood, "estimated": estimated}
+        return self._fit(learned, usable, **results, steps=refinement.history.rows)
 
-    def _learn(self, populations: list[Population] | None = None) -> Learned:
+    def _learn(self, populations: list[Population] | None = None, broad: float = 0.0) -> Learned:
         task, loss = self.task, self.state.loss
         with seeded(0):
             bound, shared, own = loss.bind(task.batches.draw_from_all(), task.kwargs)
             if populations is not None:
                 shared, own = source_of(populations, bound.subjects.table)
-            return learn(task.model, populations or self.state.populations, bound, shared, own)
+            return learn(
+                task.model, populations or self.state.populations, bound, shared, own, broad
+            )
 
     def _fit(self, learned: Learned, converged: bool | None, **more: Any) -> Fit:
         task, loss = self.task, self.state.loss

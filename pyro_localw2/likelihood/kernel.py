@@ -1,137 +1,260 @@
-"""A model's predictions and their likelihood as compiled code, which needs no run of the model."""
+"""The native route: a recorded run of the model as compiled code, with its exact derivatives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+import pyro
 import torch
+from numpy import ndarray as Array
+from pyro import poutine
 from torch import Tensor
 
-from ..compiler.expression import ZERO, Expr, load, rows, where
+from .._process import seeded
+from ..compiler.derivatives import cotangents
+from ..compiler.expression import ONE, ZERO, Expr, in_order, load, rows, substitute
 from ..compiler.mapping import Inputs, Mapped, varies_in_time
 from ..compiler.operations import Untraceable, as_array
-from ..compiler.recording import Recording
+from ..compiler.recording import Recording, chosen
 from ..dynamics.ode.compiled import Replay
-from ..model.observations import Observation
-from ..model.run import Run, Values
-from .shared import Shared
+from .running import Reading, Runner
+from .terms import Broad, Columns, other_terms, value_terms
 
-PARTS = ("gap", "scale", "weight", "deficit")
 _VALUES_PER_CALL = 200_000
 """The states of more would leave the processor's cache."""
+_KEPT = 2**23
+"""Values of the last solves."""
+
+
+class _Slopes(NamedTuple):
+    """The gradient in the shared values, in two passes so that neither repeats the other's work."""
+
+    moving: tuple[tuple[int, ...], ...]
+    """For each solve, which of its initial states and inputs depend on a shared value."""
+    summed: Mapped
+    """The density, and its slope in each of those and in each term that is steady in time."""
+    chained: Mapped
+    """From the points and those slopes, to the gradient."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """What `Joint.read` gives, for the recorded subjects at ``rows``."""
+    """What `Runner.read` gives, for one combination of classes.
 
-    solves: list[tuple[Mapped, Replay]]
-    """Each with the map to its initial states and inputs."""
+    The first ``shared`` loads are the shared values, and the next two are those of `Broad`.
+    """
+
+    solves: list[Replay]
     outputs: dict[bool, Mapped]
-    """Robust or not: the density, and the `PARTS`."""
+    """With or without the broad component: the density, and the fields of `Columns`."""
     data: Inputs
-    """The last channels of ``value`` say which values count."""
-    units: np.ndarray
-    """Of the shared values."""
-    rows: np.ndarray
-
-    def on(self, rows: Tensor) -> "Kernel":
-        return replace(self, rows=self.rows[rows.numpy()])
+    units: Array
+    _solved: dict[tuple, tuple[Array, Array]] = field(default_factory=dict)
 
     def read(
-        self, points: Tensor, shared: Tensor, trusted: Tensor, robust: bool, parts: bool
-    ) -> Values:
-        (units, count, size), (_, times, channels) = points.shape, trusted.shape
-        own: np.ndarray = np.empty((units, count, size + shared.shape[-1]))
-        own[..., :size], own[..., size:] = points.numpy(), shared.numpy() * self.units
-        own = own.reshape(units * count, own.shape[2])
-        subjects = np.resize(self.rows, units).repeat(count)
-        self.data.value[self.rows, :, -channels:] = trusted.numpy()
-        outputs = self.outputs[robust] if parts else Mapped(self.outputs[robust].totals)
-        most = max(1, _VALUES_PER_CALL * torch.get_num_threads() // times)
-        each = [
-            self._run(outputs, own[i : i + most], subjects[i : i + most])
-            for i in range(0, len(own), most)
+        self, subjects: Array, points: Array, shared: Array, broad: Broad, described: bool = False
+    ) -> Reading:
+        outputs = self.outputs[bool(broad.share)]
+        outputs, still = outputs if described else Mapped(outputs.totals), ((),) * len(self.solves)
+        each = [self._run(outputs, x, still) for x in self._chunks(subjects, points, shared, broad)]
+        density, groups = (_joined([x[i] for x in each], i) for i in (0, 1))
+        found = zip(Columns._fields, groups, strict=False)
+        shaped = {name: x.reshape(*points.shape[:2], *x.shape[1:]) for name, x in found}
+        return shaped | {"density": density.reshape(points.shape[:2])}
+
+    def scored(
+        self, subjects: Array, points: Array, shared: Array, broad: Broad, used: tuple[int, ...]
+    ) -> Reading:
+        """The density, and its ``(R, K, len(used))`` ``gradient`` in those shared values."""
+        inputs = tuple((x.size, x.inputs) for x in self.solves)
+        density = self.outputs[bool(broad.share)].totals[0]
+        slopes, each = _slopes(density, inputs, points.shape[2], used), []
+        for given in self._chunks(subjects, points, shared, broad):
+            totals = self._run(slopes.summed, given, slopes.moving)[0]
+            gradient = slopes.chained(given._replace(own=np.hstack([given.own, totals[:, 1:]])))[0]
+            each.append((totals[:, 0], gradient * self.units[[*used]]))
+        values, gradient = (_joined(x, 0) for x in zip(*each, strict=True))
+        shape = points.shape[:2]
+        return {"density": values.reshape(shape), "gradient": gradient.reshape(*shape, -1)}
+
+    def steady(self, subjects: Array, points: Array, shared: Array) -> Array:
+        """``(R, K, ...)``: all that the solves and the measurements take of a point."""
+        outputs = Mapped(
+            (
+                *_steady(self.outputs[False].totals[0]),
+                *(x for each in self.solves for x in each.inputs),
+            )
+        )
+        found = _joined(
+            [outputs(given)[0] for given in self._chunks(subjects, points, shared, Broad())], 0
+        )
+        return found.reshape(*points.shape[:2], -1)
+
+    def _chunks(self, subjects: Array, points: Array, shared: Array, broad: Broad) -> list[Inputs]:
+        constants = self.data.shared.copy()
+        constants[: len(shared) + 2] = *(shared * self.units), *broad
+        subjects = subjects.repeat(points.shape[1])
+        own = np.ascontiguousarray(points).reshape(len(subjects), points.shape[2])
+        most = max(1, _VALUES_PER_CALL * torch.get_num_threads() // self.data.value.shape[1])
+        parts = (slice(first, first + most) for first in range(0, len(own), most))
+        return [
+            Inputs(own[x], self.data.subject, shared=constants, rows=subjects[x]) for x in parts
         ]
-        density, groups = each[0]
-        if len(each) > 1:
-            density, groups = (np.concatenate([x[i] for x in each], i) for i in (0, 1))
-        found = dict(zip(PARTS, (x.reshape(units, count, -1) for x in groups), strict=False))
-        found |= {"density": density.reshape(units, count), "stop": np.zeros((units, count))}
-        return {name: torch.from_numpy(x) for name, x in found.items()}
 
     def _run(
-        self, outputs: Mapped, own: np.ndarray, subjects: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        given = Inputs(own, self.data.subject, shared=self.data.shared, rows=subjects)
-        solved = [replay(inputs(given)[0], subjects) for inputs, replay in self.solves]
-        if solved:
-            states = [x for x, _ in solved]
-            given = given._replace(state=states[0] if len(states) == 1 else np.dstack(states))
+        self, outputs: Mapped, given: Inputs, moving: tuple[tuple[int, ...], ...]
+    ) -> tuple[Array, Array]:
+        pairs = zip(self.solves, moving, strict=True)
+        solved = [self._solve(solve, given, own) for solve, own in pairs]
+        if solved:  # every solve's states, and then all their tangents
+            states = [x[0] for x, _ in solved] + [x for own, _ in solved for x in own[1:]]
+            given = given._replace(state=_joined(states, 2))
         totals, groups = outputs(given._replace(value=self.data.value))
         good = np.logical_and.reduce([np.isfinite(totals[:, 0]), *(x == 0 for _, x in solved)])
-        return np.where(good, totals[:, 0], -np.inf), groups
+        totals[~good, 0] = -np.inf
+        return totals, groups
+
+    def _solve(self, solve: Replay, given: Inputs, moving: tuple[int, ...]) -> tuple[Array, Array]:
+        """The last few are kept, since a change of the noise leaves them as they are."""
+        values = Mapped(solve.inputs)(given)[0]
+        if (key := (id(solve), moving, values.tobytes(), given.rows.tobytes())) not in self._solved:
+            while len(self._solved) > 16 or sum(x.size for x, _ in self._solved.values()) > _KEPT:
+                del self._solved[next(iter(self._solved))]
+            self._solved[key] = solve(values, given.rows, moving)
+        return self._solved[key]
 
 
-def record(
-    run: Callable[[], Run],
-    terms: Callable[[Observation, bool], Values],
-    point: Tensor,
-    shared: Shared,
-    shape: tuple[int, ...],
-) -> Kernel:
-    """From a ``run`` at a ``(1, N, size)`` point and the present shared values; or `Untraceable`.
+def _joined(parts: Sequence[Array], axis: int) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
-    ``terms`` gives a site's terms and parts, robust or not. The study has ``shape``, ``(N, T, D)``.
-    """
-    subjects, times, channels = shape
-    recording, used = Recording(subjects, times), 0
-    for tensor, own in [(point, (1, 1, point.shape[2])), *((x, x.shape) for x in shared.leaves)]:
-        if size := int(np.prod(own)):
-            recording.mark(tensor, as_array(rows("own", used, size)).reshape(own))
-        used += size
+
+@lru_cache(maxsize=64)
+def _steady(density: Expr) -> tuple[Expr, ...]:
+    """The terms that are the same at all times, and enter one that is not."""
+    varying = varies_in_time([density])
+    used = [x for node in in_order([density]) if node in varying for x in node.operands]
+    return tuple(
+        x for x in dict.fromkeys([*used, density]) if x not in varying and x.op != "constant"
+    )
+
+
+@lru_cache(maxsize=64)
+def _slopes(
+    density: Expr,
+    solves: tuple[tuple[int, tuple[Expr, ...]], ...],
+    size: int,
+    used: tuple[int, ...],
+) -> _Slopes:
+    leaves, inputs = [load("shared", i) for i in used], [x for _, each in solves for x in each]
+    reached = set(leaves)
+    for node in in_order([density, *inputs]):
+        reached.update([node] if not reached.isdisjoint(node.operands) else [])
+    steady = [x for x in _steady(density) if x in reached]
+    cut = rows("cut", 0, len(steady))
+    states = rows("state", 0, sum(width for width, _ in solves))
+    of_cut = cotangents(
+        substitute([density], dict(zip(steady, cut, strict=True))), [ONE], cut + states
+    )
+    slopes = substitute(of_cut, dict(zip(cut, steady, strict=True)))
+    summed, of_states, moving, tangent = slopes[: len(cut)], slopes[len(cut) :], [], len(states)
+    for width, each in solves:
+        # The solver has tangents for all of the initial state, or for none of it.
+        start = any(x in reached for x in each[:width])
+        moving.append(tuple(i for i, x in enumerate(each) if x in reached or (i < width and start)))
+        for index in moving[-1]:
+            pairs = zip(of_states, rows("state", tangent, width), strict=False)
+            summed.append(sum((slope * change for slope, change in pairs), ZERO))
+            steady.append(each[index])
+            tangent += width
+        of_states = of_states[width:]
+    chained = cotangents(steady, rows("own", size, len(steady)), leaves)
+    return _Slopes(tuple(moving), Mapped((density, *summed)), Mapped(tuple(chained)))
+
+
+def compile_kernels(runner: Runner) -> list[Kernel]:
+    """One for each combination of classes, checked against the model; or `Untraceable`."""
+    layout, count, kernels = runner.layout, len(runner.bound), []
+    with seeded(0), poutine.block(), torch.no_grad(), pyro.validation_enabled(False):
+        points = torch.randn(count, 3, layout.size, dtype=torch.float64) / 2
+        shared = runner.shared.read() + torch.randn(len(runner.shared)).numpy() / 10
+        for combination in range(len(layout.labels)):
+            kernels.append(_record(runner, points[None, :, 0].clone(), combination))
+            given, subjects = (
+                (points[:, 1:].numpy(), shared, Broad(0.01, 2.0), True),
+                np.arange(count),
+            )
+            plain = runner.read(subjects * len(layout.labels) + combination, *given)
+            if not _agrees(kernels[-1].read(subjects, *given), plain):
+                raise Untraceable("its recording gives other values than the model does")
+    return kernels
+
+
+def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
+    bound, layout, shared = runner.bound, runner.layout, runner.shared
+    subjects, times = len(bound), bound.plain.sites[0].measured.shape[1]
+    recording, used, broad = Recording(subjects, times), 0, torch.tensor([0.5, 1.0])
+    recording.data["shared"] += [0.0] * (len(shared) + 2)
+    if layout.size:
+        recording.mark(point, as_array(rows("own", 0, layout.size)).reshape(1, 1, -1))
+    for leaf in (*shared.leaves, broad):
+        recording.mark(leaf, as_array(rows("shared", used, leaf.numel())).reshape(leaf.shape))
+        used += leaf.numel()
     with recording.watching():
-        sites = run().sites
-        for site in sites:
-            stops = site.until is not None or site.ended_by is not None
-            if stops or site.information_axes() is not None or site.measured.shape[1] != times:
-                raise Untraceable(f"site {site.name!r} has a stopping rule, classes or other times")
-        found = {robust: [terms(site, robust) for site in sites] for robust in (False, True)}
+        values = {k: x for each in layout.populations for k, x in each.shared_values().items()}
+        own, volume = layout.values(point, np.full((1, 1), combination))
+        run = bound.run(runner.fixed | values, own)
+        for site in run.sites:
+            if isinstance(site.until, Tensor) or site.unrecorded or site.measured.shape[1] != times:
+                raise Untraceable(f"site {site.name!r} has a rule on states, or its own times")
+        found = {
+            x is broad: [value_terms(run, s, x, True) for s in run.sites] for x in (None, broad)
+        }
+        others = [torch.as_tensor(volume), *other_terms(run, layout.drawn, runner.subjects)]
 
-    def by_channel(tensors: list[Tensor]) -> list[Expr]:
-        each = [recording.expressions(x, x.shape) for x in tensors]
-        if any(x.shape[:3] != (1, 1, 1) for x in each):
-            raise Untraceable("its subjects or times are taken one by one")
+    def by_channel(tensors: Sequence[Tensor]) -> tuple[Expr, ...]:
+        each = [recording.expressions(x, (1, subjects, times, x.shape[3])) for x in tensors]
+        if any(x.shape[:2] != (1, 1) for x in each):
+            raise Untraceable("its subjects are taken one by one")
         pairs = zip(each, tensors, strict=True)
-        return [x for own, real in pairs for x in np.broadcast_to(own[0, 0, 0], real.shape[3])]
+        columns = (
+            x
+            for own, real in pairs
+            for x in np.broadcast_to(own[0, 0].T, (real.shape[3], own.shape[2]))
+        )
+        # Where times are taken one by one, as with a value for each visit, each has a formula.
+        clock = recording.expressions(torch.arange(times), (subjects, times)).item
+        return tuple(x[0] if len(x) == 1 else chosen(clock(), x) for x in columns)
 
-    expressions = {
-        robust: [by_channel([x[name] for x in each]) for name in ("terms", *PARTS)]
-        for robust, each in found.items()
-    }
-    data, outputs = recording.data, {}
-    counted = [load("value", len(data["value"]) + d) for d in range(channels)]
-    for robust, groups in expressions.items():
-        first, *parts = (tuple(where(*x, 0) for x in zip(counted, g, strict=True)) for g in groups)
-        outputs[robust] = Mapped((sum(first, ZERO),), tuple(parts))
-    if varies_in_time([x for replay in recording.solves for x in replay.inputs]):
+    steady, outputs = [recording.expressions(x, (1, subjects)) for x in others], {}
+    if any(x.size != 1 for x in steady):
+        raise Untraceable("its subjects are taken one by one")
+    for tolerant, each in found.items():
+        density = sum(by_channel([terms for terms, _ in each]), ZERO)
+        density += sum((x.item() for x in steady), ZERO) * (1 / times)
+        columns = [x[0] for _, x in each] + [axis for _, x in each for axis in x[1:]]
+        outputs[tolerant] = Mapped((density,), tuple(map(by_channel, zip(*columns, strict=True))))
+    if varies_in_time([x for solve in recording.solves for x in solve.inputs]):
         raise Untraceable("a solve starts from the results of another")
-    fixed = Inputs(
+    data = Inputs(
         np.empty((0, 0)),
-        np.hstack([np.empty((subjects, 0)), *data["subject"]]),
-        np.dstack([*data["value"], np.zeros(shape)]),
-        shared=np.array(data["shared"], np.float64),
+        np.hstack([np.empty((subjects, 0)), *recording.data["subject"]]),
+        np.dstack([np.empty((subjects, times, 0)), *recording.data["value"]]),
+        shared=np.array(recording.data["shared"], np.float64),
     )
-    solves = [(Mapped(replay.inputs), replay) for replay in recording.solves]
-    return Kernel(solves, outputs, fixed, shared.units.numpy(), np.arange(subjects))
+    return Kernel(recording.solves, outputs, data, shared.units)
 
 
-def agrees(found: Values, plain: Values) -> bool:
+@np.errstate(all="ignore")
+def _agrees(found: Reading, plain: Reading) -> bool:
     """Up to the rounding of a model in single precision, wherever that model gives a number."""
-    sound = plain["density"].isfinite()
-    room = plain["scale"] + plain["gap"].abs()
-    limits = {"gap": room, "scale": room, "density": plain["density"].abs() + room.shape[2]}
-    return bool(sound.any()) and all(
-        (((found[name] - plain[name]).abs() <= 1e-3 * x) | ~x.isfinite())[sound].all()
-        for name, x in limits.items()
-    )
+    counted = found["weight"] > 0
+    sound = (plain["scale"] > 1e-15) & (abs(plain["gap"]) < 1e6 * plain["scale"])
+    sound &= np.isfinite(plain["scale"]) & (plain["density"] > -np.inf)[..., None, None]
+    whole = (sound | ~counted).all((2, 3)) & np.isfinite(plain["density"])
+    room = plain["scale"] + abs(plain["gap"])
+    checks = [(name, room, sound & counted) for name in ("gap", "scale")]
+    checks += [("density", abs(plain["density"]) + room[0, 0].size, whole)]
+    close = (abs(found[k] - plain[k])[where] <= 1e-3 * x[where] for k, x, where in checks)
+    return bool(np.isfinite(plain["density"]).any()) and all(x.all() for x in close)

@@ -1,166 +1,224 @@
-"""Each subject's most probable parameters, and a quadratic model of its likelihood there.
+"""Each unit's modes, and the Gaussian patches that cover them.
 
-Derivatives are differences along the axes of the posterior, so one step size suits every unit and
-ridge. The curvature is Fisher's information, which is never negative.
+The climb is Fisher's scoring. Its slopes are differences along the axes of the posterior, so one
+step size suits every unit and ridge, and a kink does no harm.
 """
 
 import math
+from functools import lru_cache
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy import ndarray as Array
 
-from ..model.run import Values
-from ..population.gaussians import Gaussians, root_of
-from ..population.scoring import Product, Scoring
-from ..population.shapes import Density
 from ..settings import SETTINGS
-from .joint import Joint
+from .joint import IMPOSSIBLE, Joint
+from .parameters import Parameters
+from .running import Reading
 
-IMPOSSIBLE = -1e12
-"""Stands for a log density of minus infinity, wherever arithmetic is done with it."""
-_TRIED = (1.0, 0.35, 0.1, 0.02)
-
-
-class Local(NamedTuple):
-    """``value + gradient @ x - x @ fisher @ x / 2``, for a move ``x`` from ``point``.
-
-    After `with_shared`, ``x`` goes on with a move of the shared values.
-    """
-
-    point: Tensor
-    root: Tensor
-    """``(U, d, d)``: a square root of the posterior's covariance."""
-    value: Tensor
-    gradient: Tensor
-    fisher: Tensor
-
-    def take(self, units: Tensor | slice) -> "Local":
-        return Local(*(field[units] for field in self))
+NEGLIGIBLE = 12.0
+"""Nats behind a unit's best mode: a weight that Laplace's error cannot raise to matter."""
+_LENGTHS, _REACH = np.array([2.5, 1.0, 1.0, 0.35, 0.1, 0.02]), np.array([2.0, 16, 2, 2, 2, 2])
+"""Of the steps that a line search tries, once each is cut to its reach."""
+_AT_ONCE = 2**22
 
 
-def climb(
-    joint: Joint, prior: Gaussians, shared: Tensor, point: Tensor, root: Tensor, steps: int
-) -> Local:
-    """Damped Gauss-Newton for all units at once, under a prior of one Gaussian for each."""
-    whitener = padded(prior.whitener, joint.size)[:, 0].expand(len(point), -1, -1)
-    mean = padded(prior.mean, joint.size)[:, 0].expand(len(point), -1)
-    return _climb(joint, whitener, mean, shared, point, root, steps)
+class Patches(NamedTuple):
+    """``R`` Gaussians, in the order of their units."""
+
+    unit: Array
+    mean: Array
+    root: Array
+    """``(R, d, d)``: any square root of the covariance."""
+    log_mass: Array
+    """Of the joint density under each."""
+
+    def take(self, rows: Array | slice) -> "Patches":
+        return Patches(*(field[rows] for field in self))
+
+    @staticmethod
+    def joined(*parts: "Patches") -> "Patches":
+        """The heaviest of each unit first."""
+        whole = Patches(*map(np.concatenate, zip(*parts, strict=True)))
+        return whole.take(np.lexsort((-whole.log_mass, whole.unit)))
+
+    def best(self, classes: int) -> "Patches":
+        """The heaviest of each subject."""
+        order = np.lexsort((-self.log_mass, self.unit // classes))
+        return self.take(order[firsts(self.unit[order] // classes)])
 
 
-def _climb(
-    joint: Joint,
-    whitener: Tensor,
-    mean: Tensor,
-    shared: Tensor,
-    point: Tensor,
-    root: Tensor,
-    steps: int,
-) -> Local:
-    def log_prior(points: Tensor) -> Tensor:
-        return -((points - mean[:, None]) @ whitener.mT).square().sum(-1) / 2
-
-    local, precision = _expand(joint, shared, point, root), whitener.mT @ whitener
-    root = covariance_root(local.fisher + precision)
-    pull = local.gradient - (precision @ (point - mean)[..., None])[..., 0]
-    white = root.mT @ pull[..., None]
-    # If the climb ends here, at a kink or a wall, the model must not promise a peak far beyond.
-    length = white.norm(dim=1)
-    gradient = local.gradient - pull * (1 - 1 / length.clamp(min=1))
-    fisher = local.fisher + gradient[:, :, None] * gradient[:, None] / (2 * SETTINGS.most_gain)
-    local = Local(point, root, local.value, gradient, fisher)
-    moving = length[:, 0] ** 2 / 2 > SETTINGS.mode_tolerance
-    if not steps or not moving.any():
-        return local
-    step = (root @ white).mT
-    step = step / (step.abs().amax(-1, keepdim=True) / 2).clamp(min=1)
-    trials = point[:, None] + step * point.new_tensor(_TRIED)[:, None]
-    best, index = (joint.log_density(trials, shared) + log_prior(trials)).max(1)
-    gain = best - local.value - log_prior(point[:, None])[:, 0]
-    moving &= gain > SETTINGS.mode_tolerance / 4
-    point = torch.where(moving[:, None], trials[torch.arange(len(point)), index], point)
-    rows = moving.view(-1, len(joint)).any(0).nonzero()[:, 0]
-    if not len(rows):
-        return local
-    if 2 * len(rows) > len(joint) or not joint.bound.divisible:
-        return _climb(joint, whitener, mean, shared, point, root, steps - 1)
-    units = (torch.arange(0, len(point), len(joint))[:, None] + rows).flatten()
-    some = whitener[units], mean[units], shared, point[units], root[units]
-    pairs = zip(local, _climb(joint.on(rows), *some, steps - 1), strict=True)
-    return Local(*(whole.index_copy(0, units, part) for whole, part in pairs))
+def firsts(ordered: Array) -> Array:
+    """Where each run of equal values begins."""
+    return np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
 
 
-def _expand(joint: Joint, shared: Tensor, point: Tensor, root: Tensor) -> Local:
-    moves, size = SETTINGS.difference * root.mT, joint.size
-    found = joint.read(around(point, moves), shared, parts=True)
-    centre, up, down = (
-        {name: x[:, part] for name, x in found.items()}
-        for part in (slice(1), slice(1, 1 + size), slice(1 + size, None))
-    )
-    # At the edge of what can be solved, the difference is taken on one side.
-    ends = [x["density"].isfinite() for x in (up, down)]
-    up, down = (_where(ok, x, centre) for ok, x in zip(ends, (up, down), strict=True))
-    width = (ends[0].double() + ends[1]).clamp(min=1)
-    back = torch.linalg.inv(moves) / width[:, None]
-    rise = (up["density"] - down["density"]).nan_to_num(0, 0, 0)
-    slopes = back @ changes(centre, up, down)
-    fisher = slopes @ slopes.mT
-    # A kept site has a prior, whatever its moments say.
-    fisher.diagonal(0, 1, 2)[:, joint.width :] += 0.01
-    value = centre["density"][:, 0].clamp(min=IMPOSSIBLE)
-    return Local(point, root, value, (back @ rise[..., None])[..., 0], fisher)
+def flipped(matrices: Array) -> Array:
+    return matrices.swapaxes(-1, -2)
 
 
-def around(point: Tensor, moves: Tensor) -> Tensor:
-    return point[:, None] + torch.cat([torch.zeros_like(point[:, None]), moves, -moves], 1)
+def times(matrices: Array, vectors: Array) -> Array:
+    return (matrices @ vectors[..., None])[..., 0]
 
 
-def _where(condition: Tensor, first: Values, second: Values) -> Values:
-    if condition.all():
-        return first
-    shaped = {2: condition, 3: condition[..., None]}
-    return {name: torch.where(shaped[x.dim()], x, second[name]) for name, x in first.items()}
-
-
-def changes(centre: Values, up: Values, down: Values) -> Tensor:
-    """``(U, moves, ...)`` changes of location and log scale, whose products are the information."""
-    location = (up["gap"] - down["gap"]) / centre["scale"]
-    scale = math.sqrt(2) * (up["scale"] / down["scale"]).log()
-    weight = centre["weight"].sqrt()
-    return torch.cat([location * weight, scale * weight], 2).nan_to_num(0, 0, 0).clamp(-1e6, 1e6)
-
-
-def log_integrals(local: Local, prior: Gaussians) -> Tensor:
-    """``(U, C)``: of the quadratic model times each Gaussian of the prior."""
-    return local.value[:, None] + torch.from_numpy(_times(local, prior).log_integral)
-
-
-def convolve(local: Local, prior: Gaussians) -> Gaussians:
-    """The quadratic model times the prior. Its weights are the `log_integrals`."""
-    log_integral, offset, half = map(torch.from_numpy, _times(local, prior)[:3])
-    mean = local.point[:, None] + offset
-    return Gaussians(local.value[:, None] + log_integral, mean, root_of(half.mT @ half))
+def cholesky(matrices: Array) -> Array:
+    """Also of those that only rounding keeps from being positive."""
+    size = matrices.shape[-1]
+    return np.linalg.cholesky(matrices * (1 + 1e-11 * np.eye(size)) + 1e-30 * np.eye(size))
 
 
 @np.errstate(all="ignore")
-def _times(local: Local, prior: Gaussians) -> Product:
-    size = local.point.shape[1]
-    model = local.point, local.gradient[:, :size], local.fisher[:, :size, :size]
-    return Scoring.of(Density(prior)).times(*(x.numpy() for x in model))
+def climb(at: Parameters, start: Patches, steps: int, power: float = 1.0) -> Patches:
+    """Laplace's patch at the summit above each start, under the population to this ``power``."""
+    joint, size, active = at.joint, start.mean.shape[1], np.arange(len(start.unit))
+    point, roots, log_mass = start.mean.copy(), start.root.copy(), np.empty(len(active))
+    for turn in range(steps + 1):
+        unit, here = start.unit[active], point[active]
+        value, gradient, fisher = _expand(joint, at.shared, unit, here, roots[active])
+        log_prior, pull, precision = (power * x for x in at.quadratic(unit, here))
+        value, factor = value + log_prior, cholesky(fisher + precision)
+        roots[active] = root = flipped(np.linalg.inv(factor))
+        white = times(flipped(root), gradient + pull)
+        step, left = times(root, white), np.square(white).sum(1) / 2
+        volume = size * math.log(2 * math.pi) / 2 - np.log(factor.diagonal(0, 1, 2)).sum(1)
+        log_mass[active] = value + volume + np.minimum(left, SETTINGS.mode_tolerance)
+        far = left > SETTINGS.mode_tolerance
+        point[active[~far]] += step[~far]
+        if turn == steps or not far.any():
+            break
+        active, unit, here, step, value = (x[far] for x in (active, unit, here, step, value))
+        lengths = _LENGTHS * np.minimum(1, _REACH / abs(step).max(1, keepdims=True))
+        trials = here[:, None] + lengths[..., None] * step[:, None]
+        found = joint.read(unit, trials, at.shared)["density"] + power * at.log_prob(unit, trials)
+        best, rows = found.argmax(1), np.arange(len(active))
+        rose = found[rows, best] > value + SETTINGS.mode_tolerance / 8
+        point[active[rose]] = trials[rows, best][rose]
+        if not len(active := active[rose]):
+            break
+    return Patches(start.unit, point, roots, log_mass)
 
 
-def padded(tensor: Tensor, size: int) -> Tensor:
-    """Populations say nothing of the kept sites' coordinates, which come last."""
-    missing = size - tensor.shape[-1]
-    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+def _expand(
+    joint: Joint, shared: Array, unit: Array, point: Array, root: Array
+) -> tuple[Array, Array, Array]:
+    """The data's log density at each point, with its gradient and its information."""
+    size = point.shape[1]
+    if len(unit) > 1 < len(unit) * (2 * size + 1) * joint.bound.size / _AT_ONCE:
+        halves = zip(*(np.array_split(x, 2) for x in (unit, point, root)), strict=True)
+        each = [_expand(joint, shared, *half) for half in halves]
+        return tuple(map(np.concatenate, zip(*each, strict=True)))  # type: ignore[return-value]
+    moves = SETTINGS.difference * flipped(root)
+    found = joint.read(unit, around(point, moves), shared, described=True)
+    centre, up, down = np.split(found["density"], [1, 1 + size], 1)
+    # At the edge of what can be solved, the difference is taken on one side.
+    sides = np.isfinite(up) * 1.0 + np.isfinite(down)
+    rise = np.where(np.isfinite(up), up, centre) - np.where(np.isfinite(down), down, centre)
+    slopes = _changes(found, size)
+    fisher, back = slopes @ flipped(slopes), np.linalg.inv(moves)
+    if joint.irregular:
+        bend = _bend(joint, shared, unit, point, moves, found["density"])
+        values, axes = np.linalg.eigh(_finite(bend) - fisher)
+        fisher = fisher + axes * values.clip(0)[:, None] @ flipped(axes)
+    value = centre[:, 0].clip(IMPOSSIBLE)
+    return value, times(back, _finite(rise / sides)), back @ fisher @ flipped(back)
 
 
-def covariance_root(precision: Tensor) -> Tensor:
-    """The lower Cholesky factor of the inverse."""
-    diagonal = precision.diagonal(0, -2, -1)
-    factor = torch.linalg.cholesky_ex(
-        (precision + torch.diag_embed(1e-12 * diagonal)).flip(-1, -2)
-    ).L
-    eye = torch.eye(precision.shape[-1], dtype=precision.dtype)
-    return torch.linalg.solve_triangular(factor.flip(-1, -2).mT, eye, upper=False)
+def around(point: Array, moves: Array) -> Array:
+    """Each point, then after each of its ``(R, n, d)`` moves, and then before each."""
+    return point[:, None] + np.concatenate([np.zeros_like(point[:, None]), moves, -moves], 1)
+
+
+def _finite(x: Array) -> Array:
+    return np.where(abs(x) < 1e100, x, 0.0)
+
+
+def _changes(found: Reading, size: int) -> Array:
+    """``(R, d, ...)`` changes of location and log scale, whose products are the information."""
+    gap, scale, weight = (
+        found[k].reshape(*found[k].shape[:2], -1) for k in ("gap", "scale", "weight")
+    )
+    up, down, root = slice(1, 1 + size), slice(1 + size, None), np.sqrt(weight[:, :1])
+    location = (gap[:, up] - gap[:, down]) * (root / (2 * scale[:, :1]))
+    spread = np.log(scale[:, up] / scale[:, down]) * (root / math.sqrt(2))
+    return _finite(np.concatenate([location, spread], 2)).clip(-1e4, 1e4)
+
+
+def _bend(
+    joint: Joint, shared: Array, unit: Array, point: Array, moves: Array, on_axes: Array
+) -> Array:
+    """Minus the second differences of the density, along each pair of moves."""
+    size = point.shape[1]
+    bend = np.zeros((len(point), size, size))
+    centre, up, down = np.split(on_axes, [1, 1 + size], 1)
+    bend[:, range(size), range(size)] = own = 2 * centre - up - down
+    if size > 1:
+        i, j = np.array([*combinations(range(size), 2)]).T
+        found = joint.read(unit, around(point, moves[:, i] + moves[:, j])[:, 1:], shared)["density"]
+        both = 2 * centre - sum(np.split(found, 2, 1))
+        bend[:, i, j] = bend[:, j, i] = (both - own[:, i] - own[:, j]) / 2
+    return bend
+
+
+def distinct(patches: Patches, within: float = NEGLIGIBLE, most: int = 32) -> Patches:
+    """Those that lie outside the bulk of every heavier one of their unit, and matter."""
+    heads = firsts(patches.unit)
+    if len(heads) == len(patches.unit):
+        return patches
+    patches, kept = Patches.joined(patches), list[Array]()
+    top = patches.log_mass[heads].repeat(np.diff(heads, append=len(patches.unit)))
+    left = np.flatnonzero(patches.log_mass >= top - within)
+    while len(left) and len(kept) < most:
+        heads = firsts(patches.unit[left])
+        kept.append(left[heads])
+        head = left[heads].repeat(np.diff(heads, append=len(left)))
+        away = patches.mean[left] - patches.mean[head]
+        white = np.linalg.solve(patches.root[head], away[..., None])
+        left = left[np.square(white).sum((1, 2)) > 4 + away.shape[1]]
+    return patches.take(np.sort(np.concatenate(kept)))
+
+
+def search(
+    at: Parameters, subjects: Array, draws: int, starts: int, width: float = 1.0, steps: int = 25
+) -> Patches:
+    """The summits above the best of the draws that beat their neighbours: one on each hill.
+
+    The population is taken to be ``width`` times as wide as it is.
+    """
+    joint, size, found = at.joint, at.joint.layout.size, []
+    normal, neighbours = _scouts(draws, size)
+    for units in np.array_split(every := joint.units(subjects), 1 + len(every) * draws // _AT_ONCE):
+        prior = at.gaussians(units)
+        prior = prior if prior.mean.shape[1] <= 3 else prior.merged()
+        mean, root = (x.expand(len(units), *x.shape[1:]).numpy() for x in (prior.mean, prior.root))
+        # A solution in the population's tail may still be the best.
+        points = (mean[:, :, None] + 1.3 * width * normal @ flipped(root)).reshape(
+            len(units) * mean.shape[1], len(normal), size
+        )
+        unit = units.repeat(mean.shape[1])
+        score = (
+            joint.read(unit, points, at.shared)["density"] + at.log_prob(unit, points) / width**2
+        )
+        beaten = sum((score[:, column] > score for column in neighbours.T), np.zeros(score.shape))
+        order = np.argsort(np.where(beaten, np.inf, -score.clip(IMPOSSIBLE)), 1)[:, :starts]
+        rows, ranks = np.nonzero(np.take_along_axis(beaten, order, 1) == 0)
+        small = 0.01 * root.reshape(len(unit), size, size)[rows]
+        start = Patches(unit[rows], points[rows, order[rows, ranks]], small, np.zeros(len(rows)))
+        found.append(climb(at, start, steps, width**-2))
+    return Patches.joined(*found)
+
+
+@lru_cache(maxsize=16)
+def _scouts(count: int, size: int) -> tuple[Array, Array]:
+    """Evenly spread Normal points, of which the first is 0, and the nearest others to each."""
+    from scipy.spatial import KDTree
+
+    if not size:
+        return np.zeros((1, 0)), np.zeros((1, 0), np.int64)
+    engine = torch.quasirandom.SobolEngine(size, scramble=True, seed=count)
+    normal = torch.special.ndtri(
+        engine.draw(count, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
+    ).numpy()
+    normal[0] = 0
+    return normal, KDTree(normal).query(normal, min(2 * size + 2, 8) + 1, eps=0.5)[1][:, 1:]

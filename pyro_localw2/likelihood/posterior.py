@@ -1,28 +1,35 @@
-"""Draws from each subject's posterior, and its marginal likelihood."""
+"""Draws from each subject's posterior, and its marginal likelihood.
+
+A subject may have several solutions, such as both of a flip-flop, or each alias of a frequency. The
+search for them widens only for subjects that are seen to be rugged, so it costs the others little.
+"""
 
 import math
-from collections.abc import Callable
+import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray as Array
 from torch import Tensor
 
 from .._process import default_device
-from ..model.bound import BoundModel
+from ..model.bound import BoundModel, as_far_as
 from ..model.run import Run, Source, Values
-from .family import Family
-from .joint import Joint
-from .modes import IMPOSSIBLE
-from .solutions import FEW, RUGGED_SHARE, any_unit, find_solutions, units_of
-from .weighing import Weighed, among_several, around_one
+from .integral import Integral, settled
+from .joint import IMPOSSIBLE, Joint
+from .modes import Patches, cholesky, distinct, firsts, flipped, search
+from .parameters import Parameters
+from .rules import sobol
 
 PROPOSALS = 4
-"""So many draws are weighed for each that is returned."""
-_AMONG = 1024
-"""The fewest that are weighed among several solutions, which gives their weights to about 0.01."""
-_POOR = 0.25
-"""A subject with under this share of its draws effective is weighed again, with more care."""
-_AT_ONCE = 2**16
+"""So many nodes are weighed for each draw that is returned."""
+_ROUNDS = ((128, 6), (1024, 24), (4096, 64), (16_384, 128))
+"""The draws from the population that each round scores, and how many of them it climbs from."""
+_MATTERS, _NEWS = 7.0, 0.01
+"""Nats behind the best solution, and the share of mass that a round must add for one more."""
+_PILOTS, _LENGTH, _WARMUP = 4, 64, 60
+"""Chains for each unit, and their steps. They start at equilibrium, so they only have to tune."""
 
 
 class Sampled(NamedTuple):
@@ -34,38 +41,94 @@ class Sampled(NamedTuple):
     """The share of the population's own draws that would have been effective."""
 
 
-def around_modes(
-    joint: Joint, family: Family, shared: Tensor, draws: int, sampler: Any = None
-) -> Sampled:
+def solutions(at: Parameters, subjects: Array) -> Patches:
+    """Every mode that matters."""
+    joint = at.joint
+
+    def counted(patches: Patches) -> Array:
+        return (
+            np.bincount(patches.unit, minlength=len(joint) * joint.classes)
+            .reshape(len(joint), -1)
+            .max(1)
+        )
+
+    def mass(patches: Patches) -> Array:
+        return np.logaddexp.reduceat(patches.log_mass, firsts(patches.unit // joint.classes))
+
+    found = distinct(search(at, subjects, *_ROUNDS[0]), math.inf)
+    # One poor second solution is common and harmless. A third says that there may be many.
+    wanted = ((counted(distinct(found, _MATTERS)) > 1) | (counted(found) > 2))[subjects]
+    wanted |= wanted.mean() > 0.25  # the model is rugged, and the others were only unlucky
+    for draws, starts in _ROUNDS[1:]:
+        if draws == _ROUNDS[-1][0]:  # which costs more than all the others, and is for aliases
+            wanted &= counted(distinct(found))[subjects] > 3
+        if wanted.any():
+            before = mass(found)
+            found = distinct(Patches.joined(found, search(at, subjects[wanted], draws, starts)))
+            wanted = mass(found) > before + _NEWS
+    return distinct(found)
+
+
+def weighed(at: Parameters, modes: Patches, count: int) -> list[Integral]:
+    """About ``count`` nodes for each unit, in a group for each number of patches."""
+    size, classes = modes.mean.shape[1], at.joint.classes
+    pilot = sobol(size, max(64, 2 ** math.ceil(math.log2(32 * size + 1))))
+    patches = settled(Integral.of(at, modes, rule=pilot), 6)
+    number = np.bincount(patches.unit // classes)[patches.unit // classes] // classes
+    # Several solutions get their weights to about 0.01.
+    sizes = np.where(number > 1, max(2 * count, 1024) >> np.log2(number).astype(int), count).clip(
+        64
+    )
+    return [
+        Integral.of(at, patches.take(sizes == x), rule=sobol(size, int(x)))
+        for x in np.unique(sizes)
+    ]
+
+
+def draw_points(found: Integral, draws: int) -> tuple[Array, Array]:
+    """``(n, draws, d)`` equally weighted points of each subject, and their units."""
+    patch, node = _resample(found, found.weights, len(found.subjects), draws)
+    return found.points[patch, node], found.patches.unit[patch]
+
+
+def around_modes(at: Parameters, subjects: Array, draws: int, sampler: Any = None) -> Sampled:
     """Importance sampling around each subject's solutions, from which a ``sampler`` goes on."""
-    count = 2 ** math.ceil(math.log2(PROPOSALS * draws))
-    found, groups, parts = find_solutions(joint, family, shared), [], []
-
-    def sample(rows: Tensor, weigh: Callable[..., Weighed], size: int, least: float) -> Tensor:
-        """Returns those of the rows that have fewer effective draws than ``least``."""
-        given = joint.on(rows), family, shared, found.take(units_of(joint, rows))
-        part = _resampled(given[0], weighed := weigh(*given, size), draws)
+    joint, modes, parts = at.joint, solutions(at, subjects), []
+    groups = weighed(at, modes, 2 ** math.ceil(math.log2(PROPOSALS * draws)))
+    for found in groups:
+        points, units = draw_points(found, draws)
+        squares = found.by_subject(np.square(found.weights).sum(1))
+        effective, possible = 1 / squares, found.terms > IMPOSSIBLE / 2
         if sampler is not None:
-            from .walking import walk  # only now, so that importing the package stays quick
+            walked, sizes = _walk(found, modes, draws, sampler)
+            place = np.searchsorted(np.unique(found.patches.unit), units)
+            points[possible] = walked[place, np.arange(draws)][possible]
+            effective = sizes[place].mean(1)
+        with np.errstate(all="ignore"):
+            density = joint.density(units[:, 0], points[:, :32], at.shared) - found.terms[:, None]
+            sharpness = np.where(units[:, :32] == units[:, :1], np.exp(density.clip(max=700)), 1)
+        numbers = np.where(possible, found.terms, -np.inf), effective, 1 / sharpness.mean(1)
+        values = site_values(joint, found.subjects, points, units)
+        parts.append(Sampled(values, *map(torch.from_numpy, numbers)))
+    return joined(parts, torch.from_numpy(np.concatenate([x.subjects for x in groups]).argsort()))
 
-            part = _walked(given[0], weighed, part, *walk(*given, weighed, draws, sampler))
-        groups.append(rows)
-        parts.append(part)
-        return rows[(part.effective < least) & part.log_likelihood.isfinite()]
 
-    hard = any_unit(joint, found.several)
-    # Where many have several solutions, those of the others have merged into a bent ridge.
-    hard |= hard.double().mean() > RUGGED_SHARE
-    if not hard.all():
-        least = _POOR * draws if sampler is None else 0
-        hard[sample((~hard).nonzero()[:, 0], around_one, count, least)] = True
-    many, size = any_unit(joint, found.number > FEW), max(2 * count, _AMONG)
-    for rows in ((hard & flags).nonzero()[:, 0] for flags in (many, ~many)):
-        for some in rows.split(max(1, _AT_ONCE // size // len(joint.labels))) if len(rows) else ():
-            sample(some, among_several, size, 0)
-    done = torch.cat(groups)  # in which a subject's last turn counts
-    last = done.new_zeros(len(joint)).scatter_reduce(0, done, torch.arange(len(done)), "amax")
-    return joined(parts, last)
+def site_values(joint: Joint, subjects: Array, points: Array, units: Array) -> Values:
+    """``(K, n, ...)``, from ``(n, K, d)`` points and their units."""
+    with default_device(joint.runner.device):
+        given = torch.from_numpy(points).transpose(0, 1), units.T % joint.classes
+        values = joint.layout.values(*given)[0]
+        if not (centred := joint.layout.centred):
+            return values
+
+        def read(run: Run) -> Values:
+            return {name: run.value_of(run.nodes[name]) for name in centred}
+
+        bound = as_far_as(joint.bound.on(torch.from_numpy(subjects)), centred)
+        with joint.shared.at(joint.shared.read()) as shared:
+            kept = bound.map(read, joint.runner.fixed | shared, values, points.shape[1])
+    etas = {site.name for site in joint.layout.etas.sites}
+    return {name: x for name, x in values.items() if name not in etas} | kept
 
 
 def joined(parts: list[Sampled], order: Tensor | slice = slice(None)) -> Sampled:
@@ -73,38 +136,69 @@ def joined(parts: list[Sampled], order: Tensor | slice = slice(None)) -> Sampled
     return Sampled(values, *(torch.cat(x)[order] for x in list(zip(*parts, strict=True))[1:]))
 
 
-def _resampled(joint: Joint, weighed: Weighed, draws: int) -> Sampled:
-    def by_subject(x: Tensor) -> Tensor:
-        return x.unflatten(0, (-1, len(joint))).transpose(0, 1).flatten(1, 2)
-
-    weights, evidence = by_subject(weighed.share[:, None] * weighed.weights), weighed.evidence
+def _resample(found: Integral, weights: Array, groups: int, count: int) -> tuple[Array, Array]:
+    """The patches and nodes of ``(groups, count)`` draws, whose weights add up to 1 in a group."""
     # In the order of one coordinate, each solution gets its share of the draws almost exactly.
-    order = weighed.points[..., :1].sum(2).argsort(1)
-    order = by_subject(order + (torch.arange(len(order)) // len(joint) * order.shape[1])[:, None])
-    index = order.gather(1, _resample(weights.gather(1, order), draws))
-    points = by_subject(weighed.points)[torch.arange(len(joint))[:, None], index]
-    with default_device(joint.device):
-        values = joint.values(points.transpose(0, 1), index.T // weighed.points.shape[1])[0]
-    sharpness = (weights.log() + by_subject(weighed.density)).logsumexp(1) - evidence
-    evidence = evidence.masked_fill(~(evidence > IMPOSSIBLE / 2), -math.inf)
-    return Sampled(values, evidence, 1 / weights.square().sum(1), (-sharpness).exp())
+    order = found.points[..., :1].sum(2).argsort(1)
+    index = _systematic(np.take_along_axis(weights, order, 1).ravel(), groups, count)
+    return index // order.shape[1], order.ravel()[index]
 
 
-def _walked(
-    joint: Joint, weighed: Weighed, first: Sampled, points: Tensor, effective: Tensor
-) -> Sampled:
-    """The chains' draws in place of the first. The classes keep their shares."""
-    draws, share = points.shape[1], weighed.share.view(-1, len(joint))
-    classes = _resample(share.T, draws).T
-    points = points[classes * len(joint) + torch.arange(len(joint)), torch.arange(draws)[:, None]]
-    with default_device(joint.device):
-        values = joint.values(points, classes)[0]
-    possible = first.log_likelihood.isfinite().to(joint.device)
-    values = {
-        name: torch.where(possible.view(-1, *[1] * (x.dim() - 2)), x, first.values[name])
-        for name, x in values.items()
-    }
-    return first._replace(values=values, effective=(share * effective.view_as(share)).sum(0))
+def _systematic(weights: Array, groups: int, count: int) -> Array:
+    """In a random order within each group."""
+    strata = torch.rand(groups, count, device="cpu").argsort(1).numpy()
+    within = 0.001 + 0.998 * torch.rand(groups, 1, device="cpu").double().numpy()
+    return np.searchsorted(weights.cumsum(), np.arange(groups)[:, None] + (strata + within) / count)
+
+
+def _walk(found: Integral, modes: Patches, draws: int, sampler: Any) -> tuple[Array, Array]:
+    """The ``(U, draws, d)`` points of each unit's Markov chains, and their least effective size."""
+    from pyro.ops.stats import effective_sample_size
+
+    from ..samplers.density import Density  # only now, so that importing the package stays quick
+    from ..samplers.frame import Frame
+    from ..samplers.leaping import LeapChains
+    from ..samplers.running import chains_of, run_chains
+
+    at, kind = found.at, chains_of(sampler)
+    units, owner = np.unique(found.patches.unit, return_inverse=True)
+    modes = modes.take(np.isin(modes.unit, units))
+    heads, numbers = firsts(modes.unit), np.bincount(modes.unit)[units]
+    peaks = modes.mean[
+        heads[:, None] + np.arange(numbers.max()) * (np.arange(numbers.max()) < numbers[:, None])
+    ]
+    frame = Frame(*map(torch.from_numpy, (peaks[:, :1], _lower(modes.root[heads]))))
+    possible = torch.from_numpy(modes.log_mass[heads, None] > IMPOSSIBLE / 2)
+
+    def log_prob(z: Tensor) -> Tensor:
+        points = frame.place(z).nan_to_num(0.0).contiguous().numpy()
+        value = at.joint.density(units, points, at.shared) + at.log_prob(units, points)
+        return torch.where(possible, torch.from_numpy(value), -z.square().sum(2) / 2)
+
+    if kind is not LeapChains and len(distinct(modes, _MATTERS).unit) > len(units):
+        warnings.warn(
+            "Some subjects have several solutions, between which this sampler does not leap, so "
+            "their weights are wrong. Leave sampler out, or pass 'leap_point'.",
+            stacklevel=2,
+        )
+    weights = found.weights + 1e-300
+    weights /= np.bincount(owner, weights.sum(1))[owner, None]
+    start = found.points[_resample(found, weights, len(units), _PILOTS)]
+    given = (frame.locate(torch.from_numpy(x)) for x in (start, peaks))
+    count = max(_PILOTS, draws // _LENGTH)
+    chains = kind(Density.by_differences(log_prob), *given)
+    drawn = run_chains(chains, _WARMUP, count, math.ceil(draws / count))
+    lost = f"{int(drawn.diverged.sum())} of the sampler's {drawn.diverged.numel()} draws diverged."
+    for message in drawn.doubts + [lost] * bool(drawn.diverged.any()):
+        warnings.warn(message, stacklevel=2)
+    # The estimate is negative for a chain so antithetic that it beats independent draws.
+    sizes = effective_sample_size(drawn.points, 1, 2).nan_to_num(1.0)
+    effective = sizes.masked_fill(sizes < 0, draws).amin(1).clamp(max=draws)
+    return frame.place(drawn.points.flatten(1, 2)[:, :draws]).numpy(), effective.numpy()
+
+
+def _lower(root: Array) -> Array:
+    return cholesky(root @ flipped(root))
 
 
 def from_population(bound: BoundModel, shared: Values, own: Source, draws: int) -> Sampled:
@@ -118,16 +212,7 @@ def from_population(bound: BoundModel, shared: Values, own: Source, draws: int) 
     found = bound.map(read, shared, own, count)
     log_weights = found.pop("").T.cpu()
     weights = log_weights.softmax(1).nan_to_num(1 / count)
-    index, effective = _resample(weights, draws).T, 1 / weights.square().sum(1)
+    index = torch.from_numpy(_systematic(weights.numpy().ravel(), len(weights), draws).T % count)
     values = {name: x[index, torch.arange(len(bound))] for name, x in found.items()}
-    evidence = log_weights.logsumexp(1) - math.log(count)
+    evidence, effective = log_weights.logsumexp(1) - math.log(count), 1 / weights.square().sum(1)
     return Sampled(values, evidence, effective, torch.ones_like(effective))
-
-
-def _resample(weights: Tensor, count: int) -> Tensor:
-    """``(N, count)`` indices by systematic resampling, in a random order for each subject."""
-    order = torch.rand(len(weights), count).argsort(1)
-    levels = (order + torch.rand(len(weights), 1)).to(weights) / count
-    cumulative = weights.nan_to_num(1.0).cumsum(-1)
-    chosen = torch.searchsorted(cumulative, levels * cumulative[:, -1:] * (1 - 1e-12), right=True)
-    return chosen.clamp(max=weights.shape[-1] - 1)

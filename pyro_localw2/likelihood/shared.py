@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
@@ -41,27 +42,31 @@ class Shared:
             self.logs += [is_logarithmic(describe_support(constraint))] * leaf.numel()
             units += sizes.tolist()
         self.scales += units[len(self.scales) :]
-        self.units = torch.tensor(units, dtype=torch.float64, device="cpu")
+        self.units = np.array(units, np.float64)
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def read(self) -> Tensor:
-        parts = [leaf.detach().flatten().cpu().double() for leaf in self.leaves]
-        return torch.cat([self.units[:0], *parts]) / self.units
+    def read(self) -> np.ndarray:
+        parts = [leaf.detach().flatten().cpu().double().numpy() for leaf in self.leaves]
+        return np.concatenate([self.units[:0], *parts]) / self.units
 
-    def write(self, vector: Tensor) -> None:
-        parts = (vector * self.units).split([leaf.numel() for leaf in self.leaves] or [0])
+    def write(self, vector: np.ndarray) -> None:
+        parts = torch.from_numpy(vector * self.units).split([x.numel() for x in self.leaves] or [0])
         for leaf, part in zip(self.leaves, parts, strict=False):
             leaf.data.copy_(part.view(leaf.shape))
 
+    def gradient(self, total: Tensor) -> np.ndarray:
+        slopes = torch.autograd.grad(total, self.leaves, retain_graph=True, materialize_grads=True)
+        return torch.cat([x.flatten().cpu().double() for x in slopes]).numpy() * self.units
+
     @contextmanager
-    def at(self, vector: Tensor) -> Iterator[Values]:
+    def at(self, vector: np.ndarray, gradient: bool = False) -> Iterator[Values]:
         """The shared sites' values, with the params at theirs until the block ends."""
         before = [leaf.detach().clone() for leaf in self.leaves]
         try:
             self.write(vector)
-            with torch.no_grad():
+            with torch.set_grad_enabled(gradient):
                 values = {
                     k: x for each in self.populations for k, x in each.shared_values().items()
                 }

@@ -1,6 +1,6 @@
 """A model with its data: the one way in which a user's model is run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,12 +10,14 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .._devices import common_device
 from .._process import aside
+from .decentring import eta_of
 from .dropout import with_planned_times
-from .plates import subject_plate
+from .plates import Message, subject_plate
 from .run import Draw, Ending, Model, Recorder, Run, Simulation, Source, Values
 from .subjects import Subjects
 
@@ -268,3 +270,31 @@ def _joined(parts: list[Values]) -> Values:
     if len(parts) == 1:
         return parts[0]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+class _Reached(Exception):
+    pass
+
+
+class _Until(Messenger):
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__()
+        self.left = set(names)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        self.left -= {msg["name"], eta_of(msg["name"])}
+        if not self.left:
+            raise _Reached
+
+
+def as_far_as(bound: BoundModel, names: list[str], *, gradient: bool = False) -> BoundModel:
+    """Its runs end with the last of these sites, which spares their solves and observations.
+
+    They have a ``gradient`` even under `map`.
+    """
+
+    def head(*args: Any, **kwargs: Any) -> None:
+        with suppress(_Reached), _Until([bound.plate, *names]), torch.set_grad_enabled(gradient):
+            bound.model(*args, **kwargs)
+
+    return replace(bound, model=head)

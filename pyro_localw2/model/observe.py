@@ -9,12 +9,12 @@ import pyro
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
-from torch.distributions import Distribution, LogNormal, Normal
+from torch.distributions import Distribution, LogNormal, Normal, StudentT
 
 from ..data import Trajectories
 from ..data.arrays import derived
 from ..dynamics.solution import solutions_so_far
-from .outcomes import Hazard, class_probabilities
+from .outcomes import Hazard, class_probabilities, log_student_cdf
 
 StoppingRule = Tensor | Callable[[Tensor], Tensor]
 _SCALAR = torch.Size()
@@ -191,12 +191,14 @@ def log_tail(base: Distribution, limit: Tensor, sign: float) -> Tensor:
     if isinstance(base, Normal | LogNormal):
         limit = limit.log() if isinstance(base, LogNormal) else limit
         return torch.special.log_ndtr(sign * (limit - base.loc) / base.scale)
+    if isinstance(base, StudentT):
+        return log_student_cdf(sign * (limit - base.loc) / base.scale, base.df)
     try:
         below = base.cdf(limit)
     except NotImplementedError:
         raise ValueError(
             f"Censored values need a distribution with a cdf, which {type(base).__name__} lacks. "
-            "Use one such as Normal or LogNormal."
+            "Use one such as Normal, LogNormal or StudentT."
         ) from None
     return (below if sign > 0 else 1 - below).clamp(min=torch.finfo(below.dtype).tiny).log()
 

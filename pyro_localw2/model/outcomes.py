@@ -1,5 +1,6 @@
 """Outcomes that are no quantity: a yes or no, a grade, and the time of an event."""
 
+import math
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
@@ -67,6 +68,24 @@ class Hazard(TorchDistribution):
         if self.exact:
             return value * self.rate.clamp(min=_TINY).log() - self.increment
         return torch.where(value > 0, self.mean.log(), -self.increment)
+
+
+def log_student_cdf(value: Tensor, df: Tensor) -> Tensor:
+    """Which torch lacks: by the incomplete beta function's continued fraction (DLMF 8.17.22)."""
+    t, df = value.double(), df.double()
+    tail = t * t > 3 * df / (df + 2)  # nearer the centre, that of the complement converges faster
+    x = torch.where(tail, df, t * t) / (df + t * t)
+    a, b = torch.where(tail, df / 2, 0.5), torch.where(tail, 0.5, df / 2)
+    fraction = torch.ones_like(x)
+    for m in reversed(range(12)):
+        even = (m + 1) * (b - (m + 1)) * x / ((a + (2 * m + 1)) * (a + (2 * m + 2)))
+        odd = (a + m) * (a + b + m) * x / ((a + 2 * m) * (a + (2 * m + 1)))
+        fraction = 1 - odd / (1 + even / fraction)
+    constant = ((df + 1) / 2).lgamma() - (df / 2).lgamma() - (math.pi * df).log() / 2
+    log_share = constant - (df + 1) / 2 * (t * t / df).log1p() - (2 * a * fraction).log()
+    beyond = (log_share + torch.where(tail, t, 1.0).abs().log()).clamp(max=-0.7)
+    central = (0.5 + torch.where(tail, 0.0, t * log_share.exp())).log()
+    return torch.where(tail, torch.where(t < 0, beyond, (-beyond.exp()).log1p()), central).to(value)
 
 
 def class_probabilities(fn: Distribution) -> Tensor | None:

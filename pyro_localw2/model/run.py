@@ -1,7 +1,7 @@
 """One run of a model at given values, and all that can be read from it, subject by subject."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..dynamics.solution import Solution, collecting
 from ..transport.residuals import hold_after
+from .decentring import eta_of, follow, standard_site
 from .observations import Observation, unwrapped
 from .observe import Measured
 from .plates import Message, Nodes, frame_of, is_latent, is_measurement, subject_dim
@@ -52,7 +53,8 @@ class Recorder(Messenger):
     """Give sites their values as the model reaches them, and keep every site.
 
     The run is batched over plates of shape ``outer``. A site that gets no value is drawn by the
-    model, and a plate that subsamples takes the subjects that it had in ``earlier``.
+    model, and a plate that subsamples takes the subjects that it had in ``earlier``. A site
+    follows from its eta if that is given, or is among the ``etas``.
     """
 
     def __init__(
@@ -62,10 +64,11 @@ class Recorder(Messenger):
         own: Source | None = None,
         outer: tuple[int, ...] = (),
         earlier: Nodes | None = None,
+        etas: Container[str] = (),
     ) -> None:
         super().__init__()
         self.plate, self.shared, self.own = plate, shared or {}, own
-        self.outer, self.earlier = outer, earlier
+        self.outer, self.earlier, self.etas = outer, earlier, etas
         self.nodes: Nodes = {}
         self.draw = Draw({})
 
@@ -76,6 +79,9 @@ class Recorder(Messenger):
         return self.nodes
 
     def _pyro_sample(self, msg: Message) -> None:
+        self._assign(msg)
+
+    def _assign(self, msg: Message) -> None:
         name = msg["name"]
         if site_is_subsample(msg):
             self._keep_subjects(msg)
@@ -87,8 +93,16 @@ class Recorder(Messenger):
         elif name in self.shared or name in self.draw.values:
             msg["infer"] = {**msg["infer"], "learned": True}
             msg["value"] = self._given(msg)
+        elif eta_of(name) in self.draw.values or eta_of(name) in self.etas:
+            self._decentre(msg)
         elif self.outer:
             msg["fn"] = msg["fn"].expand(broadcast_shape(self.outer, msg["fn"].batch_shape))
+
+    def _decentre(self, msg: Message) -> None:
+        self._assign(eta := standard_site(msg))
+        eta["value"] = eta["fn"].rsample() if eta["value"] is None else eta["value"]
+        self.nodes[eta["name"]] = eta
+        follow(msg, eta["value"])
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if msg["name"] in self.nodes and not site_is_subsample(msg):

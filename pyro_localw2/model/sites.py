@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Independent
+from torch.distributions import Bernoulli, Categorical, Independent, LogNormal, Normal
 
 from .plates import Message, frame_of, subject_dim
 from .supports import Support, describe_support, transform_onto
@@ -79,6 +79,15 @@ def describe(site: Message, plate: str | None) -> Site:
         logits = of_subjects(logits[None], logits.shape[-1:])[0].clamp(min=-30)
         free_shape, loc = list(logits.shape), logits.flatten().tolist()
         return Site(name, shape, layout, event_dim, {"kind": kind}, free_shape, loc, [])
+    base = prior
+    while isinstance(base, Independent):
+        base = base.base_dist
+    if isinstance(base, Normal | LogNormal):
+        moments = [of_subjects(x.expand(prior.shape())[None]) for x in (base.loc, base.scale)]
+        if all((x == x[0]).all() for x in moments):
+            loc, scale = (x[0].flatten().tolist() for x in moments)
+            support["bounds"] = [float(x) for x in support["bounds"]]
+            return Site(name, shape, layout, event_dim, support, shape, loc, scale)
     with torch.no_grad():
         draws = of_subjects(prior.sample((math.ceil(_PRIOR_DRAWS / subjects),)))[:_PRIOR_DRAWS]
     bounds = [torch.as_tensor(x, dtype=torch.float64) for x in support["bounds"]]

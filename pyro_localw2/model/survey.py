@@ -1,6 +1,6 @@
 """A first look at a model: its subject plate, its sites, and priors that cannot be kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from .decentring import eta_of, is_gaussian
 from .params import weights_in
 from .plates import (
     Message,
@@ -39,13 +40,14 @@ def survey(
     kwargs: dict[str, Any],
     plate: str | None = None,
     learned: Callable[[Message], bool] = lambda site: not is_kept(site),
+    etas: Container[str] = (),
 ) -> Survey:
     """Run the model twice: to find the subject plate, then to describe the sites."""
     with poutine.block():
         with torch.no_grad():
             plate = subject_plate(_Typical(None, learned).record(model, args, kwargs), plate)
         with torch.enable_grad():
-            typical = _Typical(plate, learned)
+            typical = _Typical(plate, learned, etas)
             nodes = typical.record(model, args, kwargs)
     return Survey(plate, typical.sites, nodes)
 
@@ -53,13 +55,15 @@ def survey(
 class _Typical(Recorder):
     """Give each latent site a value near its prior's median, the same for every subject."""
 
-    def __init__(self, plate: str | None, learned: Callable[[Message], bool]) -> None:
-        super().__init__(plate)
+    def __init__(
+        self, plate: str | None, learned: Callable[[Message], bool], etas: Container[str] = ()
+    ) -> None:
+        super().__init__(plate, etas=etas)
         self.learned = learned
         self.sites: list[Site] = []
 
-    def _pyro_sample(self, msg: Message) -> None:
-        super()._pyro_sample(msg)
+    def _assign(self, msg: Message) -> None:
+        super()._assign(msg)
         if not is_latent(msg) or msg["value"] is not None:
             return
         if self.plate is None or is_occasion(msg) or not self.learned(msg):
@@ -84,11 +88,8 @@ class _Typical(Recorder):
             msg["value"] = value.reshape(site.layout).requires_grad_()
 
 
-def check_priors(found: Survey, conditional: bool) -> None:
-    """Refuse a prior that says something which one population for all subjects cannot keep."""
-    leaves = [site["value"] for site in found.nodes.values() if is_latent(site)]
-    leaves += weights_in(found.nodes)
-    leaves = [leaf for leaf in leaves if leaf.requires_grad]
+def check_supports(found: Survey) -> None:
+    """Refuse a support that one population for all subjects cannot keep."""
     for described in found.sites:
         site, name = found.nodes[described.name], described.name
         support = describe_support(site["fn"].support) or {"bounds": []}
@@ -103,14 +104,19 @@ def check_priors(found: Survey, conditional: bool) -> None:
                 f"a fraction instead, as in {name} = low + (high - low) * pyro.sample('fraction', "
                 f"dist.Uniform(0, 1)), or pass keep_prior=[{name!r}]."
             )
-        if described.per_subject and not conditional and _differs(site, found.plate, leaves):
-            raise ValueError(
-                f"The prior of site {name!r} differs between subjects, as with a covariate, "
-                "but the guide would replace it with one population for all. Move the covariate "
-                f"out of the prior, as in {name} = pyro.sample('{name}_base', prior) * torch.exp("
-                f"effect * covariate); or pass keep_prior=[{name!r}] to fit the model's own "
-                "distribution; or pass covariates=[...] to learn the dependence."
-            )
+
+
+def with_covariates(found: Survey) -> tuple[list[str], list[str]]:
+    """For priors that differ between subjects: the etas of the Gaussian ones, and the other sites.
+
+    One population for all cannot take their place. It can take that of an eta.
+    """
+    leaves = [site["value"] for site in found.nodes.values() if is_latent(site)]
+    leaves = [leaf for leaf in leaves + weights_in(found.nodes) if leaf.requires_grad]
+    sites = [found.nodes[x.name] for x in found.sites if x.per_subject]
+    sites = [site for site in sites if _differs(site, found.plate, leaves)]
+    etas = [eta_of(site["name"]) for site in sites if is_gaussian(site["fn"])]
+    return etas, [site["name"] for site in sites if not is_gaussian(site["fn"])]
 
 
 def _varies(values: Tensor) -> bool:

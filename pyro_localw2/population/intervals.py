@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Scale = Literal["linear", "log", "logit", "correlation"]
+Scale = Literal["linear", "log", "logit", "correlation", "sd at zero", "variance at zero"]
+"""The last two are for a spread whose maximum is 0, and whose interval is one-sided."""
 
 _EDGE = 1 - 1e-12
 SCALES: dict[str, tuple[Callable, Callable]] = {
@@ -37,13 +38,18 @@ def check_level(level: float) -> None:
 
 
 def wald_interval(
-    estimate: float, se: float, subjects: int, level: float, scale: Scale, spread: bool
+    estimate: float, se: float, subjects: float, level: float, scale: Scale, spread: bool
 ) -> tuple[float, float]:
     """Student's interval on ``scale``, from a standard error in the estimate's own units."""
     from scipy.special import stdtrit
 
-    forward, back = SCALES[scale]
-    reach = stdtrit(subjects - 1, (1 + level) / 2) * se
+    student = stdtrit(subjects - 1, (1 + level) / 2)
+    if scale.endswith("at zero"):
+        power = 2 if scale == "sd at zero" else 1
+        return 0.0, float(
+            (estimate**power + student * (se**power - estimate**power)) ** (1 / power)
+        )
+    (forward, back), reach = SCALES[scale], student * se
     with np.errstate(all="ignore"):
         half = reach / np.float64(SLOPES[scale](estimate))
         low, high = back(forward(estimate) - half), back(forward(estimate) + half)

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from .._process import seeded
 from ..data import Trajectories
+from ..model.bound import BoundModel
 from ..model.columns import columns
+from ..model.decentring import eta_of
 from ..model.run import Draw, Source, Values
 from ..model.supports import Support, is_positive
+from .even import Even
 from .gate import Gate
 from .intervals import Scale
 from .population import SUMMARY_DRAWS, Population
@@ -49,6 +52,22 @@ def source_of(
     return {k: x for each in populations for k, x in each.shared_values().items()}, source
 
 
+@torch.no_grad()
+def even_values(
+    populations: Sequence[Population], bound: BoundModel, copies: int, kept: Sequence[str] = ()
+) -> Values:
+    """``(copies, N, ...)`` draws that are spread evenly, with the etas of these ``kept`` sites."""
+    even, values, run = Even(copies * len(bound)), Values(), bound.plain
+    for population in populations:
+        inputs = population.encoding.of_values(bound.subjects.table, len(bound))
+        inputs = inputs if inputs is None else inputs.repeat(copies, 1)
+        values |= population.rsample(even.count, inputs, even=even).values
+    for name in kept:
+        like = run.value_of(run.nodes[name])[0, 0]
+        values[eta_of(name)] = even.normal(like.numel(), like).view(-1, *like.shape)
+    return {name: x.unflatten(0, (copies, len(bound))) for name, x in values.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Learned:
     populations: list[Population]
@@ -63,6 +82,8 @@ class Learned:
     """Of the params and of the sites that the model draws itself, where they are known."""
     start: float | None = None
     """When the study's clock starts, if that is one time for all its subjects."""
+    broad: float = 0.0
+    """The share of the noise's broad component, if the study had mistakes for it to take."""
 
     @property
     def owned(self) -> list[str]:
@@ -75,7 +96,9 @@ class Learned:
             k: x[0] for k, x in self.table.items() if self.roles[k] == "shared"
         } | shared, source
 
-    def sample(self, n: int, covariates: Covariates, seed: int | None) -> Values:
+    def sample(
+        self, n: int, covariates: Covariates, seed: int | None, even: bool = False
+    ) -> Values:
         if isinstance(covariates, Mapping):
             known = [name for each in self.populations for name in each.encoding.columns]
             if unknown := [name for name in covariates if name not in known]:
@@ -83,13 +106,15 @@ class Learned:
                     f"The population does not depend on {unknown}; its covariates are {known}. To "
                     "learn such a dependence, fit with AutoSNN(model, covariates=[...])."
                 )
-        return self._draw(n, [x.encoding.of_values(covariates, n) for x in self.populations], seed)
+        inputs = [x.encoding.of_values(covariates, n) for x in self.populations]
+        return self._draw(n, inputs, seed, even)
 
     def typical(self, covariates: Covariates, n: int = SUMMARY_DRAWS) -> Values:
         """The draws behind every summary and plot. Stand-ins replace covariates not given."""
-        if covariates is None:
-            return self._draw(n, [None] * len(self.populations), 0)
-        return self.sample(n, covariates, 0)
+        if covariates is not None:
+            return self.sample(n, covariates, 0, even=True)
+        rows = max(map(len, self.table.values()), default=1)  # each of which counts alike
+        return self._draw(rows * -(-n // rows), [None] * len(self.populations), 0, even=True)
 
     def varying(self, draws: Values) -> Values:
         return {name: x for name, x in draws.items() if self.roles[name] != "shared"}
@@ -137,12 +162,12 @@ class Learned:
             return "logit"
         return "log" if is_positive(support) else "linear"
 
-    def _draw(self, n: int, inputs: list[Tensor | None], seed: int | None) -> Values:
-        draws: Values = {}
+    def _draw(self, n: int, inputs: list[Tensor | None], seed: int | None, even: bool) -> Values:
+        draws, points = Values(), Even(n) if even else None
         with seeded(seed):
             for population, given in zip(self.populations, inputs, strict=True):
-                draws |= population.sample(n, given)
-            rows = torch.randint(2**31, (n,))
+                draws |= population.sample(n, given, points)
+            rows = torch.arange(n) if even else torch.randint(2**31, (n,))
         table = self.table
         if any(given is not None for given in inputs):  # the table is of the study's covariates
             table = {

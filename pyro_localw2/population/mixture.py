@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
+from numpy import ndarray as Array
 from torch import Tensor
 
 from ..settings import SETTINGS
@@ -20,6 +22,8 @@ class StandIn(Parametric):
     Its weights only shift and stretch it. `adjustment` says how to do the same to the generator.
     """
 
+    centre_name, spread_name = "shift", "stretch"
+
     def __init__(self, inputs: Tensor, draws: Tensor, components: int) -> None:
         super().__init__()
         self.used, self.centre = (inputs != inputs[0]).any(0), draws.mean(0)
@@ -27,6 +31,7 @@ class StandIn(Parametric):
         self.joint = fit_mixture(points, components)
         if components > 1:
             self.joint = _with_strays(self.joint, fit_mixture(points, 1))
+        self.components, self.sd = self.joint.mean.shape[1], draws.std(0)
         zero = torch.zeros_like(self.centre)
         self.pack(shift=zero, stretch=zero, slope=zero.new_zeros(inputs.shape[1], len(zero)))
 
@@ -48,6 +53,13 @@ class StandIn(Parametric):
         w = self.unpack(weights)
         factor = w["stretch"].exp()
         return factor, w["shift"] + (1 - factor) * self.centre, w["slope"]
+
+    def moments(self, w: dict[str, Array]) -> tuple[Array, Array]:
+        return self.centre.numpy() + w["shift"], self.sd.numpy() * np.exp(w["stretch"])
+
+    def rescale(self, w: dict[str, Array], shift: Array, stretch: Array) -> None:
+        w["shift"] = (self.centre.numpy() + w["shift"] - shift) / stretch - self.centre.numpy()
+        w["stretch"], w["slope"] = w["stretch"] - np.log(stretch), w["slope"] / stretch[:, None]
 
     def free(self, covariates: Tensor, classes: Tensor) -> Tensor:
         mask = torch.ones_like(self.weights, dtype=torch.bool)

@@ -14,6 +14,7 @@ from ..model.coordinates import Coordinates
 from ..model.run import Draw, Values
 from ..model.sites import Site
 from .covariates import Encoding, effect_of
+from .even import Even
 from .gate import Gate
 from .gaussians import root_of
 from .generator import Generator
@@ -111,7 +112,8 @@ class Population(nn.Module):
         slopes = self.shape.unpack()["slope"] * scale
         acts = self.encoding.reaches(self.labels) & torch.tensor(self.encoding.informative)[:, None]
         with seeded(0):
-            drawn = self.standard(_STAND_IN_DRAWS, self.loc.new_zeros(_STAND_IN_DRAWS, len(acts)))
+            typical = self.loc.new_zeros(_STAND_IN_DRAWS, len(acts))
+            drawn = self.standard(_STAND_IN_DRAWS, typical, Even(_STAND_IN_DRAWS))
         for column, row in acts.T.nonzero().tolist():
             (name, category, unit), label = self.encoding.terms[row], self.labels[column]
             found[label, "sd_unexplained"] = float(drawn.points[:, column].std() * scale[column])
@@ -120,8 +122,10 @@ class Population(nn.Module):
             found[f"{one}, {other}", "correlation"] = float(drawn.points.T[[i, j]].corrcoef()[0, 1])
         return found
 
-    def standard(self, count: int, inputs: Tensor | None = None) -> Standard:
-        """By default for stand-ins of the study's covariates."""
+    def standard(
+        self, count: int, inputs: Tensor | None = None, even: Even | None = None
+    ) -> Standard:
+        """By default for stand-ins of the study's covariates. A generator's are never ``even``."""
         inputs = self.encoding.typical(count) if inputs is None else inputs
         centred = plain = self.loc.new_zeros(count, 0) if inputs is None else inputs.to(self.loc)
         classes, weights, choosers = {}, [], iter(self.odds)
@@ -130,7 +134,10 @@ class Population(nn.Module):
             for _ in range(math.prod(site.shape)):
                 log_probs = class_log_probs(centred, next(choosers))
                 probs = log_probs.detach().exp()
-                label = probs.multinomial(1)
+                if even is None:
+                    label = probs.multinomial(1)
+                else:
+                    label = (even.uniform(probs) > probs.cumsum(1)[:, :-1]).sum(1, keepdim=True)
                 chosen = torch.zeros_like(probs).scatter_(1, label, 1.0)
                 centred, plain = (
                     torch.cat([centred, chosen - probs], 1),
@@ -140,14 +147,23 @@ class Population(nn.Module):
                 weights.append(log_probs.gather(1, label)[:, 0])
             classes[site.name] = self.as_class(site, torch.cat(labels, 1))
         points = plain[:, :0]
-        if (source := self.source) is not None:
-            points, log_weight = source.rsample(centred if self.shape is None else plain)
+        if self.generator is not None:
+            shape = self.shape
+            points, log_weight = (
+                shape.rsample(plain, even) if shape else self.generator.rsample(centred)
+            )
             weights += [] if log_weight is None else [log_weight]
         return Standard(points, classes, plain, torch.stack(weights).sum(0) if weights else None)
 
-    def rsample(self, count: int, inputs: Tensor | None = None, gate: Gate | None = None) -> Draw:
+    def rsample(
+        self,
+        count: int,
+        inputs: Tensor | None = None,
+        gate: Gate | None = None,
+        even: Even | None = None,
+    ) -> Draw:
         """``count`` subjects' parameters, differentiable in the weights."""
-        drawn = self.standard(count, inputs)
+        drawn = self.standard(count, inputs, even)
         return Draw(
             drawn.classes | self.constrain((gate or Gate())(drawn.points)), drawn.log_weight
         )
@@ -219,9 +235,9 @@ class Population(nn.Module):
         return flat, own.log_volume(own.free(standard), values)
 
     @torch.no_grad()
-    def sample(self, count: int, inputs: Tensor | None = None) -> Values:
+    def sample(self, count: int, inputs: Tensor | None = None, even: Even | None = None) -> Values:
         """``count`` draws of every site, in the model's order; a shared one repeats its value."""
-        values = self.rsample(count, inputs).values
+        values = self.rsample(count, inputs, even=even).values
         values |= {k: x.expand(count, *x.shape).clone() for k, x in self.shared_values().items()}
         return {name: values[name] for name in self.sites}
 

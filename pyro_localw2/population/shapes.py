@@ -3,10 +3,12 @@
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray as Array
 from torch import Tensor
 
-from ..settings import SETTINGS
+from .even import Even
 from .gaussians import Gaussians
 from .generator import Packed
 
@@ -70,6 +72,10 @@ class Form:
 class Parametric(Packed):
     """A generator with a density, as a function of its weights or of a batch of others."""
 
+    centre_name: str
+    spread_name: str
+    """The groups of weights that move it and stretch it."""
+
     def density(self, inputs: Tensor, weights: Tensor) -> Density:
         """At ``(U, inputs)``, for ``(1 or U, size)`` weights."""
         raise NotImplementedError
@@ -78,13 +84,19 @@ class Parametric(Packed):
         """Which weights are learned, given masks of the inputs of each kind that can be."""
         raise NotImplementedError
 
-    def penalty(self, weights: Tensor, barrier: float) -> Tensor:
-        """What keeps a maximum of the likelihood away from shapes that cannot be drawn from."""
-        return weights.new_zeros(())
+    def moments(self, w: dict[str, Array]) -> tuple[Array, Array]:
+        """The ``(B, width)`` means and SDs at inputs of 0, for a batch of its groups of weights."""
+        raise NotImplementedError
+
+    def rescale(self, w: dict[str, Array], shift: Array, stretch: Array) -> None:
+        """Change those weights, so that they draw ``(x - shift) / stretch`` in place of ``x``."""
+        raise NotImplementedError
 
 
 class Shape(Parametric):
     """Starts as the prior, a standard Normal."""
+
+    centre_name, spread_name = "mean", "log_sd"
 
     def __init__(self, width: int, inputs: int, form: Form) -> None:
         super().__init__()
@@ -114,10 +126,16 @@ class Shape(Parametric):
             return Density(base, w["skew"][:, None], w["log_tail"].exp()[:, None])
         return Density(base)
 
-    def rsample(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+    def rsample(self, inputs: Tensor, even: Even | None = None) -> tuple[Tensor, Tensor | None]:
         density = self.density(inputs, self.weights[None])
-        normal = torch.randn(len(inputs), 1, self.width, dtype=inputs.dtype, device=inputs.device)
-        component = density.base.choose(torch.rand_like(normal[..., 0]))
+        if even is None:
+            normal = torch.randn(
+                len(inputs), 1, self.width, dtype=inputs.dtype, device=inputs.device
+            )
+            uniform = torch.rand_like(normal[..., 0])
+        else:
+            uniform, normal = even.uniform(inputs), even.normal(self.width, inputs)[:, None]
+        component = density.base.choose(uniform)
         drawn = density.bend(density.base.place(component, normal))[:, 0]
         return drawn, density.base.log_weight[
             0, component[:, 0]
@@ -133,12 +151,32 @@ class Shape(Parametric):
         parts["log_tail"] &= form.skewed
         return mask
 
-    def penalty(self, weights: Tensor, barrier: float) -> Tensor:
-        w = self.unpack(weights)
-        shaping = torch.cat([w[name].flatten() for name in ("skew", "log_tail", "stretch")])
-        vanishing = barrier * (torch.nn.functional.softplus(-w["log_sd"]).sum())
-        fanning = barrier * w["fan"].square().sum()
-        return vanishing + fanning + (shaping / SETTINGS.shape_prior).square().sum() / 2
+    def moments(self, w: dict[str, Array]) -> tuple[Array, Array]:
+        lower = np.tril(w["mix"], -1) * self.form.correlated
+        sd = np.sqrt(np.exp(2 * w["log_sd"]) + np.square(lower).sum(2))
+        if self.form.skewed:
+            nodes, shares = np.polynomial.hermite_e.hermegauss(40)
+            skew, tail = w["skew"][:, None], np.exp(w["log_tail"])[:, None]
+            angle = np.arcsinh(nodes[:, None] * np.cosh(skew) - np.sinh(skew))
+            offsets, widths = sd[:, None] * tail * np.sinh((angle + skew) / tail), 0.0
+            shares = shares[:, None] / shares.sum()
+        else:
+            first = [(0, 0), (1, 0), (0, 0)]
+            offsets, widths = (
+                np.pad(w["offset"], first),
+                sd[:, None] * np.exp(np.pad(w["stretch"], first)),
+            )
+            odds = np.exp(np.pad(w["logit"][..., None], first))
+            shares = odds / odds.sum(1, keepdims=True)
+        mean = (shares * offsets).sum(1)
+        return w["mean"] + mean, np.sqrt(
+            (shares * ((offsets - mean[:, None]) ** 2 + widths**2)).sum(1)
+        )
+
+    def rescale(self, w: dict[str, Array], shift: Array, stretch: Array) -> None:
+        w["mean"] = (w["mean"] - shift) / stretch
+        w["log_sd"], w["mix"] = w["log_sd"] - np.log(stretch), w["mix"] / stretch[..., None]
+        w["slope"], w["offset"] = (w[name] / stretch[:, None] for name in ("slope", "offset"))
 
     def with_form(self, form: Form) -> "Shape":
         """A shape that starts as near this one as it can. A new mixture is yet to be spread out."""

@@ -20,7 +20,7 @@ from ..model.observe import Measured
 from ..model.run import Model, Recorder, Run
 from ..model.study import Study, before_stop
 from ..model.subjects import Subjects
-from ..model.survey import Survey, check_priors, survey
+from ..model.survey import Survey, check_supports, survey, with_covariates
 
 _CONCENTRATION = 2.0
 """Of the LKJ law of correlations: two sites are within 0.8 of 0 in 94% of cohorts."""
@@ -66,7 +66,12 @@ def sites_of(model: Model, design: Trajectories, plate: str | None) -> Survey:
             f"No latent site is inside the plate {found.plate!r}, so there is no population. "
             "Sample the parameters that vary by subject inside it."
         )
-    check_priors(found, conditional=False)
+    check_supports(found)
+    if any(with_covariates(found)):
+        raise ValueError(
+            "The prior of a site differs between subjects, as with a covariate, so one median and "
+            "one SD do not describe it. Move the covariate out of the prior, or use fit."
+        )
     return found
 
 

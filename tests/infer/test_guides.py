@@ -31,7 +31,7 @@ def test_every_guide_starts_at_the_prior_recovers_and_reloads(
     guide = GUIDES[kind](model)
     low, middle, high = guide.quantiles([0.1587, 0.5, 0.8413], data)["b"].log().tolist()
     assert (low, middle, high) == pytest.approx((-0.5, 0.0, 0.5), abs=0.08)
-    result = quick(model, data, guide=guide, steps=250)
+    result = quick(model, data, guide=guide, steps=400 if kind == "particles" else 250)
     recovered(result.sample(5000))
     result.save(tmp_path / "fit")
     again = lw.load(tmp_path / "fit", model)

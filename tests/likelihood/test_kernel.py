@@ -1,6 +1,7 @@
 """The compiled form of a model against SciPy, and against the model where it has none."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyro
@@ -11,6 +12,7 @@ from scipy import stats
 
 import pyro_localw2 as lw
 from pyro_localw2.infer.refining.stage import joint_of
+from pyro_localw2.likelihood.terms import Broad
 from pyro_localw2.model.bound import bind
 from pyro_localw2.model.subjects import Subjects
 from pyro_localw2.population.learned import source_of
@@ -56,48 +58,82 @@ def joint_for(model, data):
     )
 
 
-def readings(joint, parts=True):
+def readings(joint, units, described=True):
     """By whichever way the joint has chosen, and by running the model."""
-    random, plain = torch.Generator().manual_seed(1), joint.on(torch.arange(len(joint)))
-    plain.kernel = None
-    points = 1.5 * torch.randn(2 * len(joint), 5, 1, dtype=torch.float64, generator=random)
-    shared = joint.shared.read() + torch.randn(5, 3, dtype=torch.float64, generator=random) / 3
-    return [x.read(points, shared, parts=parts) for x in (joint, plain)]
+    random = np.random.default_rng(1)
+    points = 1.5 * random.standard_normal((len(units), 5, 1))
+    shared = joint.shared.read() + random.standard_normal(3) / 3
+    both = joint, replace(joint, kernels=[])
+    found = [x.read(np.array(units), points, shared, described) for x in both]
+    return [x | {"gap": x["gap"] * x["weight"]} if described else x for x in found]
 
 
 def test_the_density_is_scipys():
     data = study(lower=0.5)
     joint = joint_for(model_of(solved), data)
-    point = torch.linspace(-1, 1, 6, dtype=torch.float64)[:, None, None]
-    found = joint.log_density(point, joint.shared.read())[:, 0]
+    point = np.linspace(-1, 1, 6)[:, None, None]
+    found = joint.density(np.arange(6), point, joint.shared.read())[:, 0]
     size, arm = (data.covariates[name].numpy() for name in ("size", "arm"))
     loc, scale = (
         x.double().numpy() for x in (joint.populations[0].loc, joint.populations[0].scale)
     )
-    k = np.exp(loc[0] + scale[0] * point.numpy().ravel() + 0.1 - 0.3 * arm) * size**0.1
+    k = np.exp(loc[0] + scale[0] * point.ravel() + 0.1 - 0.3 * arm) * size**0.1
     since = data.times.numpy()[..., None] - [0.0, 0.7]
     level = (np.exp(-k[:, None, None] * since) * (since >= 0)).sum(2) * np.arange(1, 7)[:, None] / 4
     noise, values = stats.norm(level, math.exp(loc[1])), data.values[..., 0].numpy()
     terms = np.where(values <= 0.5, noise.logcdf(0.5), noise.logpdf(values))
-    assert joint.kernel is not None
+    assert joint.route == "native code"
     np.testing.assert_allclose(found, np.where(data.mask[..., 0], terms, 0).sum(1), 1e-5)
 
 
-@pytest.mark.parametrize("robust", [False, True])
-@pytest.mark.parametrize(
+def graded(x, sd):
+    return dist.OrderedLogistic(x, torch.stack([sd, 2 * sd], -1))
+
+
+def whole(data):
+    return data.replace(values=(data.values > 0.7) * 1.0 + 0 * data.values)
+
+
+def by_visit(data, k, effect):
+    return k[..., None] + torch.cat([effect, 2 * effect])
+
+
+def by_design(data, k, effect):
+    design = torch.stack([data.covariates["size"], data.covariates["arm"]], -1)
+    return closed(data, k * (design @ effect).exp(), effect)
+
+
+MODELS = pytest.mark.parametrize(
     ("predict", "noise", "data"),
     [
         (solved, dist.Normal, study(lower=0.5)),
-        (solved, lambda x, sd: dist.StudentT(4.0, x, sd / 9), study(5, 5)),
+        (solved, lambda x, sd: dist.StudentT(4.0, x, sd / 9), study(5, 5, lower=0.5)),
         (closed, lambda x, sd: dist.LogNormal(x.log(), sd / 9), study()),
+        (closed, lambda x, sd: dist.Bernoulli(logits=x - sd), whole(study())),
+        (closed, graded, whole(study())),
+        (by_visit, dist.Normal, study()),
+        (by_design, dist.Normal, study()),
     ],
 )
-def test_some_subjects_and_some_values_read_as_the_model_does(predict, noise, data, robust):
-    joint = joint_for(model_of(predict, noise), data).on(torch.tensor([3, 1, 0]))
-    joint.robust, joint.trusted[0, 1] = robust, False
-    assert joint.kernel is not None
-    for parts in (False, True):
-        torch.testing.assert_close(*readings(joint, parts), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("broad", [Broad(), Broad(0.01, 4.0)])
+@MODELS
+def test_any_subjects_read_as_the_model_does(predict, noise, data, broad):
+    joint = replace(joint_for(model_of(predict, noise), data), broad=broad)
+    assert joint.route == "native code"
+    for described in (False, True):
+        torch.testing.assert_close(*readings(joint, [3, 1, 1, 0], described), rtol=1e-3, atol=1e-3)
+
+
+@MODELS
+def test_the_gradient_is_that_of_differences_and_of_autograd(predict, noise, data):
+    joint, units, used = joint_for(model_of(predict, noise), data), np.arange(5), np.arange(3)
+    given = units, np.random.default_rng(0).standard_normal((5, 2, 1)), joint.shared.read()
+    exact, plain = (x.scored(*given, used)[1] for x in (joint, replace(joint, kernels=[])))
+    np.testing.assert_allclose(exact, plain, rtol=5e-3, atol=5e-3 * abs(exact).mean())
+    pulled = joint.runner.pulled(*given, Broad(), np.ones((5, 2)))
+    np.testing.assert_allclose(exact.sum((0, 1)), pulled, rtol=2e-3, atol=1e-4)
 
 
 def captured(data, k, effect):
@@ -126,8 +162,7 @@ def written_into(data, k, effect):
 )
 def test_what_has_no_compiled_form_is_run_as_it_is(predict):
     joint = joint_for(model_of(predict), study(5, 5))
-    assert joint.kernel is None
-    torch.testing.assert_close(*readings(joint))
+    assert not joint.kernels and joint.route.startswith("torch, since the model cannot be recorded")
 
 
 def test_a_failed_solve_has_no_likelihood():
@@ -135,7 +170,6 @@ def test_a_failed_solve_has_no_likelihood():
         return lw.solve_ode(lambda t, y, k: k * y * y, [0.2], data.times, args=(k,), t0=0.0)[..., 0]
 
     joint = joint_for(model_of(blowing_up), study())
-    points = torch.tensor([0.0, 9.0], dtype=torch.float64).expand(6, 2)[..., None]
-    found = joint.log_density(points, joint.shared.read())
-    assert joint.kernel is not None
-    assert found[:, 0].isfinite().all() and (found[:, 1] == -math.inf).all()
+    points = np.tile([[0.0], [9.0]], (6, 1, 1))
+    found = joint.density(np.arange(6), points, joint.shared.read())
+    assert joint.kernels and np.isfinite(found[:, 0]).all() and (found[:, 1] == -math.inf).all()

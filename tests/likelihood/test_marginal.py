@@ -10,9 +10,11 @@ import torch
 from scipy import optimize, special, stats
 
 import pyro_localw2 as lw
-from pyro_localw2.likelihood.family import Family
+from pyro_localw2.infer.refining.spelling import knowing_moves
 from pyro_localw2.likelihood.joint import Joint
-from pyro_localw2.likelihood.marginal import banked, search
+from pyro_localw2.likelihood.marginal import Marginal
+from pyro_localw2.likelihood.modes import distinct, search
+from pyro_localw2.likelihood.parameters import Parameters
 from pyro_localw2.model.bound import bind
 from pyro_localw2.model.subjects import Subjects
 from pyro_localw2.population.learned import source_of
@@ -202,28 +204,44 @@ def test_a_population_that_the_model_draws_itself_gives_the_same_maximum():
     [Form(correlated=True, fanned=True), Form(skewed=True, correlated=True), Form(components=3)],
     ids=str,
 )
-def test_the_gradient_is_that_of_differences(form):
-    """With a thin axis, a kept site, a covariate, and shared values of each kind."""
+def test_the_score_and_the_information_are_those_of_differences(form):
+    """A kept site, a covariate, and shared values that move a site, scale the noise or bend."""
 
     def model(data):
-        noise, power = (pyro.sample(name, dist.LogNormal(-1.0, 0.5)) for name in ("noise", "power"))
+        noise, power, sd = (
+            pyro.sample(x, dist.LogNormal(-1.0, 0.5)) for x in ("noise", "power", "sd")
+        )
         with pyro.plate("subjects", len(data)):
-            a, b, c = (pyro.sample(x, dist.Normal(0.0, 1.0))[..., None] for x in "abc")
-            level = a.exp() * (1 + data.times) ** power[..., None] + 0.1 * b * data.times + c / 9
+            a, b = (pyro.sample(x, dist.Normal(0.0, 1.0))[..., None] for x in "ab")
+            c = pyro.sample("c", dist.Normal(0.0, sd))[..., None]
+            level = (
+                a * (1 + data.times) ** power[..., None] + b * data.times + c * data.times**2 / 4
+            )
             lw.observe("y", dist.Normal(level, noise[..., None]), data)
 
-    values = torch.rand(12, 1, 1) + torch.rand(12, 4, 1)
-    data = lw.Trajectories(TIMES, values, covariates={"x": torch.randn(12)})
+    values = torch.rand(6, 1, 1) + torch.rand(6, 4, 1)
+    data = lw.Trajectories(TIMES, values, covariates={"x": torch.randn(6)})
     guide = lw.AutoSNN(model, covariates=["x"], keep_prior=["c"])
     guide(data)
     populations = [guide.population]
     bound = bind(model, Subjects.among((data,)), {}, "subjects", *source_of(populations, data))
-    joint, shape = Joint(bound, populations, {}), Shape(2, 1, form).double()
-    shape.unpack(shape.weights.data)["log_sd"][1] = -2
-    laplace = search(joint, Family.of(populations, [shape]), joint.shared.read())
-    sampled = banked(laplace, 32).differentiable()[0]
-    assert sampled.bank.motion.thin.tolist() == [1]
-    for marginal in (laplace.differentiable()[0], sampled):
-        away = 0.4 * torch.randn(12, len(marginal.vector), dtype=torch.float64)
-        for vector in (marginal.vector + away[:1], marginal.vector + away):
-            assert torch.autograd.gradcheck(marginal.terms, vector.requires_grad_(), fast_mode=True)
+    at = Parameters.of(Joint.of(bound, populations), [Shape(2, 1, form).double()], np.arange(3))
+    random = np.random.default_rng(0)
+    at = knowing_moves(at.moved(0.2 * random.standard_normal(len(at.vector))), at.used)
+    assert at.joint.moving.tolist() == [False, False, True]
+
+    def integrated(at):
+        found = Marginal.of(at, distinct(search(at, np.arange(6), 64, 1)))
+        for _ in range(4):
+            found = found.refined(np.ones(6, bool))
+        return found
+
+    here, way = integrated(at), random.standard_normal(len(at.vector))
+    (above, up), (below, down) = (integrated(at.moved(x * way)).objective for x in (1e-3, -1e-3))
+    assert here.objective[1] @ way == pytest.approx((above - below) / 2e-3, abs=0.02)
+    assert here.information() @ way == pytest.approx((down - up) / 2e-3, rel=0.03, abs=0.1)
+    points = random.standard_normal((6, 5, 3))
+    own = at.density(np.arange(6)).log_prob(torch.from_numpy(points[..., :2])).numpy()
+    assert at.log_prob(np.arange(6), points) == pytest.approx(
+        own + stats.norm.logpdf(points[..., 2])
+    )

@@ -62,9 +62,16 @@ def test_a_non_centred_model_reports_what_is_identified(study, quick):
     assert torch.allclose(draws["k"], torch.exp(draws["mu"] + draws["tau"] * draws["eta"]))
 
 
-def test_a_covariate_in_a_prior_is_refused_with_the_rewrite(study):
-    with pytest.raises(ValueError, match=r"prior of site 'k' differs.*k_base.*keep_prior=\['k'\]"):
-        lw.AutoSNN(hierarchical)(study[1], True, torch.randn(150))
+def test_a_prior_with_a_covariate_has_its_eta_learned_or_else_is_kept(study):
+    guide = lw.AutoSNN(hierarchical)
+    assert set(guide(study[1], True, torch.randn(150))) == {"mu", "tau", "k"}
+    assert set(guide.median()) == {"mu", "tau", "eta(k)"}
+
+    def model(x, y):
+        with pyro.plate("subjects", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("k", dist.Gamma(2.0, x)), 1.0), obs=y)
+
+    assert lw.AutoSNN(model)(1 + torch.rand(9), torch.rand(9)) == {}
 
 
 def test_a_support_that_depends_on_a_site_is_refused():

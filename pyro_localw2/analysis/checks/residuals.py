@@ -6,19 +6,21 @@ Pharm. Res. 23 (2006) 2036.
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import LogNormal
 
 from ..._process import default_device
 from ...infer.result import Fit
-from ...likelihood.family import Family
-from ...likelihood.joint import Joint, OutOfReach, unsupported
-from ...likelihood.marginal import Marginal, search
-from ...likelihood.modes import around, padded
+from ...likelihood.applicability import OutOfReach
+from ...likelihood.modes import Patches, around, flipped, search
+from ...likelihood.parameters import Parameters
 from ...likelihood.posterior import around_modes
+from ...likelihood.terms import WHILE_SEARCHING, unsupported
 from ...model.observations import Observation
 from ...model.run import Values
 from ...model.study import Study, join
@@ -63,12 +65,15 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
         study = fitted.study(getattr(fitted.fit.loss, "times", None))
         n, seen = max(n, 2 * int(study.measured.sum((1, 2)).max())), study.measured.cpu()
         try:
-            joint = fitted.joint()
+            # A mistyped value should stand out, and not pull its subject along.
+            joint = replace(fitted.joint(), broad=WHILE_SEARCHING)
+            with default_device("cpu"):
+                at = Parameters.fitted(joint)
         except OutOfReach as error:
             warnings.warn(f"There is no ipred, iwres or cwres, because {error}.", stacklevel=2)
-            joint = None
+            at = None
         chunks = torch.arange(len(study)).split(max(1, _AT_ONCE // n // seen[0].numel()))
-        parts = [_columns(fitted.on(x), joint and joint.on(x), study, x, n) for x in chunks]
+        parts = [_columns(fitted.on(x), at, study, x, n) for x in chunks]
     channels, order = study.channels
     kept = seen[..., order]
     rows, _, columns = kept.nonzero().T.numpy()
@@ -82,7 +87,7 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
     return pd.DataFrame(table)
 
 
-def _columns(fitted: Fitted, joint: Joint | None, study: Study, rows: Tensor, n: int) -> Values:
+def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, n: int) -> Values:
     """Each is ``(rows, T, D)``."""
 
     def of_sites(read: Callable[[Observation], Tensor]) -> Tensor:
@@ -96,35 +101,32 @@ def _columns(fitted: Fitted, joint: Joint | None, study: Study, rows: Tensor, n:
     simulation, means = fitted.replicate(n)
     simulated = simulation.values.masked_fill(simulation.failed[..., None, None], torch.nan)
     found, value = dict.fromkeys(_COLUMNS, torch.full_like(dv, torch.nan)), dv
-    if joint is None:
+    if at is None:
         found["pred"] = means.nanmedian(0).values.cpu().double()
         compared = compared & (side == 0)
     else:
-        pairs = zip(joint.populations, joint.covariates, strict=True)
+        possible = seen & ~of_sites(unsupported).bool()
         with default_device("cpu"):
-            family = Family.of(joint.populations, [x.parametric(own) for x, own in pairs])
-            joint.trusted = joint.trusted & ~unsupported(fitted.bound.plain)[rows]
-            joint.robust = True  # a mistyped value should stand out, and not pull its subject along
-            marginal = search(joint, family, joint.shared.read())
+            modes = search(at, rows.numpy(), *SETTINGS.search).best(at.joint.classes)
         if side.any():
-            value = _beyond_limits(fitted, marginal, dv, side, logs)
+            value = _beyond_limits(fitted, at, rows, dv, side, logs)
         with default_device("cpu"):
             moved = torch.where(logs, (value / dv).log(), value - dv).nan_to_num(0, 0, 0)
-            found |= _linearised(marginal, moved, compared & joint.trusted.cpu())
+            found |= _linearised(at, modes, moved, compared & possible)
         for name in ("pred", "ipred"):
             found[name] = torch.where(logs, dv * found[name].exp(), dv + found[name])
-        found = {name: x.masked_fill(~joint.trusted.cpu(), torch.nan) for name, x in found.items()}
+        found = {name: x.masked_fill(~possible, torch.nan) for name, x in found.items()}
     both = torch.cat([value[None], simulated.cpu().double()])
     both = torch.where(logs & (value > 0), both.log(), both)
     return found | {"dv": dv, "npde": _normal_scores(both, compared), "censored": side != 0}
 
 
 def _beyond_limits(
-    fitted: Fitted, marginal: Marginal, dv: Tensor, side: Tensor, logs: Tensor
+    fitted: Fitted, at: Parameters, rows: Tensor, dv: Tensor, side: Tensor, logs: Tensor
 ) -> Tensor:
     """The values, with each censored one drawn given its subject's data. That completes them."""
     with default_device("cpu"):
-        drawn = around_modes(marginal.joint, marginal.family, marginal.shared, 32).values
+        drawn = around_modes(at, rows.numpy(), 32).values
     run = fitted.bound.run(fitted.shared, {name: x[0] for name, x in drawn.items()})
     gap, scale = (join([x.gaps()[i] for x in run.sites])[0].cpu().double() for i in (0, 1))
     share = torch.special.ndtr(-side * gap / scale) * torch.rand_like(gap)
@@ -132,31 +134,29 @@ def _beyond_limits(
     return torch.where(side == 0, dv, torch.where(logs, dv * move.exp(), dv + move))
 
 
-def _linearised(marginal: Marginal, moved: Tensor, compared: Tensor) -> Values:
+def _linearised(at: Parameters, modes: Patches, moved: Tensor, compared: Tensor) -> Values:
     """The residuals, and the predictions less the values, which have ``moved`` if censored."""
-    joint, local, count = marginal.joint, marginal.local, len(marginal.joint)
-    size, cells, seen = joint.size, moved[0].numel(), compared.flatten(1)
-    moves = SETTINGS.difference * local.root.mT
-    found = joint.read(around(local.point, moves), marginal.shared, parts=True)
-    gap, scale = found["gap"], found["scale"][:, 0]
-    slopes = torch.linalg.inv(2 * moves) @ (gap[:, 1 : 1 + size] - gap[:, 1 + size :])
-    # A kept site's prior is read as a measurement of it, which joins the population.
-    kept = slice(gap.shape[2] - len(joint.own), None)
-    prior = marginal.family.prior(joint)[0].base.merged()
-    whitener = padded(prior.whitener, size)[:, 0].expand(len(gap), -1, -1)
-    white = whitener @ (local.point - padded(prior.mean, size)[:, 0])[..., None]
-    design = torch.cat([whitener, (slopes / scale[:, None])[..., kept].mT], 1).nan_to_num(0, 0, 0)
-    away = torch.cat([white, (gap[:, 0] / scale)[:, kept, None]], 1).nan_to_num(0, 0, 0)
-    root = torch.linalg.pinv(design)
-    offset = (root @ away).mT
-    typical = joint.read(local.point[:, None] - offset, marginal.shared, parts=True)["gap"][:, 0]
 
-    units = marginal.weights[0].view(-1, count).argmax(0) * count + torch.arange(count)
-    typical, own, scale = (x[units, :cells] for x in (typical, gap[:, 0], scale))
-    slopes = slopes[units, :, :cells].nan_to_num(0, 0, 0) * seen[:, None]
-    residual, spread = moved.flatten(1) - own, slopes.mT @ root[units]
+    def read(points: np.ndarray) -> list[Tensor]:
+        found = at.joint.read(modes.unit, points, at.shared, described=True)
+        return [
+            torch.from_numpy(found[x][..., : moved.shape[2]]).flatten(2) for x in ("gap", "scale")
+        ]
+
+    size, seen = modes.mean.shape[1], compared.flatten(1)
+    moves, prior = SETTINGS.difference * flipped(modes.root), at.gaussians(modes.unit).merged()
+    (gap, scales), offset = (
+        read(around(modes.mean, moves)),
+        torch.from_numpy(modes.mean)[:, None] - prior.mean,
+    )
+    slopes = torch.from_numpy(np.linalg.inv(2 * moves)) @ (
+        gap[:, 1 : 1 + size] - gap[:, 1 + size :]
+    )
+    slopes, own, scale = slopes.nan_to_num(0, 0, 0) * seen[:, None], gap[:, 0], scales[:, 0]
+    typical = read(modes.mean[:, None] - offset.numpy())[0][:, 0]
+    residual, spread = moved.flatten(1) - own, slopes.mT @ prior.root[:, 0]
     covariance = spread @ spread.mT + torch.where(seen, scale.square(), 1.0).diag_embed()
-    marginal_residual = torch.where(seen, residual + (offset[units] @ slopes)[:, 0], 0.0)
+    marginal_residual = torch.where(seen, residual + (offset @ slopes)[:, 0], 0.0)
     cwres = _whitened(covariance, marginal_residual[..., None])[..., 0]
     columns = typical, own, residual / scale, cwres.masked_fill(~seen, torch.nan)
     return {k: x.reshape(moved.shape) for k, x in zip(_COLUMNS[1:], columns, strict=False)}

@@ -1,7 +1,7 @@
 """Solve a traced ODE: choose the method and the kind of gradient, and run the kernels."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from threading import Event
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._kernels import run_in_chunks
 from ...compiler import layout as L
 from ...compiler.calling import address_of
-from ...compiler.expression import ZERO, Expr, rows
+from ...compiler.expression import Expr, rows
 from ...compiler.operations import Untraceable, as_array
 from ...compiler.recording import Recording
 from ...compiler.tracing import Node
@@ -241,25 +241,35 @@ def solve(
 class Replay(NamedTuple):
     """A recorded solve, which can be run again for other draws of its subjects."""
 
-    model: Model
-    job: Job
+    prepare: Callable[[Wanted], tuple[Model, Job]]
     settings: Settings
+    size: int
     inputs: tuple[Expr, ...]
-    """The initial states, and then the inputs."""
+    """The ``size`` initial states, and then the inputs."""
 
-    def __call__(self, values: np.ndarray, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The states and the status, given ``(B, len(inputs))`` values for these subjects."""
-        count, size = len(values), self.job.at.size
-        job = self.job._replace(
+    def __call__(
+        self, values: np.ndarray, subjects: np.ndarray, moving: tuple[int, ...] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The states, their tangents along the ``moving`` inputs, and the status.
+
+        ``values`` are ``(B, len(inputs))``, for these subjects. The initial states move together.
+        """
+        count, size = len(values), self.size
+        model, job = self.prepare(
+            Wanted(0 in moving, tuple(i - size for i in moving if i >= size), ())
+        )
+        inputs = np.zeros((count, job.inputs.shape[1]))
+        inputs[:, : values.shape[1] - size] = values[:, size:]
+        job = job._replace(
             initial=np.ascontiguousarray(values[:, :size]),
-            inputs=np.ascontiguousarray(values[:, size:]),
+            inputs=inputs,
             rows=subjects,
-            out=np.empty((1, count, *self.job.out.shape[2:])),
+            out=np.empty((1 + len(moving), count, *job.out.shape[2:])),
             status=np.full(count, L.STIFF),
             steps=np.zeros(count, np.int64),
         )
-        _solve_forward(self.model, job, self.settings)
-        return job.out[0], job.status
+        _solve_forward(model, job, self.settings)
+        return job.out, job.status
 
 
 def record(
@@ -276,14 +286,17 @@ def record(
     count, size = recording.subjects, problem.size
     if values.shape != (count, recording.times, size):
         raise Untraceable("a solve has other subjects or times than the data")
-    model = find_model(rates, stop, len(plan.inputs), Wanted(False, (), ()), False, plan.extras)
     initial = recording.expressions(problem.initial, (count, size), unrolled=(size,))
     each = [recording.expressions(x, (count,)) for x in plan.inputs]
     if initial.size not in (1, size) or any(x.size != 1 for x in each):
         raise Untraceable("its subjects are taken one by one")
     inputs = [*np.broadcast_to(initial.ravel(), size), *(x.item() for x in each)]
-    inputs += [ZERO] * (model.system.inputs - model.given)
-    used = sum(replay.job.at.size for replay in recording.solves)
+    used = sum(replay.size for replay in recording.solves)
     recording.mark(values, as_array(rows("state", used, size)).reshape(1, 1, size))
-    job = _make_job(model, problem, plan, shared, settings)
-    recording.solves.append(Replay(model, job, settings, tuple(inputs)))
+
+    @cache
+    def prepare(wanted: Wanted) -> tuple[Model, Job]:
+        model = find_model(rates, stop, len(plan.inputs), wanted, False, plan.extras)
+        return model, _make_job(model, problem, plan, shared, settings)
+
+    recording.solves.append(Replay(prepare, settings, size, tuple(inputs)))

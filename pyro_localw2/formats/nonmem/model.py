@@ -151,6 +151,9 @@ class Sites:
 class StreamModel:
     """A Pyro model of `Trajectories`. Get one from `read_nonmem`."""
 
+    as_written = True
+    """Its likelihood is NONMEM's, so its noise gets no broad component."""
+
     def __init__(
         self,
         sites: Sites,

@@ -58,7 +58,8 @@ def check_noise(study: Study, runs: list[Run]) -> None:
         for each in (run.sites[index] for run in runs):
             normal = isinstance(each.base, Normal)
             exact = exact & (normal and ((each.simulated == 0) & (each.gaps()[1] == 0)).all(0))
-        silent.append(exact)
+        # After a prediction that is not 0, it is a decline that has underflowed.
+        silent.append(exact & ((site.mask & ~exact).cumsum(1) == 0))
     if (found := join(silent, False)).any():
         raise ValueError(
             f"{study.locate(*found.nonzero()[0].tolist())} is predicted to be exactly 0 with an SD "

@@ -1,15 +1,17 @@
-"""A stepwise search for covariates' effects. They move only the population: few solves do."""
+"""A stepwise search for covariates' effects on the population."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy import ndarray as Array
 
 from ...likelihood.marginal import Marginal
-from ...likelihood.maximising import improve, information_at, maximise, scores, visit
+from ...likelihood.parameters import Parameters
 from ...settings import SETTINGS
+from .maximum import climb_to_top
+from .newton import positive
 
 Link = tuple[str, str]
 """A site's label, and a covariate."""
@@ -25,16 +27,19 @@ class Test(NamedTuple):
 
 @dataclass(eq=False)
 class Search:
-    """``places`` are each link's elements of the family's weights, ``base`` the other free ones."""
+    """``places`` are each link's elements of the weights."""
 
-    marginal: Marginal
-    places: dict[Link, Tensor]
-    base: Tensor
-    draws: int
+    found: Marginal
+    places: dict[Link, Array]
 
     def __post_init__(self) -> None:
         self.chosen: list[Link] = []
-        self._settle(self._with(self.chosen))
+        self.base = self.at.free
+        self._settle(climb_to_top(self.found, SETTINGS.tolerance).surface)
+
+    @property
+    def at(self) -> Parameters:
+        return self.found.at
 
     def run(self, level: float) -> dict[Link, Test]:
         """Forward at a lenient level and then backward, until no link enters or leaves."""
@@ -57,32 +62,26 @@ class Search:
             self.chosen.append(link := min(missed, key=lambda x: -tests[x].drop))
             self._settle(tests[link].fitted)
 
-    def errors(self) -> dict[Link, Tensor]:
+    def errors(self) -> dict[Link, Array]:
         """The standard errors of each link's weights, were it added to those chosen."""
-        every = self._with(list(self.places))
-        information = information_at(every, torch.arange(len(every.vector)))
-        sizes = [len(x) for x in self.places.values()]
-        *own, rest = torch.arange(len(information)).split([*sizes, len(information) - sum(sizes)])
-        places, found = dict(zip(self.places, own, strict=True)), {}
-        for link, size in zip(self.places, sizes, strict=True):
-            used = torch.cat([places[link], *(places[x] for x in self.chosen if x != link), rest])
-            values, axes = torch.linalg.eigh(information[used][:, used])
-            variances = axes.square() @ (1 / values.abs().clamp(min=SETTINGS.least_information))
-            found[link] = variances[:size].sqrt()
+        found = {}
+        for link, own in self.places.items():
+            used, size = self._indices([link, *(x for x in self.chosen if x != link)]), len(own)
+            variances = np.linalg.inv(positive(self.information[np.ix_(used, used)])).diagonal()
+            found[link] = np.sqrt(variances[:size])
         return found
 
     def _entering(self, level: float) -> tuple[Link, Test] | None:
-        """The best of the few that the subjects' scores favour."""
+        """The best of the few that a score test favours."""
         others = [link for link in self.places if link not in self.chosen]
         if not others:
             return None
-        each = scores(self._with(others + self.chosen))
-        sizes = [len(self.places[link]) for link in others]
-        new, old = each[:, : sum(sizes)], each[:, sum(sizes) :]
-        if 2 * old.shape[1] < len(old):
-            new = new - old @ torch.linalg.pinv(old) @ new
-        promise = [x.sum(0) @ torch.linalg.pinv(x.T @ x) @ x.sum(0) for x in new.split(sizes, 1)]
-        order = torch.stack(promise).argsort(descending=True)[: SETTINGS.shortlist]
+        promise = []
+        for link in others:
+            used = self._indices([link, *self.chosen])
+            score, curvature = self.gradient[used], positive(self.information[np.ix_(used, used)])
+            promise.append(score @ np.linalg.solve(curvature, score))
+        order = np.argsort(promise)[::-1][: SETTINGS.shortlist]
         tests = self._tests([others[index] for index in order])
         best = min(tests.items(), key=lambda x: (x[1].p_value, -x[1].drop))
         return best if best[1].p_value < level else None
@@ -90,28 +89,44 @@ class Search:
     def _tests(self, links: list[Link]) -> dict[Link, Test]:
         from scipy.special import fdtrc
 
-        tests, subjects = {}, int(self.marginal.joint.trusted.flatten(1).any(1).sum())
+        tests, subjects = {}, float(self.found.counts.sum())
         for link in links:
             inside = link in self.chosen
-            start = self._with([x for x in self.chosen if x != link] + [link] * (not inside))
-            fitted = improve(start, SETTINGS.barrier, 2 * SETTINGS.largest_step)[0]
-            drop = max(0.0, 2 * (fitted.value - self.marginal.value) * (-1 if inside else 1))
+            kept = [x for x in self.chosen if x != link] + [link] * (not inside)
+            start, used = self._with(kept), self._indices(kept)
+            top = climb_to_top(start, 4 * SETTINGS.tolerance, self.information[np.ix_(used, used)])
+            fitted, rise = top.surface, top.surface.log_likelihood - self.found.log_likelihood
+            drop = max(0.0, 2 * (rise + min(top.gain, 0.1)) * (-1 if inside else 1))
             # As in a regression on so many subjects, where chi-squared would be too eager.
-            used = sum(len(self.places[x]) for x in {link, *self.chosen} if x[0] == link[0])
-            df, left = len(self.places[link]), max(subjects - used - 1, 1)
+            taken = sum(len(self.places[x]) for x in {link, *self.chosen} if x[0] == link[0])
+            df, left = len(self.places[link]), max(subjects - taken - 1, 1)
             ratio = math.expm1(min(drop / subjects, 700)) * left / df
             tests[link] = Test(fitted, drop, float(fdtrc(df, left, ratio)))
         return tests
 
-    def _with(self, links: list[Link]) -> Marginal:
-        """The present point, with only these links, which come first in its vector."""
-        family, dropped = self.marginal.family, [x for x in self.places if x not in links]
-        gone = torch.cat([self.base[:0], *(self.places[x] for x in dropped)])
-        free = torch.cat([*(self.places[x] for x in links), self.base])
-        return replace(
-            self.marginal, family=family.freeing(free, family.weights.index_fill(0, gone, 0))
-        )
+    def _freeing(self, links: list[Link]) -> Marginal:
+        """The present point, where the weights of these links come first in the vector."""
+        free = np.concatenate([*(self.places[x] for x in links), self.base])
+        return self.found.reweighed(replace(self.at, free=free))
 
-    def _settle(self, start: Marginal) -> None:
-        rule = self.draws, SETTINGS.barrier, SETTINGS.tolerance
-        self.marginal = maximise(visit(start, self.draws), *rule).marginal
+    def _indices(self, links: list[Link]) -> Array:
+        """Of the vector of `_freeing` these links, in that of all."""
+        sizes = np.cumsum([len(x) for x in self.places.values()])
+        *own, rest = np.split(np.arange(len(self.gradient)), sizes)
+        return np.concatenate([*(own[[*self.places].index(x)] for x in links), rest])
+
+    def _with(self, links: list[Link]) -> Marginal:
+        """With the effects of all other links at 0."""
+        here = self.found
+        if dropped := [x for x in self.chosen if x not in links]:
+            here, gone = self._freeing(dropped), np.concatenate([self.places[x] for x in dropped])
+            here = here.moved(
+                -here.at.vector * np.isin(np.arange(len(here.at.vector)), range(len(gone)))
+            )
+        free = np.concatenate([*(self.places[x] for x in links), self.base])
+        return here.reweighed(replace(here.at, free=free))
+
+    def _settle(self, top: Marginal) -> None:
+        self.found = top
+        every = self._freeing(list(self.places))
+        self.gradient, self.information = every.objective[1], every.information()

@@ -1,59 +1,132 @@
-"""Standard errors of everything that a fit reports, or the flat direction that forbids them."""
+"""Standard errors of whatever follows from the estimates, by the delta method."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy import ndarray as Array
 
 from ...likelihood.marginal import Marginal
-from ...likelihood.maximising import information_at, scores
+from ...likelihood.parameters import Parameters
 from ...settings import SETTINGS
 
-
-class Singular(Exception):
-    """The information matrix is singular. The message is the flat direction, in words."""
+Statistics = Callable[[Parameters], Array]
 
 
-def standard_errors(
-    marginal: Marginal, seen: Tensor, statistics: Callable[[Marginal], np.ndarray]
-) -> np.ndarray:
-    """By the delta method. ``seen`` marks the shared values that the likelihood depends on.
+@dataclass(frozen=True, eq=False)
+class Doubt:
+    """What the data leave open of the estimates ``at``. Directions are columns.
 
-    Each is the larger of the information's and the sandwich's. The sandwich holds when the model
-    is wrong, but alone it is too small in many small studies.
+    Attributes:
+        axes: Independent directions, each one standard error long.
+        flat: Directions of length 1 along which the likelihood does not change.
+        edges: For each spread whose maximum is 0, the step to one standard error of its variance.
+        influence: ``(n, len(axes))``, the subjects' scores along the axes.
     """
-    own = len(marginal.family.free)
-    used = torch.cat([torch.arange(own), own + seen.nonzero()[:, 0]])
-    names = marginal.family.locations()
-    names |= {own + i: name for i, name in enumerate(marginal.joint.shared.names)}
-    located = torch.tensor([i for i in used.tolist() if i in names], dtype=torch.long)
-    # An exact redundancy is seen best without the bank's Monte Carlo error.
-    _check(information_at(replace(marginal, bank=None), located), located, names, 1e-4)
-    information = information_at(marginal, used)
-    _check(information, used, names, 3e-3)
-    values, axes = torch.linalg.eigh(information)
-    directions = axes / values.abs().clamp(min=SETTINGS.least_information).sqrt()
-    centre, slopes = statistics(marginal), []
-    for direction in directions.T:
-        length = min(0.5, 0.2 / float(direction.abs().max()))
-        moved = marginal.at(marginal.vector.index_add(0, used, length * direction))
-        slopes.append((statistics(moved) - centre) / length)
-    jacobian = np.reshape(slopes, (len(used), len(centre)))
-    influence = (scores(marginal)[:, used] @ directions).numpy() @ jacobian
-    count = len(influence)
-    return np.sqrt(np.maximum((jacobian**2).sum(0), (influence**2).sum(0)) * count / (count - 1))
 
+    at: Parameters
+    axes: Array
+    flat: Array
+    edges: list[tuple[Array, float]]
+    """With the logarithm of the factor by which that step raises the variance."""
+    influence: Array
 
-def _check(information: Tensor, indices: Tensor, names: dict[int, str], share: float) -> None:
-    """A direction is flat if it is vague, and has at most this share of its parts' information."""
-    values, axes = torch.linalg.eigh(information)
-    parts = axes.square().T @ information.diagonal().abs()
-    for value, part, axis in zip(values.tolist(), parts.tolist(), axes.T, strict=True):
-        pairs = zip(
-            indices.tolist(), (axis * axis[axis.abs().argmax()].sign()).tolist(), strict=True
+    @staticmethod
+    def of(found: Marginal, information: Array, at: Parameters) -> "Doubt":
+        scores, size = found.scores * np.sqrt(found.counts)[:, None], len(information)
+        flat = _flat(found, information)
+        # There the logarithm has no information but the barrier's, and the variance has.
+        unit, pushed = at.logarithms, -at.penalty()[1] > 0.3 * SETTINGS.barrier * at.logarithms
+        edge = (unit > 0) & pushed & (information.diagonal() < SETTINGS.vague * unit**2)
+        edges = [
+            _edge(found, information, scores, index, edge)
+            for index in np.flatnonzero(edge).tolist()
+        ]
+        known = np.hstack([flat, np.eye(size)[:, edge]])
+        rest = np.linalg.svd(known)[0][:, known.shape[1] :] if known.size else np.eye(size)
+        values, axes = np.linalg.eigh(rest.T @ information @ rest)
+        axes = rest @ axes
+        least = np.minimum(
+            SETTINGS.least_information, 1e-3 * np.square(axes).T @ abs(information.diagonal())
         )
-        moves = {names[i]: x for i, x in pairs if i in names and abs(x) > 0.15}
-        if moves and abs(value) < min(SETTINGS.vague, share * part + 1e-5):
-            raise Singular(" and ".join(f"{name} by {x:+.2f}" for name, x in moves.items()))
+        axes = axes / np.sqrt(np.maximum(abs(values), least + 1e-12))
+        return Doubt(at, axes, flat, edges, scores @ axes)
+
+    def slopes(
+        self, statistics: Statistics, centre: Array, directions: Array, most: float
+    ) -> Array:
+        """``(directions, statistics)``, by steps of at most this share of each direction."""
+        lengths = np.minimum(most, 0.2 / abs(directions).max(0, initial=1e-30))
+        moved = [statistics(self.at.moved(x)) - centre for x in (lengths * directions).T]
+        return np.reshape(moved, (len(lengths), len(centre))) / lengths[:, None]
+
+    def covariance(self, jacobian: Array, subjects: float) -> Array:
+        """Of statistics with these slopes along the axes.
+
+        Each variance is the larger of the information's and the sandwich's. The sandwich holds when
+        the model is wrong, but alone it is too small in many small studies.
+        """
+        plain, influence = jacobian.T @ jacobian, self.influence @ jacobian
+        ratio = np.sqrt(np.square(influence).sum(0) / plain.diagonal().clip(1e-300)).clip(1)
+        return plain * ratio * ratio[:, None] * subjects / max(subjects - 1, 1)
+
+    def in_words(self) -> str:
+        """The flat directions."""
+        names, words = names_of(self.at), []
+        from scipy.linalg import qr
+
+        # Any mix of them is flat too. The plainest each leave out the others' main element.
+        main = qr(self.flat.T, mode="r", pivoting=True)[1][: self.flat.shape[1]]
+        for axis in (self.flat @ np.linalg.inv(self.flat[np.sort(main)])).T:
+            axis = axis / np.linalg.norm(axis)
+            axis = axis * np.sign(axis[abs(axis).argmax()])
+            moves = {names[i]: x for i, x in enumerate(axis) if names[i] and abs(x) > 0.15}
+            words.append(" and ".join(f"{name} by {x:+.2f}" for name, x in moves.items()))
+        return ", or ".join(words[:3]) + ", and so on" * (len(words) > 3)
+
+
+def names_of(at: Parameters) -> list[str]:
+    """Of the elements of the vector that are a site's centre or spread, or a shared value."""
+    names = np.full(len(at.weights), "", object)
+    for population, places in zip(at.joint.populations, at.family.places, strict=False):
+        for group in {"mean", "shift", "slope", "log_sd"} & set(places):
+            prefix = "the spread of " * (group == "log_sd")
+            names[places[group]] = [prefix + label for label in population.labels]
+    return [*names[at.free], *(at.joint.shared.names[i] for i in at.used)]
+
+
+def _flat(found: Marginal, information: Array) -> Array:
+    """The directions that are vague, and have next to none of the information of their parts.
+
+    An exact redundancy shows best in the scores, which are all perpendicular to it.
+    """
+    named, flat = np.array(names_of(found.at), object) != "", np.zeros((len(information), 0))
+    scatter = found.scores.T * found.counts @ found.scores
+    enough = len(found.subjects) > 2 * len(information)
+    for matrix, share in [(scatter, 1e-5)] * enough + [(information, 3e-3)]:
+        rest = np.linalg.svd(flat)[0][:, flat.shape[1] :] if flat.size else np.eye(len(matrix))
+        values, axes = np.linalg.eigh(rest.T @ matrix @ rest)
+        axes = rest @ axes
+        parts = np.square(axes).T @ abs(matrix.diagonal())
+        vague = abs(values) < np.minimum(SETTINGS.vague, share * parts + 1e-10)
+        flat = np.hstack([flat, axes[:, vague & (np.square(axes[named]).sum(0) > 0.5)]])
+    return flat
+
+
+def _edge(
+    found: Marginal, information: Array, scores: Array, index: int, edge: Array
+) -> tuple[Array, float]:
+    """The likelihood is linear in a variance near 0, and its curvature is the scores' scatter."""
+    at, own = found.at, scores[:, index]
+    unit = at.logarithms[index]
+    if len(scores) > 2 * scores.shape[1]:
+        own = own - scores[:, ~edge] @ np.linalg.lstsq(scores[:, ~edge], own, rcond=1e-8)[0]
+    slope = abs(float(found.counts @ found.scores[:, index]))
+    # Whether the value is an SD or a variance shows in how the slope grows.
+    power = 2 if index < len(at.free) or information[index, index] > 1.5 * unit * slope else 1
+    error = 1 / max(float(np.linalg.norm(own)), 1e-12)
+    # The steeper the fall from 0, the sooner an interval ends. The variance's skew takes some back.
+    below = slope * error / 1.7
+    growth = math.log1p(1.3 * power * unit * error * (math.hypot(below, 1) - below))
+    return np.eye(1, len(information), index)[0] * growth / (power * unit), growth

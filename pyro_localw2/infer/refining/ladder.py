@@ -2,134 +2,248 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import NamedTuple, cast
 
-from ...likelihood.family import Family
+import numpy as np
+import torch
+from numpy import ndarray as Array
+
 from ...likelihood.marginal import Marginal
-from ...likelihood.maximising import maximise, visit
+from ...likelihood.parameters import Family, Parameters
+from ...population.gaussians import Gaussians
 from ...population.mixture import fit_mixture
 from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
+from .maximum import Fitted, History, converge
+from .newton import HOPELESS, Maximum, maximise, positive
+from .spelling import Spelling
+from .starts import searched
+from .unusual import Unusual
 
 
-@dataclass(frozen=True, eq=False)
-class Rung:
+class Rung(NamedTuple):
     name: str
     parameters: int
+    fitted: Fitted
+
+    def bic(self, value: float | None = None) -> float:
+        subjects = self.fitted.marginal.counts.sum()
+        return self.parameters * math.log(subjects) - 2 * (
+            self.fitted.value if value is None else value
+        )
+
+
+class Screened(NamedTuple):
+    """A population's likelihood on another's nodes. It needs no solve, and cannot move far."""
+
     marginal: Marginal
-    converged: bool
 
     @property
-    def bic(self) -> float:
-        subjects = int(self.marginal.joint.trusted.flatten(1).any(1).sum())
-        return self.parameters * math.log(subjects) - 2 * self.marginal.value
+    def objective(self) -> tuple[float, Array]:
+        return self.marginal.objective
+
+    @property
+    def noise(self) -> tuple[float, float]:
+        return self.marginal.noise[0], 0.0
+
+    def information(self) -> Array:
+        scatter, (count, size) = self.marginal.scatter(), self.marginal.scores.shape
+        floor = 0.1 + scatter.diagonal() * size / count / 10
+        return scatter + np.diag(floor + self.marginal.at.penalty()[2])
+
+    def moved(self, step: Array) -> "Screened":
+        return Screened(self.marginal.reweighed(self.marginal.at.moved(step)))
 
 
 @dataclass(eq=False)
 class Ladder:
-    """``shared`` is the number of shared values that the data see, ``draws`` a bank's size."""
+    """A rung is fitted only as far as it has a chance of being chosen."""
 
-    draws: int
-    shared: int
+    spelling: Spelling
+    history: History
     tolerance: float
     rungs: list[Rung] = field(default_factory=list)
+    contenders: list[Rung] = field(default_factory=list)
+    """Those that were fitted to the end."""
 
     @property
     def best(self) -> Rung:
-        return min(self.rungs, key=lambda rung: rung.bic)
+        return min(self.contenders, key=Rung.bic)
 
-    def add(self, start: Marginal, name: str | None = None, parameters: int | None = None) -> None:
-        """Fit a shape, as far as it has a chance of being chosen."""
-        count = self.shared + (len(start.family.free) if parameters is None else parameters)
-        rung = Rung(name or str(start.family.form), count, start, False)
-        least = self.best.bic + SETTINGS.promising if self.rungs else math.inf
+    def ties(self, rung: Rung) -> bool:
+        """A mirror image may need a correlation more or fewer, to be the same population."""
+        highest = max(x.fitted.value for x in self.contenders)
+        return (
+            self.best.bic() <= rung.bic() + 2 * SETTINGS.tie
+            or highest > rung.fitted.value - SETTINGS.tie
+        )
 
-        def hopeless(better: Marginal, gain: float) -> bool:
-            # A step that the trust region has cut short leaves more to gain.
-            cut_short = (better.vector - start.vector).abs().max() > 0.9 * SETTINGS.largest_step
-            return not replace(rung, marginal=better).bic - gain * bool(cut_short) < least
+    def add(
+        self,
+        start: Marginal,
+        information: Array | None = None,
+        name: str | None = None,
+        more: int = 0,
+        sure: bool = False,
+    ) -> None:
+        """On its own nodes. It counts ``more`` parameters than it has."""
+        name, count = name or str(start.at.family.form), len(start.at.vector) + more
+        count += bool(start.at.joint.broad.share)
+        least = self.best.bic() if self.contenders and not sure else math.inf
 
-        found = maximise(start, self.draws, SETTINGS.barrier, self.tolerance, hopeless)
-        borrowed = self.rungs and found.marginal.bank is start.bank
-        if borrowed and replace(rung, marginal=found.marginal).bic < least:
-            again = visit(found.marginal, self.draws)  # it was judged on another shape's draws
-            found = maximise(again, self.draws, SETTINGS.barrier, self.tolerance, hopeless)
-        self.rungs.append(replace(rung, marginal=found.marginal, converged=found.converged))
+        def hopeless(here: Marginal, gain: float) -> bool:
+            most = (
+                here.log_likelihood
+                + 3 * gain
+                + 3 * here.noise[1]
+                + len(here.subjects) * here.coarse / 20
+            )
+            return count * math.log(here.counts.sum()) - 2 * most > least + SETTINGS.tie
+
+        fitted = converge(
+            start, self.tolerance, information, note=self.history.of(name), give_up=hopeless
+        )
+        self.rungs.append(Rung(name, count, fitted))
+        self.contenders += self.rungs[-1:] * (fitted.top.reason != HOPELESS)
+
+    def try_out(
+        self, at: Parameters, name: str | None = None, more: int = 0, sure: bool = False
+    ) -> None:
+        """Unless it is ``sure`` of a chance, on the best rung's nodes first."""
+        best, name = self.best, name or str(at.family.form)
+        nodes, pinned = best.fitted.marginal, replace(at.family, pins=self.spelling.pins)
+        if len(pinned.free) == len(nodes.at.free) and at.family.form and not sure:
+            return  # shared values stand for all that it would add
+        start = nodes.reweighed(replace(self.spelling.loosened(at), used=at.used[:0]))
+        note = self.history.of(f"{name}, screened")
+        effective = nodes.effective / 2
+
+        def strained(here: Screened, gain: float) -> bool:  # it would go on to fit single nodes
+            return here.marginal.effective < effective
+
+        top = maximise(
+            Screened(start),
+            SETTINGS.search_tolerance / 4,
+            cost=math.inf,
+            steps=25,
+            note=note,
+            give_up=strained,
+        )
+        count = len(pinned.free) + len(self.spelling.seen) + more + bool(at.joint.broad.share)
+        screened = Maximum(top.surface.marginal, *top[1:])
+        rung = Rung(name, count, best.fitted._replace(top=screened._replace(gain=math.inf)))
+        gain = screened.surface.log_likelihood - nodes.log_likelihood
+        form = at.family.form
+        if (
+            form
+            and not form.skewed
+            and form.components == 1
+            and len(nodes.subjects) > 2 * len(start.at.free)
+        ):  # a score test sees beyond the nodes
+            score = start.objective[1]
+            gain = max(
+                gain,
+                float(score @ np.linalg.solve(positive(Screened(start).information()), score)) / 2,
+            )
+        if not sure and rung.bic(best.fitted.value + SETTINGS.promising * gain) > best.bic():
+            self.rungs.append(rung)
+            return
+        at = self.spelling.pinned(at if sure else screened.surface.at)
+        known = None if len(self.spelling.spare) else nodes.patches.best(at.joint.classes)
+        self.add(
+            searched(at, nodes.subjects, known if form and form.components == 1 else None),
+            None,
+            name,
+            more,
+            name == "particles",
+        )
 
     def climb_gaussians(self, by_class: list[Shape]) -> None:
         """Add one freedom at a time. ``by_class`` has transport's slopes in the classes."""
-        populations = self.best.marginal.family.populations
+        populations = self.best.fitted.marginal.at.joint.populations
         if any(x.classes and x.width for x in populations):
-            start = self.best.marginal
-            self.add(replace(start, family=Family.of(populations, [*by_class], start.family)))
+            self.try_out(self.best.fitted.marginal.at.with_parts([*by_class]), sure=True)
         if any(x.width > 1 for x in populations):
-            self.add(reformed(self.best.marginal, correlated=True))
-        form = cast(Form, self.best.marginal.family.form)
+            self.try_out(reformed(self.best.fitted.marginal.at, correlated=True))
+        form = cast(Form, self.best.fitted.marginal.at.family.form)
         conditional = [x.encoding.width and not x.encoding.linked for x in populations if x.width]
         if any(conditional) or (conditional and form.by_class):
-            self.add(reformed(self.best.marginal, fanned=True))
+            self.try_out(reformed(self.best.fitted.marginal.at, fanned=True))
 
-    def climb_others(self) -> None:
+    def climb_others(self, unusual: Unusual | None) -> None:
         """Those with at most one parameter for every two subjects, which could fit anything."""
-        gaussian = self.best.marginal
-        (shape, *others), form = gaussian.family.fitted_parts(), cast(Form, gaussian.family.form)
-        if others or not gaussian.joint.width:
+        gaussian = self.best.fitted.marginal
+        if len(gaussian.at.family.parts) > 1 or not (width := gaussian.at.joint.layout.width):
             return
-        starts = [_split(gaussian, cast(Shape, shape), replace(form, components=k)) for k in (2, 3)]
-        for start in (starts[0], reformed(gaussian, skewed=True), starts[1]):
-            if 2 * len(start.family.free) <= len(start.joint):
-                self.add(start)
-        chosen = cast(Form, self.best.marginal.family.form)
-        if chosen.components > 1 and gaussian.joint.width > 1:  # clusters hide or mimic correlation
-            self.add(reformed(self.best.marginal, correlated=not chosen.correlated))
+        offsets = torch.from_numpy(gaussian.each("means")[:, :width])
+        if apart := unusual is not None and unusual.far.any():
+            assert unusual is not None
+            self.try_out(_apart(gaussian.at, unusual), sure=True)
+        for components in (2, 1, 3)[bool(apart) :]:
+            start = reformed(gaussian.at, skewed=components == 1, components=components)
+            if 2 * len(start.free) <= len(offsets):
+                clusters = fit_mixture(offsets, components)
+                self.try_out(start if components == 1 else _split(gaussian.at, clusters, offsets))
+        chosen = cast(Form, (at := self.best.fitted.marginal.at).family.form)
+        if chosen.components > 1 and width > 1:  # clusters hide or mimic correlation
+            self.try_out(reformed(at, correlated=not chosen.correlated))
 
-    def add_generators(self, name: str) -> None:
+    def add_generators(self, name: str, sure: bool) -> None:
         """What transport has trained, free to shift and stretch.
 
         It counts as many parameters as the skewed shape, since on Gaussian data it gains as much,
-        and two more for each site and covariate, for the bends that it is free to follow.
+        and two more for each site and covariate, for the bends that it is free to follow; and at
+        least as many as the best shape, which it may only imitate.
         """
-        start = self.best.marginal
-        populations, covariates = start.family.populations, start.joint.covariates
-        components = 12 if len(populations) == 1 else 3
-        parts = [
-            x.parametric(own, components) for x, own in zip(populations, covariates, strict=True)
-        ]
+        at = self.best.fitted.marginal.at
+        populations, pins = at.joint.populations, self.spelling.pins
+        start = replace(Parameters.fitted(at.joint), shared=at.shared, used=at.used)
+        if len(self.spelling.spare):  # transport has its own division between site and shared value
+            start = replace(start, family=replace(start.family, pins=pins))
         form = Form(correlated=True, by_class=True, fanned=True, skewed=True)
-        like = Family.of(populations, [Shape(x.width, x.inputs, form) for x in populations])
-        self.rungs = [rung for rung in self.rungs if rung.name != name]
-        count = len(like.free) + sum(2 * x.width * x.encoding.width for x in populations)
-        self.add(replace(start, family=Family.of(populations, parts)), name, count)
+        like = Family(at.joint, [Shape(x.width, x.inputs, form) for x in populations], pins)
+        more = len(like.free) + sum(2 * x.width * x.encoding.width for x in populations)
+        self.rungs, self.contenders = (
+            [x for x in each if x.name != name] for each in (self.rungs, self.contenders)
+        )
+        more = max(more, len(self.best.fitted.marginal.at.free))
+        self.try_out(start, name, more - len(replace(start.family, pins=pins).free), sure)
 
 
-def reformed(marginal: Marginal, **changes: bool) -> Marginal:
+def reformed(at: Parameters, **changes: bool | int) -> Parameters:
     """The same point, with other freedoms."""
-    family = marginal.family
-    shapes = [cast(Shape, part) for part in family.fitted_parts()]
-    parts = [shape.with_form(replace(shape.form, **changes)) for shape in shapes]  # type: ignore[arg-type]
-    return replace(marginal, family=Family.of(family.populations, [*parts], family))
+    shapes = [cast(Shape, part) for part in at.parts()]
+    return at.with_parts([x.with_form(replace(x.form, **changes)) for x in shapes])  # type: ignore[arg-type]
 
 
-def _split(gaussian: Marginal, shape: Shape, form: Form) -> Marginal:
+def _split(gaussian: Parameters, clusters: Gaussians, offsets: torch.Tensor) -> Parameters:
     """A mixture whose components start at clusters of the subjects' posterior means."""
-    assert gaussian.bank is not None
-    joint, (share, weights, _) = gaussian.joint, gaussian.weights
-    prior = gaussian.family.prior(joint)[0].base
-    offsets = (weights[:, None] @ gaussian.bank.points)[:, 0, : joint.width] - prior.mean[:, 0]
-    offsets = (share[:, None] * offsets).view(-1, len(joint), joint.width).sum(0)
-    clusters, mixture = fit_mixture(offsets, form.components), shape.with_form(form)
-    sd = prior.root.norm(dim=-1).mean((0, 1))
+    shape = cast(Shape, gaussian.parts()[0])
+    mixture = shape.with_form(replace(shape.form, components=clusters.mean.shape[1]))
+    w = mixture.unpack(mixture.weights.data)
+    sd = (w["mix"].tril(-1) + w["log_sd"].exp().diag()).norm(dim=1)
     unexplained = (sd.square() - offsets.var(0)).clamp(min=0)
     widths = (
         ((clusters.root[0].square().sum(-1) + unexplained / 2).sqrt() / sd).clamp(min=0.1).log()
     )
-    w = mixture.unpack(mixture.weights.data)
     w["mean"] += clusters.mean[0, 0]
     w["offset"].copy_(clusters.mean[0, 1:] - clusters.mean[0, 0])
     w["logit"].copy_(clusters.log_weight[0, 1:] - clusters.log_weight[0, 0])
     w["stretch"].copy_(widths[1:] - widths[0])
     w["log_sd"] += widths[0]
     w["mix"] *= widths[0].exp()[:, None] / 2
-    return replace(
-        gaussian, family=Family.of(gaussian.family.populations, [mixture], gaussian.family)
+    return gaussian.with_parts([mixture], gaussian.family.pins.none(shape.width))
+
+
+def _apart(gaussian: Parameters, unusual: Unusual) -> Parameters:
+    """A mixture of the bulk, and of a small component that covers the subjects far from it."""
+    width, (units, points, roots, _) = gaussian.joint.layout.width, unusual.modes
+    offsets = torch.from_numpy(points - gaussian.gaussians(units).mean[:, 0].numpy())[:, :width]
+    bulk, far = offsets[~unusual.far], offsets[unusual.far]
+    own = bulk.var(0) + torch.from_numpy(np.square(roots[~unusual.far, :width]).sum(2).mean(0))
+    variances = torch.stack([own, own + far.var(0, correction=0)])
+    shares = torch.tensor([[len(bulk), len(far)]]).double().log()
+    means = torch.stack([bulk.mean(0), far.mean(0)])
+    return _split(
+        gaussian, Gaussians(shares, means[None], variances.sqrt().diag_embed()[None]), 1e3 * offsets
     )

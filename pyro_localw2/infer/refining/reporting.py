@@ -1,186 +1,212 @@
 """What the likelihood stage hands to a fit: its record, and the table of estimates."""
 
-import math
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
-from torch import Tensor
+from numpy import ndarray as Array
 
 from ..._process import default_device, seeded
-from ...likelihood.marginal import Marginal
-from ...likelihood.maximising import ascend, visit
+from ...likelihood.parameters import Parameters
 from ...model.columns import columns
-from ...model.outcomes import class_probabilities
+from ...model.decentring import is_gaussian
 from ...model.run import Values
 from ...model.study import join
 from ...population.intervals import SCALES, SLOPES
-from ...population.learned import Learned, Statistic, positive_labels, source_of
-from ...population.population import SUMMARY_DRAWS
+from ...population.learned import Learned, Statistic, positive_labels
 from ..derived import tabulate
 from ..estimates import Estimate, Likelihood
-from .errors import Singular, standard_errors
+from .errors import Doubt
+from .hyperparameters import Hyperparameters
 from .ladder import Rung
 from .stage import Refinement, populations_at
 
-_DRAWS = 8192
+_DRAWS = 4096
 _SAMPLES, _SAMPLE = 80, 250
-_PRECISE, _LARGE = 0.15, 2000
-"""With a larger error the reported value gets a larger bank, unless the subjects are so many."""
+_FIXED = 0.02
+"""A statistic is one that the model fixes if its error is under this share of a sample's."""
 
 
 def record(refinement: Refinement, chosen: Rung) -> Likelihood:
-    study, trusted, marginal = refinement.study, refinement.joint.trusted, chosen.marginal
-    values = join([site.recorded for site in study.sites])
+    study, joint = refinement.study, refinement.joint
+    values, counted = join([site.recorded for site in study.sites]), study.measured
     # Rounded sums ignore the order of the rows, and four digits give no value away.
-    sums = (values[trusted].double().asinh() ** torch.arange(1, 4)[:, None].to(values.device)).sum(
+    sums = (values[counted].double().asinh() ** torch.arange(1, 4)[:, None].to(values.device)).sum(
         1
     )
     checksum = zlib.crc32(" ".join(f"{x:.5g}" for x in sums).encode()) % 10**4
     if study.limits is not None:
-        trusted = trusted & (values > study.limits[0]) & (values < study.limits[1])
-    classes = [class_probabilities(site.base) is not None for site in study.sites]
-    pairs = zip(study.sites, classes, strict=True)
-    trusted = trusted & join([site.measured & (not flag) for site, flag in pairs], False)
-    if marginal.error > _PRECISE and len(marginal.local.point) < _LARGE:
-        marginal = visit(marginal, 4 * refinement.ladder.draws)
-    rungs = [replace(x, marginal=marginal) if x is chosen else x for x in refinement.ladder.rungs]
+        counted = counted & (values > study.limits[0]) & (values < study.limits[1])
+    counted = counted & join(
+        [x.measured & (not getattr(x.base.support, "is_discrete", False)) for x in study.sites],
+        False,
+    )
     tried: list[dict[str, Any]] = [
-        {"shape": x.name, "parameters": x.parameters, "log_likelihood": x.marginal.value}
-        | {"bic": x.bic, "chosen": x.marginal is marginal}
-        for x in rungs
+        {"shape": x.name, "parameters": x.parameters, "log_likelihood": x.fitted.value}
+        | {"bic": x.bic(), "chosen": x is chosen}
+        for x in refinement.ladder.rungs
     ]
-    return Likelihood(marginal.value, marginal.error, int(trusted.sum()), tried, str(checksum))
+    measurements = float(joint.weights @ counted.sum((1, 2)).cpu().numpy())
+    numbers = chosen.fitted.value, chosen.fitted.error, measurements
+    return Likelihood(*numbers, tried, str(checksum), joint.route, float(joint.weights.sum()))
 
 
-def estimate(refinement: Refinement, chosen: Rung, learned: Learned) -> list[Estimate]:
-    """Every statistic of ``learned``, with its standard error where there is one."""
+def estimate(
+    refinement: Refinement, chosen: Rung, learned: Learned, hyper: Hyperparameters
+) -> list[Estimate]:
+    """Each statistic of ``learned`` that the model leaves free, with its standard error."""
     conditional = any(x.encoding.width for x in learned.populations)
     study = refinement.joint.bound.subjects.table if conditional else None
-    draws = learned.typical(study)
+    draws, subjects = learned.typical(study), float(refinement.joint.weights.sum())
     logs = positive_labels(draws)
     values = learned.statistics(draws, logs)
-    scales = [learned.scale_of(key) for key in values]
+    keys, scales = [*values], [learned.scale_of(key) for key in values]
 
-    def on_scale(draws: Values, of: Learned = learned) -> np.ndarray:
+    @np.errstate(all="ignore")
+    def on_scale(draws: Values, of: Learned = learned) -> Array:
         found = of.statistics(draws, logs, _smooth_median)
-        with np.errstate(all="ignore"):
-            return np.array(
-                [SCALES[s][0](found[key]) for key, s in zip(values, scales, strict=True)]
-            )
+        return np.array([SCALES[s][0](found[key]) for key, s in zip(keys, scales, strict=True)])
 
-    def statistics(marginal: Marginal) -> np.ndarray:
-        moved = _learned_at(marginal, learned)
+    def statistics(at: Parameters) -> Array:
+        moved = _learned_at(at, learned, hyper)
         return on_scale(moved.typical(study, _DRAWS), moved)
 
-    centres = np.array([*values.values()])
-    try:
-        errors = standard_errors(chosen.marginal, refinement.seen, statistics)
-    except Singular as flat:
-        errors = np.full(len(values), np.nan)
+    doubt = Doubt.of(chosen.fitted.marginal, chosen.fitted.top.information, chosen.fitted.estimate)
+    centre = statistics(doubt.at)
+    with np.errstate(all="ignore"):
+        errors = np.sqrt(
+            doubt.covariance(doubt.slopes(statistics, centre, doubt.axes, 0.3), subjects).diagonal()
+        )
+        unknown = (
+            abs(doubt.slopes(statistics, centre, doubt.flat, 0.05)).max(0, initial=0)
+            > errors / 2 + 1e-4
+        )
+        rises = [
+            ((statistics(doubt.at.moved(step)) - centre), growth) for step, growth in doubt.edges
+        ]
+    if doubt.flat.size:
         refinement.notices.withdraw("tie")
         refinement.notices.say(
             "singular",
-            f"The information matrix is singular, so there are no standard errors: moving {flat}, "
-            "in SDs of their priors, hardly changes the likelihood. The data do not pin that down. "
-            "Fix one of them, or sample the combination that the model uses.",
+            "The information matrix is singular, so some rows have no standard error: moving "
+            f"{doubt.in_words()}, in SDs of their priors, hardly changes the likelihood. The data "
+            "do not pin that down. Fix one of them, or sample the combination that the model uses.",
         )
-    if chosen.marginal.family.form is None:
-        # A generator's shape was taken as known. It is at least as uncertain as a sample's is.
-        size = min(learned_from := len(refinement.joint), _SAMPLE)
+    at_zero: dict[int, tuple[Any, float]] = {}
+    for rise, growth in rises:
+        for index in np.flatnonzero(rise > 0.4 * growth).tolist():
+            if scales[index] == "log":  # it grows as the variance does, or as its root
+                power = "variance" if rise[index] > 0.75 * growth else "sd"
+                at_zero[index] = f"{power} at zero", values[keys[index]] * np.exp(rise[index])
+        errors = np.hypot(errors, rise)
+    least, noise = _sampling_errors(learned, draws, keys, refinement)
+    fixed = ~unknown & ~(errors > np.maximum(_FIXED * least / subjects**0.5, 3 * noise))
+    fixed |= np.array(
+        [kind == "correlation" and abs(x) > 1 - 1e-6 for (_, kind), x in values.items()], bool
+    )
+    if doubt.at.family.form is None:
+        errors = np.maximum(errors, _shape_errors(learned, study, on_scale, subjects))
+    errors = np.where(unknown | (errors < 1e-12), np.nan, np.hypot(errors, noise))
+    rows, absent = [], _absent_correlations(refinement, chosen, subjects)
+    for index, (key, scale, error) in enumerate(zip(keys, scales, errors, strict=True)):
+        value = float(values[key])
+        if key in absent and fixed[index]:
+            rows.append(Estimate(*key, 0.0, *absent[key], scale))
+        elif index in at_zero and not unknown[index]:
+            rows.append(Estimate(*key, value, value, float(at_zero[index][1]), at_zero[index][0]))
+        elif not fixed[index] or key[1] == "value" or fixed.all():
+            rows.append(Estimate(*key, value, value, float(error * SLOPES[scale](value)), scale))
+    return rows
+
+
+def _smooth_median(draws: Array) -> float:
+    """The median of few draws jumps as they change places, which a difference would pick up."""
+    first, last = len(draws) * 9 // 20, len(draws) - len(draws) * 9 // 20
+    return float(np.partition(draws, (first, last - 1))[first:last].mean())
+
+
+@np.errstate(all="ignore")
+def _sampling_errors(
+    learned: Learned, draws: Values, keys: list[Statistic], refinement: Refinement
+) -> tuple[Array, Array]:
+    """Each statistic's error were it read off one subject, and the table's own random error."""
+    each, nodes = columns(learned.varying(draws)), refinement.joint.bound.plain.nodes
+    least = np.array([kind in ("sd", "sd_log", "share", "correlation") for _, kind in keys], float)
+    for index, (label, kind) in enumerate(keys):
+        if kind == "median":
+            least[index] = SCALES[learned.scale_of(keys[index])][0](each[label]).std()
+    # The model draws these by itself, and so not evenly.
+    drawn = [
+        k for k in learned.table if learned.roles[k] == "population" and k not in learned.owned
+    ]
+    drawn = [*columns({k: draws[k] for k in drawn if not is_gaussian(nodes[k]["fn"])})]
+    rough = np.array([any(x in drawn for x in label.split(", ")) for label, _ in keys], bool)
+    return least, np.nan_to_num(least) * rough / _DRAWS**0.5
+
+
+def _shape_errors(
+    learned: Learned, study: Any, on_scale: Callable[[Values], Array], subjects: float
+) -> Array:
+    """A generator's shape is taken as known, but is at least as uncertain as a sample's is."""
+    size = int(min(subjects, _SAMPLE))
+    with seeded(0):
         many = learned.typical(study, _SAMPLES * size)
-        samples = [
-            on_scale({k: x[i * size : (i + 1) * size] for k, x in many.items()})
-            for i in range(_SAMPLES)
-        ]
-        errors = np.maximum(errors, np.std(samples, 0) * (size / learned_from) ** 0.5)
-    errors[errors < 1e-12] = np.nan  # a hyperparameter, which only describes the population
-    noise = _table_noise(learned, draws)
-    errors = np.hypot(errors, [noise.get(key, 0.0) for key in values])
-    for index in _held_at_zero(chosen.marginal, learned, [*values]):
-        values[[*values][index]] = centres[index] = 0.0
-        errors[index] *= 0
-    # A correlation that BIC left out is not known to be 0. The shape that has it says how far off.
-    rivals = [x for x in refinement.ladder.rungs if _correlates(x.marginal, chosen.marginal)]
-    if rivals and (errors == 0).any():
-        absent, rival = errors == 0, rivals[0].marginal
-        centres[absent] = np.tanh(statistics(rival)[absent])
-        try:
-            errors[absent] = standard_errors(rival, refinement.seen, statistics)[absent]
-        except Singular:
-            errors[absent] = np.nan
-    return [
-        Estimate(*key, float(value), float(centre), float(error * SLOPES[scale](centre)), scale)
-        for (key, value), centre, error, scale in zip(
-            values.items(), centres, errors, scales, strict=True
-        )
+        order = torch.randperm(len(next(iter(many.values()))))[: _SAMPLES * size].view(_SAMPLES, -1)
+    samples = [on_scale({name: x[rows] for name, x in many.items()}) for rows in order]
+    return np.std(samples, 0) * (size / subjects) ** 0.5
+
+
+def _absent_correlations(
+    refinement: Refinement, chosen: Rung, subjects: float
+) -> dict[Statistic, tuple[float, float]]:
+    """One that BIC left out is not known to be 0. The shape with it gives a centre and error."""
+    rivals = [
+        x.fitted for x in refinement.ladder.rungs if x.name.startswith("Gaussian, correlated")
+    ]
+    form = chosen.fitted.marginal.at.family.form
+    if form is None or form.correlated or not rivals:
+        return {}
+    found, at = rivals[0].marginal, rivals[0].estimate
+    pairs = [
+        ((f"{one}, {other}", "correlation"), places, i, j)
+        for population, places in zip(at.joint.populations, at.family.places, strict=False)
+        for (i, one), (j, other) in permutations(enumerate(population.labels), 2)
     ]
 
+    def statistics(at: Parameters) -> Array:
+        scores = []
+        for _, places, i, j in pairs:
+            root = np.tril(at.placed[places["mix"]], -1) + np.diag(
+                np.exp(at.placed[places["log_sd"]])
+            )
+            scores.append(root[i] @ root[j] / np.linalg.norm(root[i]) / np.linalg.norm(root[j]))
+        return SCALES["correlation"][0](np.array(scores))
 
-def _smooth_median(draws: np.ndarray) -> float:
-    """The median of few draws jumps as they change places, which a difference would pick up."""
-    return float(np.sort(draws)[len(draws) * 9 // 20 : len(draws) * 11 // 20 + 1].mean())
-
-
-def _table_noise(learned: Learned, draws: Values) -> dict[Statistic, float]:
-    """The Monte Carlo error of each median that is read off the table, on its interval's scale."""
-    noise = {}
-    for name, rows in learned.varying(learned.table).items():
-        half = 0.5 * math.sqrt(1 / len(rows) + 1 / SUMMARY_DRAWS)
-        for label, x in columns({k: x for k, x in draws.items() if k == name}).items():
-            onto = SCALES[learned.scale_of((label, "median"))][0]
-            with np.errstate(all="ignore"):
-                noise[label, "median"] = np.ptp(onto(np.quantile(x, [0.5 - half, 0.5 + half]))) / 2
-    return noise
-
-
-def _correlates(rival: Marginal, chosen: Marginal) -> bool:
-    form = chosen.family.form
-    return form is not None and rival.family.form is not None and rival.family.form.correlated
-
-
-def _held_at_zero(marginal: Marginal, learned: Learned, keys: list[Statistic]) -> list[int]:
-    """The correlations between learned sites that their shape does not have."""
-    form, names = marginal.family.form, set(marginal.family.locations().values())
-    conditional = any(x.encoding.width and not x.encoding.linked for x in learned.populations)
-    if form is None or form.correlated or form.by_class or form.components > 1 or conditional:
-        return []
-    pairs = {(f"{one}, {other}", "correlation") for one in names for other in names}
-    return [index for index, key in enumerate(keys) if key in pairs]
+    information = rivals[0].top.information if len(at.used) else found.information()
+    doubt, centre = Doubt.of(found, information, at), statistics(at)
+    errors = np.sqrt(
+        doubt.covariance(doubt.slopes(statistics, centre, doubt.axes, 0.1), subjects).diagonal()
+    )
+    for step, _ in doubt.edges:
+        errors = np.hypot(errors, statistics(at.moved(step)) - centre)
+    errors[
+        abs(doubt.slopes(statistics, centre, doubt.flat, 0.05)).max(0, initial=0) > errors / 2
+    ] = np.nan
+    each = zip(pairs, np.tanh(centre).tolist(), errors.tolist(), strict=True)
+    return {key: (r, error * (1 - r**2)) for (key, *_), r, error in each}
 
 
-def _learned_at(marginal: Marginal, learned: Learned) -> Learned:
-    joint, bound = marginal.joint, marginal.joint.bound
-    with joint.shared.at(marginal.shared), default_device(joint.device), seeded(0):
-        populations, table = populations_at(marginal), learned.table
+def _learned_at(at: Parameters, learned: Learned, hyper: Hyperparameters) -> Learned:
+    joint, table = at.joint, learned.table
+    shared = hyper.given(populations_at(at), at.shared) if hyper.top else at.shared
+    with joint.shared.at(shared) as values, default_device(joint.runner.device), seeded(0):
+        populations = populations_at(at)
         params = {name: pyro.get_param_store()[name].detach().clone() for name in learned.params}
         if table:
-            some = bound.on(torch.arange(_DRAWS) % len(bound)) if len(bound) > _DRAWS else bound
-            table = tabulate(
-                some, *source_of(populations, some.subjects.table), learned.roles, _DRAWS // 2
-            )
+            table = tabulate(joint.bound, values, populations, learned.roles, _DRAWS)
     return replace(learned, populations=populations, params=params, table=table)
-
-
-def describe_population(marginal: Marginal, seen: Tensor) -> Tensor:
-    """The shared values, with ``mu`` and ``tau`` of ``k ~ LogNormal(mu, tau)`` fitted to ``k``."""
-    joint, bound = marginal.joint, marginal.joint.bound
-    if seen.all():
-        return marginal.shared
-    own = source_of(populations_at(marginal), bound.subjects.table)[1]
-
-    def log_prior(vector: Tensor) -> tuple[Tensor, Tensor]:
-        with joint.shared.at(vector), default_device(joint.device), seeded(0), torch.enable_grad():
-            shared: Values = {k: x for p in joint.populations for k, x in p.shared_values().items()}
-            runs = bound.simulate(shared, own, math.ceil(_DRAWS / 2 / len(bound))).runs
-            sites = [x for run in runs for x in run.latent(True) if x["infer"].get("learned")]
-            terms = [x["fn"].log_prob(x["value"].detach()).mean() / len(runs) for x in sites]
-            total = 100 * torch.stack([*terms, joint.shared.leaves[0].sum() * 0]).sum()
-            grads = torch.autograd.grad(total, joint.shared.leaves, materialize_grads=True)
-        gradient = torch.cat([x.flatten().cpu().double() for x in grads]) * joint.shared.units
-        return total.detach().cpu(), gradient * ~seen
-
-    return ascend(log_prior, marginal.shared, torch.eye(len(seen)).double() / 1000, 40)[0]

@@ -5,26 +5,40 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 
+import numpy as np
 import torch
 from pyro import poutine
 
 from ..._process import default_device, seeded
-from ...likelihood.applicability import missing_likelihood
-from ...likelihood.family import Family
-from ...likelihood.joint import Joint, OutOfReach, unsupported
-from ...likelihood.marginal import Marginal, search
-from ...likelihood.maximising import Maximum, draws_for, maximise, polished, visit
-from ...likelihood.modes import IMPOSSIBLE
+from ...likelihood.applicability import OutOfReach, missing_likelihood
+from ...likelihood.joint import Joint
+from ...likelihood.marginal import Marginal
+from ...likelihood.modes import Patches, climb, distinct
+from ...likelihood.parameters import Parameters
+from ...likelihood.terms import WHILE_SEARCHING, Broad, unsupported
 from ...model.bound import BoundModel
 from ...model.columns import labels
-from ...model.study import Study
+from ...model.params import belongs_to_module
+from ...model.study import Study, join
 from ...population.population import Population
 from ...population.shapes import Form
 from ...settings import SETTINGS
 from ..notices import Notices, listed
+from .hyperparameters import wants_correlations
 from .ladder import Ladder, Rung, reformed
-from .outliers import mistakes
-from .starts import centre_and_spread, find_basins, like_draws, plausibility, same_basin, settle
+from .maximum import History, finished
+from .spelling import Spelling, knowing_moves
+from .starts import (
+    Basin,
+    centre_and_spread,
+    find_basins,
+    like_draws,
+    plausibility,
+    same_basin,
+    searched,
+    settle,
+)
+from .unusual import Unusual
 
 
 @contextmanager
@@ -34,40 +48,53 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def joint_of(bound: BoundModel, populations: list[Population]) -> Joint:
+def joint_of(
+    bound: BoundModel, populations: list[Population], ranks: int = 1, insist: bool = False
+) -> Joint:
     """The model's likelihood, or `OutOfReach` with the reason why this stage does not apply."""
-    kinds = [population.options for population in populations]
+    kinds, run = [population.options for population in populations], bound.plain
     if any(x["kind"] == "published" for x in kinds):
         raise OutOfReach("the published network is trained as it was published")
     if any(x.get("entropy") or x.get("moment") for x in kinds):
         raise OutOfReach("a likelihood would undo the particles' entropy= or moment=")
     if reason := missing_likelihood(bound, filtered=True):
         raise OutOfReach(reason)
-    if bound.plain.subjects < bound.plain.nodes[bound.plate]["fn"].size:
+    if run.subjects < run.nodes[bound.plate]["fn"].size:
         raise OutOfReach("the model subsamples by itself, where fit(batch_size=...) would do")
     owned = {name for population in populations for name in population.sites}
-    if drawn := [x["name"] for x in bound.plain.latent(False) if x["name"] not in owned]:
+    if drawn := [x["name"] for x in run.latent(False) if x["name"] not in owned]:
         raise OutOfReach(f"the shared sites {drawn} are drawn afresh in each run")
-    joint = Joint(bound, populations, {}, planned=False)
+    params = {name: x["value"] for name, x in run.nodes.items() if x["type"] == "param"}
+    network = sum(x.numel() for name, x in params.items() if belongs_to_module(name, x))
+    if network > SETTINGS.most_weights and not insist:
+        raise OutOfReach(
+            f"a network of {network:,} weights has no one maximum, so it needs refine=True"
+        )
+    shared = sum(x.numel() for x in params.values()) + sum(
+        len(x.loc) - x.width for x in populations
+    )
+    own = sum(
+        run.value_of(x)[0, 0].numel() for x in run.latent(True) if not x["fn"].support.is_discrete
+    )
     limits = (
-        (joint.size, SETTINGS.most_own, "values of its own for each subject"),
-        (len(joint.shared), SETTINGS.most_shared, "shared values and weights"),
+        (own, SETTINGS.most_own, "values of its own for each subject"),
+        (shared, SETTINGS.most_shared, "shared values and weights"),
     )
     for count, most, what in limits:
         if count > most:
             raise OutOfReach(f"the model has {count:,} {what}, and the limit is {most:,}")
-    return joint
+    return Joint.of(bound, populations, ranks=ranks)
 
 
 class Refinement:
     """`climb`, perhaps `add_generators` once transport has finished, and then `finish`."""
 
     def __init__(self, joint: Joint, notices: Notices, generators: bool) -> None:
-        self.joint, self.notices = joint, notices
+        self.joint, self.notices, self.history = joint, notices, History()
         self.study = Study(joint.bound.plain.sites)
-        self.options = joint.populations[0].options
         self.gaussian = all(x.options.get("hidden") == [] for x in joint.populations)
-        self.generators = "particles" if self.options["kind"] == "particles" else "network"
+        particles = joint.populations[0].options["kind"] == "particles"
+        self.generators = "particles" if particles else "network"
         # A generator would let every covariate act on every site.
         linked = any(x.encoding.linked for x in joint.populations)
         self.may_generate = generators and not (self.gaussian or linked)
@@ -77,117 +104,143 @@ class Refinement:
 
         One that is ``placed`` keeps only the basin. A generator is tried if it is ``trained``.
         """
-        joint, populations = self.joint, self.joint.populations
-        self._leave_out_unsupported()
-        joint.robust = True
+        self._name_unsupported()
+        joint = replace(self.joint, broad=WHILE_SEARCHING)  # no value may mislead the search
+        pairs = list(zip(joint.populations, joint.covariates, strict=True))
         if warm or placed:
-            parts = [
-                x.parametric(own) for x, own in zip(populations, joint.covariates, strict=True)
-            ]
-            basins = [search(joint, Family.of(populations, parts), joint.shared.read())]
+            start = Parameters.fitted(joint)
         else:
-            basins = find_basins(joint, Form(by_class=self.gaussian and len(joint.labels) > 1))
-        # Mirror images tie only once correlations are free, which is worth up to a nat a subject.
-        margin = 5 + len(basins[0].joint) / 2
-        basins = [x for x in basins[:2] if x.value > basins[0].value - margin]
-        basins = [settle(joint, basin) for basin in basins]
-        if joint.filter is not None:  # the modes show better than transport how fine it must be
-            joint.plan(basins[0].local.point[: len(joint)], basins[0].shared)
-        joint.trusted = joint.trusted & ~mistakes(basins[0], self.study, self.notices)
-        joint.robust = False
+            form = Form(by_class=self.gaussian and joint.classes > 1)
+            start = Parameters.of(joint, [like_draws(*pair, form) for pair in pairs])
+        self.spelling = Spelling.of(start)
+        start = knowing_moves(self.spelling.loosened(start), self.spelling.seen)
+        found: list[tuple[Marginal, np.ndarray | None]]
+        if warm or placed:
+            found = [(searched(start, np.flatnonzero(joint.weights)), None)]
+        else:
+            found = [(x.surface, x.information) for x in self._basins(start)]
         tolerance = SETTINGS.refit_tolerance if warm and not placed else SETTINGS.tolerance
-        ladders = [self._ladder(basin, warm, tolerance) for basin in basins]
-        ladders.sort(key=lambda x: x.best.bic / 2 - plausibility(x.best.marginal))
-        self.ladder = ladders[0]
-        for other in ladders[1:]:
-            self._say_if_tied(self.ladder.best, other.best)
+        climbed = [self._ladder(*each, warm, tolerance) for each in found]
+        best = min((x[0].best for x in climbed), key=Rung.bic)
+        tied = sorted((x for x in climbed if x[0].ties(best)), key=lambda x: -plausibility(x[2]))
+        (self.ladder, self.unusual, centre), *others = tied
+        self.joint = self.ladder.best.fitted.marginal.at.joint
+        for ladder, _, other in others:
+            if not same_basin(centre, other):
+                self._say_tied(self.ladder.best, ladder.best)
         if not (warm or self.gaussian):
             if self.generators == "network":
-                self.ladder.climb_others()
+                self.ladder.climb_others(self.unusual)
             if trained:
                 self.add_generators()
 
     @property
     def wants_transport(self) -> bool:
         """Whether the population may be one that only a fully trained generator can follow."""
-        form = self.ladder.best.marginal.family.form
+        form = self.ladder.best.fitted.marginal.at.family.form
         plain = form is not None and not form.skewed and form.components == 1
         conditional = any(x.encoding.width for x in self.joint.populations)
         return self.may_generate and (conditional or not plain or self.generators == "particles")
 
     def add_generators(self) -> None:
-        if self.may_generate and self.joint.width:
-            self.ladder.add_generators(self.generators)
+        if self.may_generate and self.joint.layout.width:
+            self.ladder.add_generators(self.generators, sure=self.generators == "particles")
 
-    def finish(self) -> Rung:
-        """The chosen shape, on a bank that is large enough."""
-        rung, draws = self.ladder.best, self.ladder.draws
-        if self.generators == "particles" and self.joint.width:
-            rung = self.ladder.rungs[-1]
-        index, marginal, converged = self.ladder.rungs.index(rung), rung.marginal, rung.converged
-        rough = marginal.error**2 > SETTINGS.rough * len(self.joint)
-        if rough or not converged:
-            draws *= 4 if rough else 1
-            marginal, converged = maximise(
-                visit(marginal, draws), draws, SETTINGS.barrier, SETTINGS.tolerance
-            )
-        marginal, converged = polished(Maximum(marginal, converged), draws)
-        self.ladder.rungs[index] = replace(rung, marginal=marginal, converged=converged)
-        return self.ladder.rungs[index]
+    def finish(self, exactly: bool) -> Rung:
+        """The chosen shape; ``exactly`` with the information that standard errors need."""
+        particles = self.generators == "particles" and self.joint.layout.width
+        rung = self.ladder.contenders[-1] if particles else self.ladder.best
+        index = next(i for i, x in enumerate(self.ladder.rungs) if x is rung)
+        note = self.history.of(f"{rung.name}, finished")
+        rung = rung._replace(
+            fitted=finished(rung.fitted, self.ladder.tolerance, exactly, note=note)
+        )
+        form = rung.fitted.marginal.at.family.form
+        apart = form is None or form.components > 1
+        self.unusual.tell(self.study, self.notices, apart, bool(self.joint.broad.share))
+        self.ladder.rungs[index] = rung
+        return rung
 
-    def _ladder(self, basin: Marginal, warm: bool, tolerance: float) -> Ladder:
-        joint, draws = self.joint, draws_for(basin)
-        start = visit(basin, draws)
-        self._check_possible(start)
-        start = start.differentiable()[0]
-        size = joint.size
-        self.seen = (start.local.gradient[:, size:] != 0).any(0)
-        ladder = Ladder(draws, int(self.seen.sum()), tolerance)
-        if self.gaussian and not warm:
-            correlated = all(x.options["correlated"] for x in joint.populations)
+    def _basins(self, start: Parameters) -> list[Basin]:
+        first, *others = find_basins(start, self.history)
+        # Mirror images tie only once correlations are free, which is worth up to a nat a subject.
+        least = first.surface.log_likelihood - 5 - len(first.surface.subjects) / 2
+        rivals = [x for x in others[:1] if x.surface.log_likelihood > least]
+        return [settle(basin, self.history) for basin in (first, *rivals)]
+
+    def _ladder(
+        self, basin: Marginal, information: np.ndarray | None, warm: bool, tolerance: float
+    ) -> tuple[Ladder, Unusual, Parameters]:
+        unusual, at, joint = Unusual.of(basin), basin.at, basin.at.joint
+        self._check_possible(unusual.incalculable)
+        if joint.runner.filter is not None:  # the modes show better how fine it must be
+            points = np.zeros((len(joint), joint.layout.size))
+            points[unusual.subjects] = unusual.modes.mean
+            joint = joint.planned(points, at.shared)
+        written = getattr(joint.bound.model, "as_written", False)
+        share = 0.0 if written else float(unusual.wild.sum() / joint.measured.sum())
+        joint = replace(joint, broad=Broad(share))
+        start = replace(at.with_joint(joint), barrier=SETTINGS.barrier)
+        ladder = Ladder(self.spelling, self.history, tolerance)
+        if not warm:
+            correlated = self.gaussian and all(x.options["correlated"] for x in joint.populations)
+            fanned = self.gaussian and any(map(_fans, joint.populations))
+            correlated &= joint.layout.width > 1
             start = reformed(
-                start, correlated=correlated, fanned=any(map(_fans, joint.populations))
+                start, correlated=correlated or wants_correlations(joint), fanned=fanned
             )
-        ladder.add(start, None if start.family.form else self.generators)
+        start = self.spelling.pinned(start)
+        start = knowing_moves(start, start.used) if joint.moving.any() and not warm else start
+        if len(self.spelling.spare):
+            first, moved = searched(start, basin.subjects), Unusual.of
+            unusual = (
+                moved(searched(start.with_joint(at.joint), basin.subjects))
+                if unusual.far.any()
+                else unusual
+            )
+        else:
+            first = Marginal.of(
+                start, distinct(climb(start, Patches.joined(basin.patches, unusual.modes), 25))
+            )
+        same = start.family.form == at.family.form and not len(self.spelling.spare)
+        ladder.add(
+            first, information if same else None, None if start.family.form else self.generators
+        )
         if not (warm or self.gaussian):
             pairs = zip(joint.populations, joint.covariates, strict=True)
-            ladder.climb_gaussians([like_draws(*pair, Form(by_class=True)) for pair in pairs])
-        return ladder
+            classes = joint.classes > 1
+            ladder.climb_gaussians([like_draws(*x, Form(by_class=True)) for x in pairs if classes])
+        return ladder, unusual, at
 
-    def _leave_out_unsupported(self) -> None:
-        if (zeros := unsupported(self.joint.bound.plain)).any():
-            self.joint.trusted = self.joint.trusted & ~zeros
+    def _name_unsupported(self) -> None:
+        if (zeros := join([unsupported(site) for site in self.study.sites], False)).any():
             self.notices.say(
                 "unsupported",
                 f"{self.study.locate(*zeros.nonzero()[0].tolist())} is not positive, so its noise "
-                f"cannot make it. {int(zeros.sum())} such value(s) are left out of the likelihood. "
-                "If they are below a limit, give the data lower=; or use noise that reaches zero.",
+                f"cannot make it. {int(zeros.sum())} such value(s) count as mistakes, and say "
+                "nothing of the parameters. If they are below a limit, give the data lower=; or "
+                "use noise that reaches zero.",
             )
 
-    def _check_possible(self, marginal: Marginal) -> None:
-        terms = marginal.terms(marginal.vector[None])
-        if (hopeless := ~(terms > IMPOSSIBLE / 2)).any():
-            names = listed(map(self.study.subject, hopeless.nonzero()[:11, 0].tolist()))
+    def _check_possible(self, subjects: np.ndarray) -> None:
+        if len(subjects):
             self.notices.say(
                 "impossible",
-                f"The likelihood of subject(s) {names} cannot be computed, so this is the "
-                "transport fit. Look for a design that the solver fails on, or for a noise that "
-                "is exactly 0.",
+                f"The likelihood of subject(s) {listed(map(self.study.subject, subjects[:11]))} "
+                "cannot be computed, so this is the transport fit. Look for a design that the "
+                "solver fails on, or for a noise that is exactly 0.",
             )
-            raise OutOfReach(
-                f"the likelihood of {int(hopeless.sum())} subject(s) cannot be computed"
-            )
+            raise OutOfReach(f"the likelihood of {len(subjects)} subject(s) cannot be computed")
 
-    def _say_if_tied(self, best: Rung, other: Rung) -> None:
-        if same_basin(best.marginal, other.marginal):
-            return
-        if other.marginal.value > best.marginal.value - SETTINGS.tie:
+    def _say_tied(self, best: Rung, other: Rung) -> None:
+        first, second = (x.fitted.estimate for x in (best, other))
+        if not same_basin(first, second):
             self.notices.say(
                 "tie",
-                f"Two different solutions fit equally well: {_medians(best.marginal)}, with a "
-                f"log-likelihood of {best.marginal.value:.1f}; and {_medians(other.marginal)}, "
-                f"with {other.marginal.value:.1f}. The first is reported, as it is nearer the "
-                "priors. Centre them on the one that you believe, or rule the other out.",
+                f"Two different solutions fit equally well: {_medians(first)}, with a "
+                f"log-likelihood of {best.fitted.value:.1f}; and {_medians(second)}, with "
+                f"{other.fitted.value:.1f}. The first is reported, as it is nearer the priors. "
+                "Centre them on the one that you believe, or rule the other out.",
             )
 
 
@@ -195,21 +248,19 @@ def _fans(population: Population) -> bool:
     return bool(population.inputs) and not population.encoding.linked
 
 
-def _medians(marginal: Marginal) -> str:
-    joint, centre, words = marginal.joint, centre_and_spread(marginal)[0], []
-    with joint.shared.at(marginal.shared) as values:
-        for population, part in zip(
-            joint.populations, centre.split([x.width for x in joint.populations]), strict=True
-        ):
-            values = population.constrain(part) | values
+def _medians(at: Parameters) -> str:
+    centre, words = torch.from_numpy(centre_and_spread(at)[0]), []
+    with at.joint.shared.at(at.shared) as values:
+        for population, own in zip(at.joint.populations, at.family.coordinates, strict=True):
+            values = population.constrain(centre[own]) | values
     for name, value in values.items():
         pairs = zip(labels(name, value.shape), value.flatten().tolist(), strict=True)
         words += [f"{label} {x:.3g}" for label, x in pairs]
     return listed(words, 20)
 
 
-def populations_at(marginal: Marginal) -> list[Population]:
-    """Copies that draw from the marginal's family, at the shared values that they now have."""
-    populations = deepcopy(marginal.family.populations)
-    marginal.family.install(populations)
+def populations_at(at: Parameters) -> list[Population]:
+    """Copies that draw from these weights, at the shared values that they now have."""
+    populations = deepcopy(at.joint.populations)
+    at.install(populations)
     return populations

@@ -1,122 +1,180 @@
 """Let the likelihood choose the basin, among transport's answer and starts around the priors."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy import ndarray as Array
 
-from ...likelihood.bank import quasi_random
-from ...likelihood.family import Family
-from ...likelihood.joint import Joint
-from ...likelihood.marginal import Marginal, search
-from ...likelihood.maximising import maximise
+from ...likelihood.marginal import Marginal
+from ...likelihood.modes import Patches, distinct, search
+from ...likelihood.parameters import Parameters
+from ...likelihood.rules import rule_at
 from ...population.population import Population
 from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
+from .maximum import History, climb_to_top
+from .newton import HOPELESS, Maximum
+from .spelling import absorbed
 
 _DRAWS = 2048
+Basin = Maximum[Marginal]
 
 
-def find_basins(joint: Joint, form: Form) -> list[Marginal]:
-    """The distinct maxima of Laplace's likelihood on some of the subjects, the best first."""
-    count = min(len(joint), SETTINGS.search_subjects)
-    if count < len(joint) and joint.bound.divisible:
-        joint = joint.on(torch.randperm(len(joint))[:count])
-    found: list[Marginal] = []
-    for family, shared in _starts(joint, form):
-        known = partial(_is_known, found)
-        start = search(joint, family, shared, quick=True)
-        peak = _roughly(start, known)
-        if not known(peak, 0):
-            found.append(peak)
-    found.sort(key=lambda x: -x.value)
-    found = [x for i, x in enumerate(found) if not any(_explains(y, x) for y in found[:i])]
-    return sorted(found, key=lambda x: -x.value - plausibility(x))
+def searched(at: Parameters, subjects: Array, earlier: Patches | None = None) -> Marginal:
+    """Around the modes of a thorough search, and any that were known."""
+    found = search(at, subjects, *SETTINGS.search)
+    return Marginal.of(
+        at, distinct(found if earlier is None else Patches.joined(found, earlier), most=3)
+    )
 
 
-def settle(joint: Joint, basin: Marginal) -> Marginal:
-    """A basin on all subjects, searched well, since its modes were found under a past start."""
-    if basin.joint is not joint:
-        basin = search(joint, basin.family, basin.shared, quick=True)
-    for _ in range(2):
-        found = search(joint, basin.family, basin.shared, basin)
-        if found.value < basin.value + SETTINGS.tie + len(joint) / 10:
-            return found
-        basin = _roughly(found)
+def find_basins(transported: Parameters, history: History) -> list[Basin]:
+    """The distinct maxima on some of the subjects and the coarsest rule, the best first."""
+    everyone = np.flatnonzero(transported.joint.weights)
+    (fewest, most), joint = SETTINGS.search_subjects, transported.joint
+    count = SETTINGS.work // 32 // (joint.cost * joint.classes * len(rule_at(joint.layout.size, 0)))
+    count = max(min(max(count, fewest), most), 2 * len(transported.used))
+    subjects = np.sort(np.random.default_rng(0).permutation(everyone)[:count])
+    found: list[Basin] = []
+
+    def follow(name: str, at: Parameters) -> None:
+        at = replace(at, barrier=SETTINGS.search_barrier)
+        start = Marginal.of(at, search(at, subjects, SETTINGS.search[0] // 4, 1))
+        top = _roughly(start, history.of(f"from {name}"), give_up=partial(_is_known, found))
+        if top.reason != HOPELESS and not _is_known(found, top.surface, 0):
+            found[:] = [x for x in found if not same_basin(x.surface.at, top.surface.at)] + [top]
+            found.sort(
+                key=lambda x: -x.surface.log_likelihood - max(plausibility(x.surface.at), -10)
+            )
+
+    for name, at in _starts(transported):
+        follow(name, at)
+    if (mirror := _mirrored(found[0].surface)) is not None:
+        follow("the subjects' other modes", mirror)
+    return found
+
+
+def settle(basin: Basin, history: History) -> Basin:
+    """On all subjects, and searched well, since its modes were found under a past start."""
+    everyone = np.flatnonzero(basin.surface.at.joint.weights)
+    for _ in range(3):
+        known = basin.surface
+        found = searched(known.at, everyone, known.patches)
+        gain = (
+            found.each("terms")[np.searchsorted(everyone, known.subjects)] - known.each("terms")
+        ).sum()
+        if gain < SETTINGS.tie + len(known.subjects) / 10:
+            scaled = basin.information * (found.counts.sum() / known.counts.sum())
+            return basin._replace(surface=found, information=scaled, exact=False)
+        basin = _roughly(found, history.of("from better modes"))
     return basin
 
 
-def _roughly(
-    start: Marginal, give_up: Callable[[Marginal, float], bool] = lambda marginal, gain: False
-) -> Marginal:
-    rule = SETTINGS.search_barrier, SETTINGS.search_tolerance, give_up, SETTINGS.search_rounds
-    return maximise(start, 0, *rule).marginal
+def _roughly(start: Marginal, note: object, **options: Any) -> Basin:
+    return climb_to_top(start, SETTINGS.search_tolerance, note=note, **options)
 
 
-def _explains(first: Marginal, second: Marginal) -> bool:
-    """Whether the modes of the first serve the second's population about as well as its own."""
-    there = first.at(torch.cat([second.family.vector, second.shared - first.anchor]))
-    return there.value > second.value - 5 - len(first.joint) / 4
+def _is_known(found: list[Basin], here: Marginal, gain: float) -> bool:
+    """Whether it is in a basin that has been climbed, or has stopped far below one."""
+    value = here.log_likelihood
+    return any(
+        value < x.surface.log_likelihood + SETTINGS.tie
+        and (
+            value + 20 * gain < x.surface.log_likelihood - len(here.subjects)
+            or same_basin(x.surface.at, here.at)
+        )
+        for x in found
+    )
 
 
-def _is_known(found: list[Marginal], marginal: Marginal, gain: float) -> bool:
-    return any(same_basin(x, marginal) and x.value + SETTINGS.tie > marginal.value for x in found)
+def centre_and_spread(at: Parameters) -> tuple[Array, Array]:
+    """Of a Gaussian population, in SDs of the priors, where its covariates are typical."""
+    return at.placed[at.family.named("mean")], np.exp(at.placed[at.family.named("log_sd")])
 
 
-def centre_and_spread(marginal: Marginal) -> tuple[Tensor, Tensor]:
-    """Of the population, in SDs of the priors, for its average subject."""
-    prior = marginal.family.prior(marginal.joint)[0].base.merged()
-    return prior.mean.mean((0, 1)), prior.root.norm(dim=-1).mean((0, 1))
-
-
-def plausibility(marginal: Marginal) -> float:
+def plausibility(at: Parameters) -> float:
     """The log prior of the centres. It decides between solutions that the data cannot."""
-    return -float(centre_and_spread(marginal)[0].square().sum()) / 2
+    return (
+        -float(np.square(centre_and_spread(at)[0]).sum() + np.square(at.shared[at.used]).sum() / 4)
+        / 2
+    )
 
 
-def same_basin(first: Marginal, second: Marginal) -> bool:
+def same_basin(first: Parameters, second: Parameters) -> bool:
     (one, sd), (other, other_sd) = centre_and_spread(first), centre_and_spread(second)
-    close = (one - other).abs() < 0.2 + 0.5 * sd.minimum(other_sd)
-    return bool(close.all() and ((first.shared - second.shared).abs() < 0.5).all())
+    close = abs(one - other) < 0.25 + 0.5 * np.minimum(sd, other_sd)
+    # A logarithm that is far down in both is one that the data take to 0.
+    low = np.array(first.joint.shared.logs, bool) & (np.maximum(first.shared, second.shared) < -2)
+    return bool(close.all() and ((abs(first.shared - second.shared) < 0.5) | low).all())
 
 
-def _starts(joint: Joint, form: Form) -> list[tuple[Family, Tensor]]:
-    populations, shared = joint.populations, joint.shared.read()
-    shapes = [
-        like_draws(x, own, form) for x, own in zip(populations, joint.covariates, strict=True)
-    ]
-    starts = [(Family.of(populations, [*shapes]), shared)]
+def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
+    joint, form = transported.joint, transported.family.form
+    assert form is not None
     # A param has no prior to go back to.
-    sites = torch.arange(len(shared)) < sum(len(x.loc) - x.width for x in populations)
-    signs = (quasi_random(1, SETTINGS.starts, joint.width + 1)[0, :, 1:] - 0.5).sign()
-    centres = [
-        torch.zeros(joint.width),
-        *(x * signs[i // 2] for i, x in enumerate((1.5, -1.5) * SETTINGS.starts)),
-    ]
-    for centre in centres[: SETTINGS.starts - 1]:
-        shapes = [Shape(x.width, x.inputs, form).double() for x in populations]
-        for shape, part in zip(shapes, centre.split([x.width for x in populations]), strict=True):
-            shape.unpack(shape.weights.data)["mean"].copy_(part)
-        starts.append((Family.of(populations, [*shapes]), shared.masked_fill(sites, 0.0)))
+    sites = np.arange(len(joint.shared)) < sum(len(x.loc) - x.width for x in joint.populations)
+    priors = transported.with_parts(
+        [Shape(x.width, x.inputs, form).double() for x in joint.populations]
+    )
+    priors = replace(priors, shared=transported.shared * ~sites)
     # The priors go first, so that a seed changes the answer only by finding a better basin.
-    return [*starts[1:2], starts[0], *starts[2:]]
+    yield "the priors", priors
+    yield "transport", transported
+    # Kept sites have their centres among the shared values.
+    located = np.isin(priors.free, priors.family.named("mean")) * 1.5
+    located = np.append(located, np.full(len(priors.used), float(len(joint.layout.etas) > 0)))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(located))
+    for sign in (1, -1) if located.any() else ():
+        yield "around the priors", priors.moved(sign * signs * located)
+
+
+def _mirrored(found: Marginal) -> Parameters | None:
+    """A start where most subjects have another mode, as after a swap of two rates."""
+    at, size = found.at, found.at.joint.layout.size
+    if not size:
+        return None
+    subjects, classes = found.subjects[: SETTINGS.mirror_subjects], at.joint.classes
+    main = found.patches.best(classes).take(slice(len(subjects)))
+    spread = at.gaussians(main.unit).merged().root[:, 0].norm(dim=-1).mean(0).numpy()
+    width = SETTINGS.wide_search * max(1.0, float(np.median(0.5 / spread)))
+    wide = distinct(search(at, subjects, SETTINGS.search[0], 4, width))
+    own = np.searchsorted(subjects, wide.unit // classes)
+    fits = at.joint.density(wide.unit, wide.mean[:, None], at.shared)[:, 0]
+    before = at.joint.density(main.unit, main.mean[:, None], at.shared)[own, 0]
+    white = np.linalg.solve(wide.root, (main.mean[own] - wide.mean)[..., None])
+    apart = np.square(white).sum((1, 2)) > 4 + size
+    apart &= (abs(wide.mean - main.mean[own]) > 3 * spread).any(1) & (fits > before - 1)
+    if not apart.any() or 2 * len((other := wide.take(apart).best(classes)).unit) <= len(subjects):
+        return None
+    shift = np.median(other.mean - main.mean[np.searchsorted(subjects, other.unit // classes)], 0)
+    weights, width = at.weights.copy(), at.joint.layout.width
+    weights[at.family.named("mean")] += shift[:width]
+    at, shift[:width] = replace(at, weights=weights), 0
+    if shift.any() and len(at.used):
+        return replace(at, shared=absorbed(at, shift, np.ones(size), at.used))
+    return at
 
 
 @torch.no_grad()
-def like_draws(population: Population, covariates: Tensor, form: Form) -> Shape:
+def like_draws(population: Population, covariates: Array, form: Form) -> Shape:
     """The independent Gaussian that is nearest to what a population now draws."""
-    rows = covariates[torch.arange(_DRAWS) % len(covariates)]
-    drawn = population.standard(_DRAWS, rows)
-    shape = Shape(population.width, population.inputs, form).double()
-    family = Family.of([population], [shape])
-    free = torch.zeros(len(family.weights), dtype=torch.bool).index_fill(0, family.free, True)
-    used = shape.unpack(family.split(free)[0])["slope"].any(1)
+    drawn = population.standard(
+        _DRAWS, torch.from_numpy(covariates[np.arange(_DRAWS) % len(covariates)])
+    )
+    shape, encoding = Shape(population.width, population.inputs, form).double(), population.encoding
+    later = [i > 0 and form.by_class for x in population.odds for i in range(x.shape[1])]
+    used = torch.tensor(encoding.informative + later, dtype=torch.bool)
+    used[: encoding.width] &= encoding.reaches(population.labels).any(1)
     points, inputs = drawn.points.cpu().double(), drawn.inputs.cpu().double()[:, used]
     design = torch.cat([points.new_ones(_DRAWS, 1), inputs], 1)
     solution, weights = torch.linalg.pinv(design) @ points, shape.unpack(shape.weights.data)
     weights["mean"].copy_(solution[0])
     weights["slope"][used] = solution[1:]
+    weights["slope"][: encoding.width] *= encoding.reaches(population.labels)
     weights["log_sd"].copy_(
         (points - design @ solution).square().mean(0).sqrt().clamp(min=0.03).log()
     )

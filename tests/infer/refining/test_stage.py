@@ -149,10 +149,10 @@ def noisy(mean, noise):
             decay_of(
                 lambda: (
                     pyro.sample("k", dist.LogNormal(0.0, 1.0))
-                    + 0 * pyro.param("w", torch.ones(99)).sum()
+                    + 0 * pyro.param("w", torch.ones(299)).sum()
                 )
             ),
-            "limit is 40",
+            "limit is 256",
         ),
     ],
 )
@@ -172,7 +172,7 @@ def test_a_loss_of_ones_own_is_refined_only_on_request(model, data):
     assert fit(model, data, loss=lw.LocalW2Loss(), refine=True).likelihood is not None
 
 
-def test_a_flat_direction_is_named_and_gives_no_standard_errors():
+def test_a_flat_direction_is_named_and_costs_only_its_own_rows():
     def product():
         return pyro.sample("a", dist.LogNormal(0.0, 0.5)) * pyro.sample(
             "b", dist.LogNormal(0.0, 0.5)
@@ -180,7 +180,9 @@ def test_a_flat_direction_is_named_and_gives_no_standard_errors():
 
     with pytest.warns(UserWarning, match=r"singular.* a by [+-]0.7. and b by [+-]0.7"):
         result = fit(decay_of(product), study(0.5 * (0.3 * scores(40)).exp()))
-    assert result.estimates()["se"].isna().all() and not result.converged
+    errors = result.estimates()["se"]
+    assert errors[["a", "b"]].isna().all() and not result.converged
+    assert errors["noise", "value"] == pytest.approx(0.1 / 400**0.5, rel=0.2)
 
 
 def test_two_solutions_that_fit_equally_well_are_both_named():
@@ -290,7 +292,7 @@ def test_minibatches_and_separate_networks_reach_the_same_maximum(model, data, f
 
 
 def test_ctrl_c_in_the_likelihood_stage_gives_the_transport_fit(model, data, monkeypatch):
-    def interrupt(self):
+    def interrupt(self, exactly):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Refinement, "finish", interrupt)
@@ -361,16 +363,18 @@ def test_real_studies_agree_with_nonmem(shared_data, name):
     study = studies.STUDIES[name]
     guide = lw.AutoGaussianPopulation(study.model, correlated=study.correlated)
     found = studies.estimates(fit(study.model, study.read(), guide=guide))
-    assert [x for x in study.reference if not studies.agrees(x, found, study.reference)] == []
+    # NONMEM publishes no error for the additive noise, which these data fix to 60%.
+    reference = study.reference | {"se additive": 0.1}
+    assert [x for x in study.reference if not studies.agrees(x, found, reference)] == []
     assert found["OFV"] == pytest.approx(study.ofv, abs=0.5)
 
 
 @pytest.mark.parametrize("kind", ["codes", "tail"])
-def test_many_wild_values_are_left_out_only_beyond_a_gap(kind):
+def test_many_wild_values_fall_in_the_broad_component(kind):
     data = study(0.5 * (0.3 * scores(150)).exp())
     values = data.values.clone()
     values[:20, 2, 0] += -99 if kind == "codes" else torch.logspace(-0.3, 0.5, 20)
-    with pytest.warns(UserWarning, match="left out" if kind == "codes" else "too many for mis"):
+    with pytest.warns(UserWarning, match="broad component.*StudentT"):
         found = fit(decay_of(), data.replace(values=values))
-    assert (found.estimates().loc[("noise", "value"), "estimate"] < 0.115) == (kind == "codes")
+    assert found.estimates().loc[("noise", "value"), "estimate"] == pytest.approx(0.1, rel=0.1)
     assert found.estimates().loc[("k", "median"), "estimate"] == pytest.approx(0.5, rel=0.03)

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 from torch.distributions import LogNormal
 
-from ..dynamics.problem import to_numpy
-from ..dynamics.sde.increments import Grid, make_grid
-from ..dynamics.sde.scheme import SDE, Scheme, scheme_of
-from ..model.bound import BoundModel, Own
-from ..model.run import Run, Values
-from ..model.study import Study, join
-from ..settings import SETTINGS
-from .applicability import OutOfReach
+from ...dynamics.problem import to_numpy
+from ...dynamics.sde.increments import Grid, make_grid
+from ...dynamics.sde.scheme import SDE, Scheme, scheme_of
+from ...model.bound import BoundModel, Own
+from ...model.run import Run, Values
+from ...model.study import Study, join
+from ...settings import SETTINGS
+from ..applicability import OutOfReach
 from .ensembles import Innovations, State, advance, design, gathered, placed, times, transform
 from .sensing import Sensor, is_gaussian
 

@@ -9,12 +9,12 @@ from pyro.distributions import Delta
 from torch import Tensor
 from torch.distributions import LogNormal, Normal
 
-from ..data.trajectories import at_columns
-from ..dynamics.sde.scheme import SDE, standing_in
-from ..model.bound import BoundModel
-from ..model.run import Run, Values
-from ..model.study import join
-from .applicability import OutOfReach
+from ...data.trajectories import at_columns
+from ...dynamics.sde.scheme import SDE, standing_in
+from ...model.bound import BoundModel
+from ...model.run import Run, Values
+from ...model.study import join
+from ..applicability import OutOfReach
 
 
 @dataclass(frozen=True, eq=False)

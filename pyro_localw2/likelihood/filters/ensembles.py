@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.sde.increments import Grid
-from ..dynamics.sde.scheme import SDE, Scheme
+from ...dynamics.sde.increments import Grid
+from ...dynamics.sde.scheme import SDE, Scheme
 
 _AXES = 16
 """Without jumps, a long interval is taken in legs that need no more axes of the design."""

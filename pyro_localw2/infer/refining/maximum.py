@@ -1,0 +1,158 @@
+"""Maximise on finer and finer rules, until more nodes would change nothing that matters."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...likelihood.marginal import Marginal
+from ...likelihood.parameters import Parameters
+from ...settings import SETTINGS
+from .newton import HOPELESS, Maximum, maximise, positive
+
+_LEFT = 0.5
+"""The most that a finer rule leaves of an error. Sobol's has four times the nodes."""
+
+
+@dataclass(eq=False)
+class History:
+    """A row for each step of every maximisation."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def of(self, stage: str) -> Callable[..., None]:
+        def note(here: Any, **row: Any) -> None:
+            found: Marginal = getattr(here, "marginal", here)
+            size = {"subjects": len(found.subjects), "nodes": found.nodes}
+            self.rows.append(
+                {"stage": stage, **size, "log_likelihood": found.log_likelihood, **row}
+            )
+
+        return note
+
+
+class Fitted(NamedTuple):
+    top: Maximum[Marginal]
+    gaps: Array
+    """How each subject's log-likelihood changed with its last rule."""
+    moves: Array
+    """``(n, P)``: how far that moved each estimate, in standard errors."""
+
+    @property
+    def error(self) -> float:
+        return float(_total(self.gaps))
+
+    @property
+    def drift(self) -> float:
+        """The integral's error in the estimates, in standard errors."""
+        return _LEFT * float(_total(self.moves).max(initial=0))
+
+    @property
+    def marginal(self) -> Marginal:
+        return self.top.surface
+
+    @property
+    def near(self) -> bool:
+        """Whether the last step is so short that it can be taken unseen."""
+        return self.top.gain < SETTINGS.refit_tolerance and abs(self.top.step).max(initial=0) < 0.2
+
+    @property
+    def estimate(self) -> Parameters:
+        return self.marginal.at.moved(self.top.step * self.near)
+
+    @property
+    def value(self) -> float:
+        score = self.marginal.counts @ self.marginal.scores
+        rise = float(score @ self.top.step - self.top.gain) if self.near else 0.0
+        return self.marginal.log_likelihood + rise
+
+    @property
+    def converged(self) -> bool:
+        """Whether the score and the integral's error in it are small beside standard errors."""
+        errors = np.sqrt(np.linalg.inv(positive(self.top.information)).diagonal())
+        off = abs(self.top.step / errors).max(initial=0)
+        return bool(self.top.gain < 1 and max(off, self.drift) < SETTINGS.converged)
+
+
+def climb_to_top(
+    start: Marginal, tolerance: float, information: Array | None = None, **options: Any
+) -> Maximum[Marginal]:
+    # The information takes a pass over the nodes for each shared value that is no move.
+    cost = ((~start.parts[0].moving).sum() - 1) / 2 + 2 * (start.work > SETTINGS.work / 4)
+    return maximise(start, tolerance, information, cost=cost, **options)
+
+
+def converge(
+    start: Marginal, tolerance: float, information: Array | None = None, **options: Any
+) -> Fitted:
+    """From the coarsest rule, and with as little work as a comparison of shapes needs."""
+    chosen = start.refinable() > 0
+    top = climb_to_top(start, tolerance * (1 + 19 * chosen.any()), information, **options)
+    found = Fitted(top, np.zeros(len(start.subjects)), np.zeros(start.scores.shape))
+    return _refine(found, chosen, tolerance, SETTINGS.work / 8, **options)
+
+
+def finished(found: Fitted, tolerance: float, exactly: bool, **options: Any) -> Fitted:
+    """``tolerance`` is the gain that is left, and the integral's error is of the same order.
+
+    ``exactly`` also has the information at the last point, which must agree that it is the top.
+    """
+    chosen = _neediest(found, tolerance, SETTINGS.work)
+    found = _refine(found, chosen, tolerance, SETTINGS.work, **options)
+    for steps in (SETTINGS.most_steps, 0) * exactly:
+        if not found.top.exact:
+            found = found._replace(
+                top=climb_to_top(found.marginal, 4 * tolerance, steps=steps, **options)
+            )
+    return found
+
+
+def _refine(found: Fitted, chosen: Array, tolerance: float, work: float, **options: Any) -> Fitted:
+    while chosen.any() and found.top.reason != HOPELESS:
+        here, information = found.marginal, found.top.information
+        finer, covariance = here.refined(chosen), np.linalg.inv(positive(information))
+        gaps = here.counts * (finer.each("terms") - here.each("terms"))
+        moves = (
+            here.counts[:, None]
+            * (finer.scores - here.scores)
+            @ covariance
+            / np.sqrt(covariance.diagonal())
+        )
+        errors = np.where(chosen, gaps, found.gaps), np.where(chosen[:, None], moves, found.moves)
+        chosen = _neediest(Fitted(found.top._replace(surface=finer), *errors), tolerance, work)
+        found = Fitted(
+            climb_to_top(finer, tolerance * (1 + 19 * chosen.any()), information, **options),
+            *errors,
+        )
+    return found
+
+
+def _total(errors: Array) -> Array:
+    """Of the subjects' errors, whether those are alike or at random."""
+    return np.maximum(abs(errors.sum(0)), np.linalg.norm(errors, axis=0))
+
+
+def _neediest(found: Fitted, tolerance: float, work: float) -> Array:
+    """The subjects behind most of each error that is over its limit.
+
+    A pass may take ``work`` times the square of how far over it is, since less is to be gained.
+    """
+    here, count = found.marginal, len(found.gaps)
+    nodes, chosen = here.refinable(), np.zeros(count, bool)
+    variances = here.each("variances")  # a difference may be small by chance
+    shares = (
+        found.gaps**2 + variances,
+        np.square(found.moves).sum(1) + variances * found.moves.shape[1] / count,
+    )
+    excesses = found.error / SETTINGS.likelihood_error, found.drift / math.sqrt(2 * tolerance)
+    for share, excess, most in zip(shares, excesses, (2, 8), strict=True):
+        if excess > 1 and nodes.any():
+            order = np.argsort(-(need := share * (nodes > 0)) / nodes.clip(1))
+            before, more = need[order].cumsum() - need[order], chosen.copy()
+            more[order[before < need.sum() * max(0.5, 1 - 0.25 / excess**2)]] = True
+            after = here.work * (1 + 0.75 * (nodes @ more) / here.nodes)
+            chosen = more if after < work * max(1, count / 250) * min(excess**2, most) else chosen
+    return chosen

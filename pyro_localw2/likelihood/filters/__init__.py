@@ -1,0 +1,1 @@
+"""The likelihood of random dynamics: Gaussian and particle filters."""
