@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ..population.intervals import Scale, wald_interval
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, MultiIndex
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,19 @@ class Estimate(NamedTuple):
     """Of the interval, which for a correlation that the shape lacks is not the estimate."""
     se: float
     scale: Scale
+    loadings: list[float] | None = None
+    """Its error along independent directions, in any unit. With none, it varies by itself."""
+
+
+def covariance_of(estimates: list[Estimate]) -> "DataFrame":
+    import pandas as pd
+
+    width = max(len(x.loadings or ()) for x in estimates)
+    loadings = np.array([x.loadings or [0.0] * width for x in estimates])
+    loadings /= np.linalg.norm(loadings, axis=1, keepdims=True).clip(1e-300)
+    correlation, errors = loadings @ loadings.T, np.array([x.se for x in estimates])
+    np.fill_diagonal(correlation, 1.0)
+    return pd.DataFrame(correlation * errors * errors[:, None], *[_rows(estimates)] * 2)
 
 
 def table_of(estimates: list[Estimate], subjects: float, level: float) -> "DataFrame":
@@ -91,5 +106,10 @@ def table_of(estimates: list[Estimate], subjects: float, level: float) -> "DataF
         )
         for x in estimates
     ]
-    index = pd.MultiIndex.from_tuples([x[:2] for x in estimates], names=["site", "statistic"])
-    return pd.DataFrame(rows, index=index, columns=["estimate", "low", "high", "se"])
+    return pd.DataFrame(rows, index=_rows(estimates), columns=["estimate", "low", "high", "se"])
+
+
+def _rows(estimates: list[Estimate]) -> "MultiIndex":
+    import pandas as pd
+
+    return pd.MultiIndex.from_tuples([x[:2] for x in estimates], names=["site", "statistic"])

@@ -14,7 +14,7 @@ from ..model.columns import columns
 from ..population.intervals import check_level
 from ..population.learned import Covariates, Learned
 from . import storage
-from .estimates import Estimate, Likelihood, table_of
+from .estimates import Estimate, Likelihood, covariance_of, table_of
 from .memory.fitted import fingerprint
 from .memory.study import Memory
 from .moments.linearising import Unreachable
@@ -151,6 +151,13 @@ class Fit:
         return table_of(
             self.estimated, (self.likelihood and self.likelihood.subjects) or self.subjects, level
         )
+
+    def covariance(self) -> "DataFrame":
+        """Of the `estimates`, as a table over their rows. It is NaN where an error is unknown."""
+        self.estimates()
+        if all(x.loadings is None for x in self.estimated):
+            raise ValueError("This fit was saved with standard errors alone. Fit it again.")
+        return covariance_of(self.estimated)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that holds no pickle and no subject's data. See `load`."""

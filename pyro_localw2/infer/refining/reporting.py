@@ -79,9 +79,8 @@ def estimate(
     doubt = Doubt.of(chosen.fitted.marginal, chosen.fitted.top.information, chosen.fitted.estimate)
     centre = statistics(doubt.at)
     with np.errstate(all="ignore"):
-        errors = np.sqrt(
-            doubt.covariance(doubt.slopes(statistics, centre, doubt.axes, 0.3), subjects).diagonal()
-        )
+        jacobian = doubt.slopes(statistics, centre, doubt.axes, 0.3)
+        errors = np.sqrt(doubt.covariance(jacobian, subjects).diagonal())
         unknown = (
             abs(doubt.slopes(statistics, centre, doubt.flat, 0.05)).max(0, initial=0)
             > errors / 2 + 1e-4
@@ -120,7 +119,8 @@ def estimate(
         elif index in at_zero and not unknown[index]:
             rows.append(Estimate(*key, value, value, float(at_zero[index][1]), at_zero[index][0]))
         elif not fixed[index] or key[1] == "value" or fixed.all():
-            rows.append(Estimate(*key, value, value, float(error * SLOPES[scale](value)), scale))
+            error, loadings = float(error * SLOPES[scale](value)), np.nan_to_num(jacobian[:, index])
+            rows.append(Estimate(*key, value, value, error, scale, loadings.round(12).tolist()))
     return rows
 
 

@@ -264,3 +264,22 @@ def test_censored_values_under_student_noise():
             np.maximum(x, -700) for x in (exact, site["fn"].log_prob(site["value"]).numpy())
         )
         assert found == pytest.approx(exact, rel=1e-3, abs=1e-3)
+
+
+def test_the_covariance_is_that_of_a_regression_and_is_saved(tmp_path):
+    x = torch.linspace(1, 3, 80)
+    y = 2 * x[:, None] + torch.randn(80, 1) + 0.3 * torch.randn(80, 3)
+
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 3.0))
+        with pyro.plate("subjects", len(y)):
+            mean = pyro.sample("a", dist.Normal(1.0, 3.0)) + slope * x
+            pyro.sample("y", dist.Normal(mean[..., None], 0.3).expand(y.shape).to_event(1), obs=y)
+
+    lw.fit(model, x, y, steps=10, seed=0, progress=False).save(tmp_path / "fit")
+    result = lw.load(tmp_path / "fit")
+    found, errors = result.covariance(), result.estimates()["se"]
+    np.testing.assert_allclose(np.diag(found), errors**2)
+    pair = ("a", "median"), ("slope", "value")
+    correlation = found.loc[pair] / errors[pair[0]] / errors[pair[1]]
+    assert correlation == pytest.approx(float(-x.mean() / x.square().mean().sqrt()), abs=0.01)
