@@ -13,7 +13,7 @@ import pyro_localw2 as lw
 
 from .record import DATA, table, write_section
 
-CASES = DATA / "sbml_cases.zip"
+PARTS = {"core": "cases/core", "beyond": "cases/beyond", "events": "events/core"}
 
 
 def outcome(path):
@@ -39,11 +39,13 @@ def outcome(path):
 
 def main():
     rows = []
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(CASES) as archive:
-        archive.extractall(folder)
-        for part in ("core", "beyond"):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("cases", "events"):
+            with zipfile.ZipFile(DATA / f"sbml_{name}.zip") as archive:
+                archive.extractall(Path(folder, name))
+        for part, place in PARTS.items():
             counts = Counter()
-            for path in sorted(Path(folder, part).glob("*-sbml-*.xml")):
+            for path in sorted(Path(folder, place).glob("*-sbml-*.xml")):
                 verdict, remark = outcome(path)
                 counts[verdict] += 1
                 if verdict != "right":

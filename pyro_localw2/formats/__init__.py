@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from pyro.distributions import Distribution
 
     from ..data import Trajectories
+    from ..infer import Fit
     from .nonmem.model import StreamModel
     from .petab.model import ProblemModel
     from .sbml.system import System
 
-__all__ = ["read_nonmem", "read_petab", "read_sbml"]
+__all__ = ["read_nonmem", "read_petab", "read_sbml", "write_nonmem"]
 
 
 def read_sbml(
@@ -94,7 +95,27 @@ def read_nonmem(
     _require("pharmpy", "read_nonmem", "nonmem")
     from .nonmem.reading import read_study
 
-    return read_study(Path(path).expanduser(), free)
+    return read_study(Path(path).expanduser(), free)[:2]
+
+
+def write_nonmem(
+    path: str | os.PathLike[str], fit: "Fit", folder: str | os.PathLike[str]
+) -> list[Path]:
+    """Write a stream's fit as NONMEM's ``.ext``, ``.cov``, ``.phi`` and ``$TABLE`` files.
+
+    Args:
+        path: The control stream.
+        fit: Of the model and data that `read_nonmem` gives for it, without ``free``.
+        folder: Where to write. Files of the same names are replaced. Unless it is the stream's
+            own, it also gets a copy of the stream, which xpose and Pharmpy read first.
+
+    Returns:
+        The [files](formats.md#results).
+    """
+    _require("pharmpy", "write_nonmem", "nonmem")
+    from .nonmem.results import write_results
+
+    return write_results(Path(path).expanduser(), fit, Path(folder).expanduser())
 
 
 def _require(module: str, reader: str, extra: str) -> None:

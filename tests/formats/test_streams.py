@@ -144,6 +144,12 @@ def test_kinetics(read, body, expected):
     assert_allclose(predicted(read(body)), expected, 1e-4)
 
 
+def test_an_additional_dose_comes_before_a_sample_at_its_time(read):
+    rows = "1,0.1,0,5,0,0\n1,0.1,1,0,2,0.2\n1,0.3,0,5,0,0\n1,0.5,0,5,0,0"
+    study = read(PLAIN.format(""), rows, "ID TIME AMT DV ADDL II")
+    assert_allclose(predicted(study, THETA_1=0.0), [0, 2, 3])
+
+
 def test_a_steady_state_without_a_dose_is_the_endogenous_one(read):
     rows = "1,0,0,0,1,0,0\n1,1,0,0,0,0,5\n1,2,0,0,0,0,5"
     assert_allclose(

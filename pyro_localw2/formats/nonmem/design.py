@@ -6,13 +6,14 @@ takes its own record's, and so does an observation.
 
 import math
 from collections.abc import Iterable
+from dataclasses import fields
 
 import numpy as np
 import pandas as pd
 import torch
 
 from ...compiler.expression import Expr, load
-from ...data import Trajectories, read_table
+from ...data import Doses, Trajectories, read_table
 from ..formulas import TIME, expand, leaves, name_of
 from .dataset import EVENT_ITEMS, RESERVED
 from .model import Modifier
@@ -22,6 +23,15 @@ from .records import ADDED, Records
 _MOST_KINDS = 50
 _TRICKLE = 1e-200
 """An infusion too slow to matter, whose steady state is the one that the body reaches alone."""
+
+
+def _repeats_first(doses: Doses, written: Doses) -> Doses:
+    """NONMEM gives an ADDL dose before a sample at its time. Repeats follow those ``written``."""
+    padding = 0, doses.amounts.shape[-1] - written.amounts.shape[-1]
+    repeat = doses.amounts != torch.nn.functional.pad(written.amounts, padding)
+    given = {field.name: getattr(doses, field.name) for field in fields(doses)}
+    given["times"] = doses.times.where(~repeat, doses.times.round(decimals=10))  # 0.1 + 0.2
+    return Doses(**given | {"observed_first": doses.observed_first & ~repeat})
 
 
 class Design:
@@ -124,9 +134,7 @@ class Design:
         (self.covariates if steady else self.varying)[name] = values
         return load("covariate" if steady else "varying", name)
 
-    def trajectories(
-        self, observations: Observations, endogenous: bool, steady: bool
-    ) -> Trajectories:
+    def table(self, observations: Observations, endogenous: bool, steady: bool) -> pd.DataFrame:
         """Only an ``endogenous`` model moves without a dose. ``steady`` is I_SS."""
         records, rows = self.records, self.records.rows
         table = pd.DataFrame({"ID": self._ids(), "TIME": records.time, "MDV": 1 - records.measured})
@@ -146,28 +154,41 @@ class Design:
         if below.any():
             table["CENS"] = below.astype(int)
         # Under other names, so that none is taken for an item of the table's own.
-        names = {f"x{i}": name for i, name in enumerate([*self.covariates, *self.varying])}
-        columns = zip(names, [*self.covariates.values(), *self.varying.values()], strict=True)
-        covariates, varying = np.split(list(names), [len(self.covariates)])
-        table = table.assign(**dict(columns))
+        columns = enumerate([*self.covariates.values(), *self.varying.values()])
+        table = table.assign(**{f"x{i}": values for i, values in columns})
         if steady:
             records.refuse(rows["EVID"] >= 3, "a reset is not supported with I_SS.")
             given = {"EVID": 1, "SS": 1, "RATE": _TRICKLE, "CMT": 1, "MDV": 1, "DV": np.nan}
             starts = table[rows["NEWIND"] < 2].assign(AMT=0, II=0, ADDL=0).assign(**given)
             table = pd.concat([starts, table]).sort_index(kind="stable")
             table = table.fillna(dict.fromkeys(EVENT_ITEMS, 0))
-        data = read_table(
-            table,
-            covariates=covariates.tolist(),
-            varying=varying.tolist(),
-            hold="next",
-            dtype=torch.float64,
-        )
+        return table
+
+    def numbered(self, table: pd.DataFrame, every: bool) -> Trajectories:
+        """With its row's number in place of each measurement; or with one after ``every`` row."""
+        numbers = self.records.rows.index.get_indexer(table.index).astype(float)
+        table = table.drop(columns="CENS", errors="ignore").assign(DV=numbers)
+        if every:
+            table = table.assign(DVID="row")
+            event = table.get("EVID", 0 * table["MDV"]) > 0
+            items = dict.fromkeys((x for x in EVENT_ITEMS if x in table), 0)
+            after = table[event & ~table.index.duplicated(keep="last")].assign(MDV=0, **items)
+            table = pd.concat([table.assign(MDV=1 * event), after]).sort_index(kind="stable")
+        return self.trajectories(table.assign(DV=table["DV"].where(table["MDV"] == 0)))
+
+    def trajectories(self, table: pd.DataFrame) -> Trajectories:
+        names = {f"x{i}": name for i, name in enumerate([*self.covariates, *self.varying])}
+        covariates, varying = np.split(list(names), [len(self.covariates)])
+        columns = {"covariates": covariates.tolist(), "varying": varying.tolist()}
+        data = read_table(table, **columns, hold="next", dtype=torch.float64)
+        if data.doses is not None and self.records.item("ADDL").any():
+            written = read_table(table.assign(ADDL=0), **columns, dtype=torch.float64).doses
+            data = data.replace(doses=_repeats_first(data.doses, written), start=data.start)  # type: ignore[arg-type]
         return data.replace(
             covariates={names[key]: x for key, x in data.covariates.items()},
             varying={names[key]: x for key, x in data.varying.items()},
             start=data.start,
-            values=None if records.planned else data.values,
+            values=None if self.records.planned else data.values,
         )
 
     def _ids(self) -> pd.Series:

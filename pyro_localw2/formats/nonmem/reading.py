@@ -1,8 +1,10 @@
 """Put a control stream's records together into a model and its data."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ...compiler.expression import ONE, ZERO, Expr, as_expr, equal, in_order, load, where
 from ...data import Trajectories
@@ -10,12 +12,12 @@ from ..formulas import TIME, Formulas, expand, leaves, name_of
 from ..limits import MOST_OPERATIONS
 from .abbreviations import Abbreviations
 from .code import Program
-from .dataset import RESERVED, read_dataset
+from .dataset import RESERVED, Dataset, read_dataset
 from .design import Design
 from .kinetics import Kinetics, read_kinetics
 from .memory import Memory
 from .model import Compartments, Sites, StreamModel
-from .observations import Channel, read_observations
+from .observations import Channel, Observations, read_observations
 from .parameters import Parameters, site
 from .priors import freed, prior_of
 from .records import SUBPOPULATION, Records, column
@@ -26,7 +28,22 @@ _MOST_CLASSES, _MOST_MODEL_TIMES = 20, 30
 _Groups = dict[str, dict[str, Expr]]
 
 
-def read_study(path: Path, free: bool) -> tuple[StreamModel, Trajectories]:
+class Study(NamedTuple):
+    """A stream's model and data, and the parts that its results are written from."""
+
+    model: StreamModel
+    data: Trajectories
+    stream: Stream
+    dataset: Dataset
+    memory: Memory
+    design: Design
+    observations: Observations
+    sites: Sites
+    compartments: Compartments | None
+    numbered: Callable[..., Trajectories]
+
+
+def read_study(path: Path, free: bool) -> Study:
     stream = Stream(path)
     names = Abbreviations(stream)
     kinetics = None if stream.records["PRED"] else read_kinetics(stream, names)
@@ -82,9 +99,10 @@ def read_study(path: Path, free: bool) -> tuple[StreamModel, Trajectories]:
     steady = program.variables.get("I_SS", as_expr(bool(kinetics and kinetics.steady)))
     if steady not in (ZERO, ONE, as_expr(3)):
         raise program.refusal("I_SS", "is supported only as 0, 1 or 3, for all subjects.")
-    return model, design.trajectories(
-        observations, bool(kinetics and kinetics.general), steady is not ZERO
-    )
+    endogenous = bool(kinetics and kinetics.general)
+    table = design.table(observations, endogenous, steady is not ZERO)
+    parts = stream, dataset, memory, design, observations, sites, compartments
+    return Study(model, design.trajectories(table), *parts, partial(design.numbered, table))
 
 
 def _mixture(stream: Stream, program: Program, records: Records) -> list[Expr]:

@@ -92,7 +92,8 @@ class Stream:
     def __init__(self, path: Path) -> None:
         self.path, self.records = path, defaultdict[str, list[Record]](list)
         lines, places = zip(*_spliced(path), strict=True)
-        before, *parts = re.split(r"^[ \t]*\$([A-Za-z]*)", "\n".join(lines), flags=re.M)
+        self.text = "\n".join(lines)
+        before, *parts = re.split(r"^[ \t]*\$([A-Za-z]*)", self.text, flags=re.M)
         if not parts or re.sub(r";.*", "", before).strip():
             raise ValueError(f"{path.name} is no control stream: it must begin with $PROBLEM.")
         line = before.count("\n")

@@ -35,6 +35,8 @@ from .history import History
 
 _AFTER, _SPAN, _ELAPSED = (load("halt", x) for x in ("after", "span", "elapsed"))
 _MOST_HALTS, _MOST_AT_ONCE = 50_000, 5000
+_TRIAL = 2000
+"""A solve is given up here if its pace would take it past the most halts."""
 
 
 class Event(NamedTuple):
@@ -167,14 +169,15 @@ class Course:
         self.margin, self.going = 1e-11 * last, self.now == 0
         margins = self.margin[..., None] + resolution * times
         path, left = self.state[..., None, :], torch.ones_like(times, dtype=torch.bool)
-        for _ in range(_MOST_HALTS):
+        for halts in range(_MOST_HALTS):
             self.values |= self.history.window(self._here(), last)
             self._settle(False)
             if (here := left & (times <= self.now[..., None] + margins)).any():
                 state = (self.state - self._drift())[..., None, :]
                 path, left = torch.where(here[..., None], state, path), left & ~here
             self.going = self.going & left[..., -1]
-            if not self.going.any():
+            hopeless = halts == _TRIAL and (self.now < last * halts / _MOST_HALTS)[self.going].all()
+            if hopeless or not self.going.any():
                 break
             self._settle(True)
             passed = self._move(times, last + 2 * margins[..., -1])
