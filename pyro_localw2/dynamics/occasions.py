@@ -75,19 +75,20 @@ def each_of(value: Any) -> tuple[Any, ...]:
 
 
 def spread(
-    functions: Sequence[Function | None], args: Sequence[Any]
+    functions: Sequence[Function | None], args: Sequence[Any], before: int = 0
 ) -> tuple[Sequence[Any], Sequence[Any]]:
-    """The same functions of plain args: the occasion, and then every value of every arg."""
+    """The same functions of plain args: the occasion, and then every value of every arg.
+
+    The caller will put so many args of its own ``before`` those.
+    """
     given = args if isinstance(args, tuple | list) else ()
     like = next((x for x in given if isinstance(x, ByOccasion)), None)
     if like is None:
         return functions, args
     counts = [len(each_of(x)) for x in args]
 
-    def chosen(
-        function: Function, time: Tensor, state: Tensor, occasion: Tensor, *flat: Any
-    ) -> Any:
-        values, own = iter(flat), []
+    def chosen(function: Function, time: Tensor, state: Tensor, *flat: Any) -> Any:
+        occasion, values, own = flat[before], iter(flat[before + 1 :]), list(flat[:before])
         for count in counts:
             own.append(next(values))
             for index in range(1, count):

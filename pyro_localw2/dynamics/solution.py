@@ -21,7 +21,7 @@ _REASONS = {
     L.NOT_FINITE: "an initial state or parameter is not finite",
     L.DIVERGED: "the solution blew up or left the function's domain",
     L.STEP_LIMIT: "it needed more than max_steps steps",
-    L.EARLY_DOSE: "a lag or bioavailability is negative, or a rate or duration is not positive",
+    L.EARLY_DOSE: "a lag or bioavailability is negative, or a rate, duration or delay not positive",
     L.OVERLAP: "a steady-state dose, with its lag, lasts for over a million intervals",
     L.SINGULAR: "a time at which the function is singular, such as a lag, has no gradient",
     L.NEGATIVE_RATE: "the jump rate is negative",

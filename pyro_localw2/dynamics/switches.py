@@ -100,8 +100,8 @@ def _switch(node: Expr, own: Expr, jumps: bool) -> Switch:
     return Switch(time, own, gap, False, jumps)
 
 
-def find_breaks(rates: Sequence[Expr], first: int) -> Breaks:
-    """The clocks of the switches are the inputs from ``first`` on."""
+def find_breaks(rates: Sequence[Expr], first: int, delayed: Sequence[Expr]) -> Breaks:
+    """The clocks of the switches are the inputs from ``first`` on. ``delayed`` count as states."""
     jumping, switches, thresholds = _jumping(rates), list[Switch](), []
     new: dict[Expr, Expr] = {}
     timed, stateful, singular = {clock}, set[Expr](), False
@@ -117,7 +117,7 @@ def find_breaks(rates: Sequence[Expr], first: int) -> Breaks:
         node = apply(old.op, *parts) if parts else old
         on_time = any(part in timed for part in parts)
         on_state = any(part in stateful for part in parts) or (
-            node.op == "load" and node.value[0] == "a"
+            node.op == "load" and (node.value[0] == "a" or node in delayed)
         )
         discrete = node.op == "floor" or (node.op in COMPARISONS and parts[0] is not parts[1])
         if discrete and on_state and old in jumping and node.op not in ("eq", "ne"):

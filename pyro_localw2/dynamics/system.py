@@ -26,6 +26,7 @@ class System:
     thresholds: Sequence[Expr] = ()  # comparisons and floors of the state at which the rates jump
     valves: int = -1  # the first of the inputs that say which states are on
     feeds: int = -1  # the first of the inputs that hold the infusions' tangents
+    jump: Sequence[Expr] = ()  # the state after an event, if it does not freeze at ``stop``
 
     @cached_property
     def layout(self) -> Layout:
@@ -91,14 +92,21 @@ class System:
         return [where(abs(speed) > 0, -x / speed, 0) for (x,) in self.along_tangents([level])]
 
     def stopped(self) -> list[Expr]:
-        """The stop function, then the state and tangents of a subject that stops right here."""
+        """The stop function, then the state and tangents of a subject that stops right here.
+
+        Then those after an event. The last state is then a clock, whose tangent is the event's.
+        """
         if self.stop is None:
             return []
         moved, size = list(self.state), len(self.rates)
         for column, delay in enumerate(self.delays(self.stop), 1):
             tangent = rows("a", column * size, size)
             moved += [s + f * delay for s, f in zip(tangent, self.slopes, strict=False)]
-        return [self.stop, *moved]
+        jumped = list(self.jump)
+        for column, direction in enumerate(self.directions if self.jump else (), 1):
+            moves = dict(zip(self.state, rows("a", column * size, size), strict=True))
+            jumped += tangents(self.jump, moves | direction | {_CLOCK: moves[self.state[-1]]})
+        return [self.stop, *moved, *jumped]
 
 
 def gap_of(node: Expr) -> Expr:

@@ -220,6 +220,7 @@ def test_a_trigger_on_a_state_has_a_gradient_through_its_time_and_its_delay(read
     ("trigger", "options", "expected"),
     [
         ("sin(20 * time) > 0.99", {}, [0, 3, 7, 10]),
+        ("sin(10 * time) < 0", {}, [0, 2, 3, 5]),
         ("time - floor(time / 0.4) * 0.4 == 0", {}, [1, 3, 6, 8]),
         ("x > 1.2 && x < 1.201", {}, [0, 0, 1, 1]),
         ("x > 1 && x < 1.4", {"extra": f"<delay>{math('0.5')}</delay>"}, [0, 0, 1, 1]),

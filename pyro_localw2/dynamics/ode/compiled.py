@@ -19,7 +19,7 @@ from ...compiler.tracing import Node
 from ..gradients import PullBack, Wanted, gather
 from ..problem import Problem, to_numpy
 from . import cuda, events
-from .kernels import adjoint, breaks, lanes, steady
+from .kernels import adjoint, breaks, history, lanes, steady
 from .kernels.desk import Desk, Job, Options, make_desk
 from .model import Code, Model, find_model
 from .settings import Settings
@@ -50,6 +50,8 @@ def _make_job(
         origin=model.extras.origin,
         valves=system.valves,
         feeds=system.feeds,
+        delays=model.extras.delays,
+        past=system.inputs - model.past_rows(len(system.directions)),
         gates=plan.gates,
         seeded=-model.wanted.initial if model.probing else int(model.wanted.initial),
         probing=model.probing,
@@ -92,6 +94,9 @@ def _with_options(job: Job, desk: Desk, model: Model) -> Job:
     needed = [steady.cycle] * model.extras.steady + [lanes.find_stop] * (model.stop is not None)
     needed += [breaks.pass_switches, breaks.face_ahead, breaks.limit_to_switch] * bool(job.switches)
     needed += [breaks.leave_singularity] * model.breaks.singular
+    needed += [lanes.fire] * bool(model.jump)
+    if job.delays:
+        needed += [history.look_back, history.remember, history.pass_breaks, history.limit_to_break]
     if not needed:
         return job
     found = zip(needed, address_of(needed, job, desk), strict=True)
@@ -126,7 +131,7 @@ def _integrate(
     first: int,
     stop: int,
 ) -> Iterator[None]:
-    desk = make_desk(code.height, job.at, job.events.shape[1], model.extras.steady)
+    desk = make_desk(code.height, job.at, job.events.shape[1], model.extras.steady, job.delays > 0)
     desk.work[L.RTOL], desk.work[L.ATOL] = settings.rtol, settings.atol
     job = _with_options(job, desk, model)
     while (first := lanes.integrate(job, desk, subjects, first, stop, model.budget)) >= 0:
@@ -194,12 +199,13 @@ def _pull_back(model: Model, job: Job, settings: Settings, gradient: Tensor) -> 
 def _use_adjoint(problem: Problem, plan: events.Plan, model: Model, settings: Settings) -> bool:
     wanted, columns = model.wanted, model.wanted.columns(problem.size)
     moves_events = any(i >= len(problem.tensors) for i in wanted.inputs)
-    possible = not (model.stop or plan.restarts or moves_events or settings.stiff)
+    remembers = model.stop or plan.restarts or plan.extras.delays
+    possible = not (remembers or moves_events or settings.stiff)
     if settings.adjoint and not possible:
         raise ValueError(
-            "adjoint=True does not cover stiff=True, stop, resets, steady states, or a gradient "
-            "for lag, bioavailability, rate, duration, onset or t0. Leave adjoint out to have it "
-            "chosen."
+            "adjoint=True does not cover stiff=True, stop, events, delays, resets, steady states, "
+            "or a gradient for lag, bioavailability, rate, duration, onset or t0. Leave adjoint "
+            "out to have it chosen."
         )
     least = _MOST_TANGENTS if problem.is_cpu else _MOST_TANGENTS_ON_DEVICE
     least = 0 if settings.adjoint else least

@@ -22,7 +22,8 @@ _MOST_THREADS, _BLOCK = 1 << 17, 64
 
 
 def covers(model: Model, plan: Plan) -> bool:
-    return not (plan.table.size or model.stop or model.switches) and has_kernels()
+    halts = plan.table.size or model.stop or model.switches or plan.extras.delays
+    return not halts and has_kernels()
 
 
 @lru_cache(maxsize=64)

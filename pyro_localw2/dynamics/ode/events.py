@@ -27,6 +27,8 @@ class Extras(NamedTuple):
     valves: int = -1  # the first of the inputs that say which states are on
     paced: bool = False  # does an infusion's rate depend on an input?
     steady: bool = False
+    events: int = 0  # how many the state can trigger
+    delays: int = 0  # how many; they are the first inputs, and the delayed states are the next
 
 
 PLAIN = Extras()

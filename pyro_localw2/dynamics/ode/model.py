@@ -17,7 +17,7 @@ from .. import control
 from ..gradients import Wanted
 from ..switches import Breaks, Switch, find_breaks
 from ..system import System, input_leaf, may_pulse
-from . import exact, explicit, stiff
+from . import exact, explicit, stiff, triggers
 from .events import PLAIN, Extras
 
 
@@ -40,6 +40,7 @@ class Model:
     wanted: Wanted
     probing: bool  # carry one tangent that mixes all, only so that the steps suit an adjoint
     extras: Extras
+    jump: list[Expr]
 
     def _on_own_clock(self, outputs: list[Expr]) -> list[Expr]:
         if self.extras.origin < 0:
@@ -48,7 +49,31 @@ class Model:
 
     @cached_property
     def breaks(self) -> Breaks:
-        return find_breaks(self._on_own_clock(self.rates), self.given)
+        return find_breaks(self._on_own_clock(self.rates), self.given, self._delayed)
+
+    @property
+    def _delayed(self) -> list[Expr]:
+        """The inputs that stand for the user's states, at each delay."""
+        count, size = self.extras.delays, len(self.rates) - self.extras.events - bool(self.jump)
+        return [input_leaf(count + i) for i in range(count * size)]
+
+    def _with_past(self, first: int, directions: list[dict[Expr, Expr]]) -> dict[Expr, Expr]:
+        """Each delayed state as a polynomial over the step, whose terms move along the tangents."""
+        size, own = len(self.rates), len(self._delayed) // max(self.extras.delays, 1)
+        x, found = (control.clock - input_leaf(first)) * input_leaf(first + 1), {}
+        for index, leaf in enumerate(self._delayed):
+            found[leaf] = ZERO
+            for power in reversed(range(5)):
+                row = (
+                    first
+                    + 2
+                    + (index // own * 5 + power) * size * (1 + len(directions))
+                    + index % own
+                )
+                found[leaf] = found[leaf] * x + input_leaf(row)
+                for column, direction in enumerate(directions, 1):
+                    direction[input_leaf(row)] = input_leaf(row + column * size)
+        return found
 
     @property
     def switches(self) -> list[Switch]:
@@ -80,20 +105,27 @@ class Model:
     @cached_property
     def system(self) -> System:
         leaves, size = self.wanted.leaves, len(self.rates)
-        directions: list[dict[Expr, Expr]] = [{}] * (size * self.wanted.initial)
+        directions: list[dict[Expr, Expr]] = [{} for _ in range(size * self.wanted.initial)]
         directions += [{leaf: ONE} for leaf in leaves]
         if self.probing:
             directions = [{leaf: as_expr(math.cos(i)) for i, leaf in enumerate(leaves)}]
         inputs, fed = self.given + len(self.switches), self.extras.paced and not self.probing
+        first = inputs + fed * size * len(directions)
+        past = self._with_past(first, directions)
         return System(
-            self.breaks.rates,
-            None if self.stop is None else self._on_own_clock([self.stop])[0],
-            inputs + fed * size * len(directions),
+            substitute(self.breaks.rates, past),
+            None if self.stop is None else substitute(self._on_own_clock([self.stop]), past)[0],
+            first + self.past_rows(len(directions)),
             directions,
-            thresholds=self.breaks.thresholds if directions else (),
+            thresholds=substitute(self.breaks.thresholds, past) if directions else (),
+            jump=substitute(self._on_own_clock(self.jump), past),
             valves=self.extras.valves,
             feeds=inputs if fed else -1,
         )
+
+    def past_rows(self, tangents: int) -> int:
+        """How many of the last inputs hold a step's start, its inverse length, and its past."""
+        return self.extras.delays and 2 + 5 * self.extras.delays * len(self.rates) * (1 + tangents)
 
     @cached_property
     def columns(self) -> np.ndarray:
@@ -121,7 +153,7 @@ class Model:
 
     @cached_property
     def exact(self) -> Code | None:
-        attempt = None if self.switches else exact.attempt(self.system)
+        attempt = None if self.switches or self.extras.delays else exact.attempt(self.system)
         return None if attempt is None else _build(self.system.layout, self.programs(attempt))
 
     @cached_property
@@ -145,5 +177,7 @@ def find_model(
     probing: bool,
     extras: Extras = PLAIN,
 ) -> Model:
-    level = stop.elements[0] if stop else None
-    return Model(rates.elements, level, given, wanted, probing, extras)
+    level, jump = stop.elements[0] if stop else None, list[Expr]()
+    if stop and extras.events:
+        level, jump = triggers.level_and_jump(stop.elements, extras.events)
+    return Model(rates.elements, level, given, wanted, probing, extras, jump)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,8 @@ from ..occasions import each_of, spread
 from ..problem import Problem, check_result, pose, require_positive, time_like
 from ..solution import Solution, publish
 from ..verify import trace_checked
-from . import events, fallback
-from .events import ByCompartment, Plan
+from . import fallback, triggers
+from .events import ByCompartment, Plan, by_compartment, schedule
 from .settings import Settings
 
 
@@ -46,6 +48,8 @@ def solve_ode(
     compiled: bool | None = None,
     rate: ByCompartment = None,
     duration: ByCompartment = None,
+    events: Sequence[tuple[Function, Function]] = (),
+    delays: Sequence[Tensor | float] = (),
 ) -> Tensor:
     """Solve ``d state / dt = rhs(t, state, *args)`` for every subject.
 
@@ -73,6 +77,10 @@ def solve_ode(
         compiled: True makes an untraceable ``rhs`` an error; False goes straight to torchdiffeq.
         rate: Of the doses whose RATE is -1; given like ``lag``.
         duration: Of the doses whose RATE is -2; given like ``lag``.
+        events: Pairs of functions like ``rhs``. Where the first, one comparison, turns true or
+            holds at the start, the second gives the new state.
+        delays: Each is given like an arg. Every function is then called with ``(t, state, past,
+            *args)``, where ``past[k]`` is the state at ``t - delays[k]``, or else ``initial``.
 
     Returns:
         ``(..., N, T, S)``, in the widest dtype of ``initial`` and ``args``, and always finite. A
@@ -90,18 +98,47 @@ def solve_ode(
     settings = Settings(float(rtol), float(atol), float(max_step), int(max_steps), stiff, adjoint)
     start, onset = time_like(t0, "t0"), time_like(onset, "onset")
     raw = {"lag": lag, "bioavailability": bioavailability, "rate": rate, "duration": duration}
-    modifiers = {name: events.by_compartment(x, name) for name, x in raw.items()}
+    modifiers = {name: by_compartment(x, name) for name, x in raw.items()}
     others: dict[str, Any] = {"t0": start, "onset": onset, "doses": doses}
     for name, given in modifiers.items():
         for key, x in given.items():
             others[name if key is None else f"{name}[{key}]"] = each_of(x)[0]
-    (rhs, stop), args = spread((rhs, stop), args)
-    problem = pose(initial, times, args, others)
-    problem, plan = events.schedule(problem, start, onset, doses, modifiers)
+    if not isinstance(delays, tuple | list):
+        raise TypeError(f"delays must be a list, but got {type(delays).__name__}. Write [delay].")
+    problem = pose(initial, times, args, others) if delays or events else None
+    size = problem.size if problem else 0
+    if problem and events:
+        if stop is not None:
+            raise ValueError("Pass stop or events, not both. An event can set a state that halts.")
+        rhs, stop, initial = triggers.extended(rhs, events, problem.initial)
+    if problem and delays:
+        rhs, stop = (x and partial(_with_past, x, len(delays), size) for x in (rhs, stop))  # type: ignore[assignment]
+    (rhs, stop), args = spread((rhs, stop), args, len(delays) * (1 + size))
+    if delays:
+        args = [
+            *(x if torch.is_tensor(x) else float(x) for x in delays),
+            *[1.0] * (len(delays) * size),
+            *args,
+        ]
+    problem, plan = schedule(pose(initial, times, args, others), start, onset, doses, modifiers)
+    if (delays and plan.restarts) or (events and plan.extras.steady):
+        raise ValueError(
+            "Steady states go with neither events nor delays, and resets not with delays."
+        )
+    if size:
+        plan = replace(plan, extras=plan.extras._replace(events=len(events), delays=len(delays)))
 
     with device_memory("solving an ODE"):
         values, status = _solve(rhs, stop, problem, plan, settings, compiled)
-    return publish(Solution(values, status))
+    return publish(Solution(values[..., :size] if events else values, status))
+
+
+def _with_past(
+    function: Function, count: int, size: int, time: Tensor, state: Tensor, *args: Any
+) -> Any:
+    """The first args are the delays, and then stand-ins for the state at each."""
+    past = torch.stack(args[count : count * (1 + size)]).reshape(count, size)
+    return function(time, state, past, *args[count * (1 + size) :])
 
 
 def _solve(
@@ -133,7 +170,7 @@ def _solve(
         from .compiled import record, solve  # imports numba
 
         check_result("rhs", rates.array.shape, problem.size)
-        check_result("stop", () if level is None else level.array.shape, 1)
+        check_result("stop", () if level is None or plan.extras.events else level.array.shape, 1)
         wanted, tensors = find_wanted(problem, plan.inputs, tracer)
         recording, traced = ACTIVE.get(), (rates, level, tracer.shared)
         with nullcontext() if recording is None else recording.looking_away():
@@ -154,6 +191,8 @@ def _refuse_uncompiled(
     why: Exception, stop: Function | None, plan: Plan, settings: Settings
 ) -> None:
     features = {
+        "An event": plan.extras.events,
+        "A delay": plan.extras.delays,
         "stop": stop is not None,
         "A steady-state dose": plan.extras.steady,
         "stiff=True": settings.stiff,

@@ -103,7 +103,8 @@ class Plan:
             gap, distance = first - other, parts[0] - (whole if floor else parts[1])
             (speed,), (size,) = tangents([gap], flow), magnitudes([gap])
             speed = where(equal(speed, speed), speed, 0)
-            rounding = 1e-13 * size + minimum(1e-12 * _SPAN * abs(speed), 1e-6 * size + 1e-300)
+            rounding = 1e-13 * (size + abs(speed * TIME))
+            rounding += minimum(1e-12 * _SPAN * abs(speed), 1e-6 * size + 1e-300)
             closed = abs(gap) <= rounding
             passing = where((slack > 0) * (abs(speed) * _ELAPSED <= 10 * rounding), side, 0)
             sign = where(closed, where(_AFTER, _sign(speed), passing), _sign(gap))

@@ -10,9 +10,11 @@ from ....compiler.layout import LANES, Layout, aligned_workspace
 
 # What is kept about each lane, besides its column of the workspace: counts, then values.
 SLOT, SUBJECT, ROW, OUTPUT, CURSOR, EPOCH, TRIES, STEPS, STRAINED, NUDGES = range(10)
-VERDICT, TABLE, CYCLES, PROBE = range(10, 14)
+VERDICT, TABLE, CYCLES, PROBE, PIECES, BREAKS, CROSSED = range(10, 17)
 PROPOSAL, LIMIT, CAP, SIDE, CHANGE, CYCLING, LEAPT, PASSED, REACH = range(9)
 RUNNING, IDLE = -1, -1
+_MOST_PIECES, _MOST_BREAKS = 4096, 1024
+"""Within one delay."""
 
 
 class Options(NamedTuple):
@@ -24,6 +26,11 @@ class Options(NamedTuple):
     face_ahead: int = 0
     limit_to_switch: int = 0
     leave_singularity: int = 0
+    fire: int = 0
+    look_back: int = 0
+    remember: int = 0
+    pass_breaks: int = 0
+    limit_to_break: int = 0
 
 
 class Job(NamedTuple):
@@ -42,6 +49,8 @@ class Job(NamedTuple):
     origin: int  # the input that holds the zero of a restarted clock, or -1
     valves: int  # the first of the inputs that say which states are on, or -1
     feeds: int  # the first of the inputs that hold the infusions' tangents, or -1
+    delays: int  # how many; they are the first inputs
+    past: int  # the first of the inputs that hold the delayed states over a step
     gates: int
     seeded: int  # how many tangents start as a unit vector; -1 for one probe in all directions
     probing: bool  # are the steps meant for an adjoint?
@@ -77,18 +86,22 @@ class Desk(NamedTuple):
     keys: np.ndarray  # and their times
     vectors: np.ndarray  # (LANES, 5, width), for steady states
     matrices: np.ndarray  # (LANES, 2, S, S), for steady states
+    pieces: np.ndarray  # each lane's latest steps, for delays
+    breaks: np.ndarray
 
 
-def make_desk(height: int, at: Layout, events: int, steady: bool) -> Desk:
+def make_desk(height: int, at: Layout, events: int, steady: bool, delays: bool) -> Desk:
     size = at.size if steady else 0
     return Desk(
         aligned_workspace(height),
-        np.full((LANES, PROBE + 1), IDLE),
+        np.full((LANES, CROSSED + 1), IDLE),
         np.zeros((LANES, REACH + 1)),
         np.zeros((LANES, events), np.int64),
         np.zeros((LANES, events)),
         np.zeros((LANES, 5, at.width * steady)),
         np.zeros((LANES, 2, size, size)),
+        np.empty((LANES, _MOST_PIECES * delays, 2 + 5 * at.width)),
+        np.empty((LANES, _MOST_BREAKS * delays, 1 + at.width // at.size)),
     )
 
 

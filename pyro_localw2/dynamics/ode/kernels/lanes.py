@@ -12,6 +12,7 @@ from ....compiler import layout as L
 from ....compiler.calling import call, entry, inlined, inner, optional, refer_to, run
 from .desk import (
     CAP,
+    CROSSED,
     CURSOR,
     CYCLING,
     EPOCH,
@@ -37,6 +38,7 @@ from .desk import (
     restart,
 )
 from .dosing import add_delay, delay, echo, give, in_cycle, is_dose, sort_events, stop_infusions
+from .history import note_jump
 
 
 @inner
@@ -86,6 +88,8 @@ def _begin(job: Job, desk: Desk, lane: int, slot: int, subject: int) -> int:
 def _apply(job: Job, desk: Desk, lane: int, event: np.ndarray) -> None:
     at, work, count = job.at, desk.work, desk.counts[lane]
     kind, target = event[L.KIND], int(event[L.TARGET])
+    shift = int(event[L.SHIFT])
+    note_jump(job, desk, lane, job.columns[shift] if shift >= 0 else 0, 1.0)
     if is_dose(event):
         give(job, work, lane, event)
     elif kind == L.SET:
@@ -112,6 +116,8 @@ def _crossed(job: Job, desk: Desk, lane: int) -> bool:
     level, value = desk.work[L.LEVEL, lane], desk.values[lane]
     if not job.stopped or value[CYCLING]:
         return False
+    if job.options.fire and level <= 0:
+        return True
     if value[SIDE] != 0 and level * value[SIDE] <= 0:
         return True
     value[SIDE] = level
@@ -120,8 +126,36 @@ def _crossed(job: Job, desk: Desk, lane: int) -> bool:
 
 @inner
 def _stops_here(job: Job, desk: Desk, lane: int) -> bool:
+    if job.options.fire:
+        return call(job.options.fire, job, desk, lane) != RUNNING
     run(job.refresh, desk.work, job.shared)
     return _crossed(job, desk, lane)
+
+
+@optional
+def fire(job: Job, desk: Desk, lane: int) -> int:
+    """Carry out the events that the state triggers. Endless ones leave it no number."""
+    at, work = job.at, desk.work
+    for turn in range(1000):
+        for m in range(at.width):
+            work[at.stage + m, lane] = work[at.state + m, lane]
+        work[L.CLOCK, lane] = work[L.TIME, lane]
+        run(job.stopped, work, job.shared)
+        if not work[at.scratch, lane] <= 0:
+            break
+        for m in range(at.width):
+            new = work[at.scratch + 1 + at.width + m, lane]
+            work[at.state + m, lane] = new if turn < 999 else math.nan
+        note_jump(job, desk, lane, 0, 0.0)
+    desk.values[lane, SIDE] = work[at.scratch, lane]
+    run(job.refresh, work, job.shared)
+    for column in range(1, at.width // at.size if desk.counts[lane, CROSSED] else 0):
+        moves = work[at.state + (column + 1) * at.size - 1, lane]  # the last state is a clock
+        note_jump(job, desk, lane, column, moves)
+        for i in range(at.size):
+            work[at.state + column * at.size + i, lane] -= moves * work[at.slopes + i, lane]
+    desk.counts[lane, CROSSED] = 0
+    return RUNNING
 
 
 @inner
@@ -129,6 +163,8 @@ def _arrive(job: Job, desk: Desk, lane: int) -> int:
     """Handle all that is due now, and set how far the lane may run from here."""
     work, count, value = desk.work, desk.counts[lane], desk.values[lane]
     events, last = job.events[count[TABLE]], job.times.shape[1] - 1
+    if job.delays and call(job.options.pass_breaks, job, desk, lane) != RUNNING:
+        return L.EARLY_DOSE
     if job.switches:
         call(job.options.pass_switches, job, desk, lane)
     due, stop = math.inf, job.stopped != 0 and _stops_here(job, desk, lane)
@@ -166,6 +202,8 @@ def _arrive(job: Job, desk: Desk, lane: int) -> int:
         return L.SOLVED
     end = job.times[count[ROW], count[OUTPUT] if job.onto_outputs else last]
     value[LIMIT] = min(end, due) if count[CURSOR] < len(events) else end
+    if job.delays and call(job.options.limit_to_break, job, desk, lane) != RUNNING:
+        return L.STEP_LIMIT
     if job.switches:
         call(job.options.limit_to_switch, job, desk, lane)
     leave = job.options.leave_singularity
@@ -291,6 +329,9 @@ def integrate(
             if job.exact:
                 work[L.STEP, lane] = _next_halt(job, desk, lane) - now
                 continue
+            if job.delays:
+                call(job.options.look_back, job, desk, lane)
+                stale = True
             step = min(value[lane, PROPOSAL], value[lane, CAP])
             end = value[lane, LIMIT] if now + 1.01 * step >= value[lane, LIMIT] else now + step
             work[L.STEP, lane] = end - now
@@ -365,9 +406,18 @@ def _review(job: Job, desk: Desk, lane: int) -> int:
     end = now + step
     if now + 1.01 * planned >= limit:  # a step cut short says nothing against the planned one
         end, value[lane, PROPOSAL] = limit, max(value[lane, PROPOSAL], planned)
+    if job.delays and call(job.options.remember, job, desk, lane) != RUNNING:
+        return L.STEP_LIMIT
     if job.stopped and _crossed(job, desk, lane):
         call(job.options.find_stop, job, desk, lane)
         _interpolate(job, desk, lane, min(end, work[L.CLOCK, lane]))
+        if job.options.fire:  # it goes on from the crossing, where it has now arrived
+            for m in range(job.at.width):
+                work[job.at.state + m, lane] = work[job.at.scratch + 1 + m, lane]
+            work[L.TIME, lane] = value[lane, LIMIT] = min(end, work[L.CLOCK, lane])
+            value[lane, PROPOSAL] = max(work[L.TIME, lane] - now, 1e-3 * step) / 4
+            count[lane, CROSSED] = 1
+            return RUNNING
         _write_until(job, desk, lane, math.inf, job.at.scratch + 1)
         return L.SOLVED
     _interpolate(job, desk, lane, end)
