@@ -103,9 +103,10 @@ class Observation:
     def mask(self) -> Tensor:
         """What simulations are compared with: all measured, had no rule stopped a subject.
 
-        An event's records are not, since their very times are the outcome.
+        An event's records are not, since their very times are the outcome. Nor are those of a
+        likelihood that says how probable they are, but not how to draw them.
         """
-        if self.is_event:
+        if self.is_event or getattr(self.base, "likelihood_only", False):
             return torch.zeros_like(self.measured)
         return self.measured if self.stops is None else self.stops.planned
 

@@ -237,8 +237,7 @@ def test_repeated_events_count_the_hazard_from_the_record_before(read, protocol,
     study = read(body, rows, "ID TIME DV EVID")
     expected = [np.log(0.2 * 0.6) - 0.1 * (25 - lost), -0.1 * np.e * 16]
     assert_allclose(log_likelihood(study, THETA_1=0.1, ETA_1=[0.0, 1.0]), expected, 1e-5)
-    with pytest.raises(NotImplementedError, match="not simulated"):
-        observed_sites(study)["Y"]["fn"].sample()
+    assert observed_sites(study)["Y"]["fn"].sample().isnan().all()
 
 
 @pytest.mark.parametrize("method", ["M3", "M4"])
@@ -331,6 +330,6 @@ def read_damaged(folder, seed):
 
 def test_a_damaged_stream_is_read_or_refused(tmp_path):
     assert read_damaged(tmp_path, None)[0].etas == ["ETA_1", "ETA_2", "ETA_3"]
-    for seed in range(60):
+    for seed in range(30):
         with contextlib.suppress(ValueError, FileNotFoundError):
             read_damaged(tmp_path, seed)

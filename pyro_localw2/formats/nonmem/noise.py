@@ -26,12 +26,15 @@ class _Broadcasting(TorchDistribution):
 
 
 class Stated(_Broadcasting):
-    """A likelihood as the stream writes it. Only one with ``outcomes`` can be simulated."""
+    """A likelihood as the stream writes it. Without ``outcomes``, its draws are NaN."""
+
+    support = constraints.nonnegative_integer  # so that an OFV has no ln 2π to leave out
+    has_rsample = True
 
     def __init__(
         self, log: Callable[[Tensor], Tensor], outcomes: Tensor, shape: Sequence[int]
     ) -> None:
-        self.log, self.outcomes, self.has_rsample = log, outcomes, bool(len(outcomes))
+        self.log, self.outcomes, self.likelihood_only = log, outcomes, not len(outcomes)
         super().__init__(torch.Size(shape), validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -40,7 +43,7 @@ class Stated(_Broadcasting):
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The probability of each outcome, along a first axis; the mean; and the variance."""
-        if not self.has_rsample:
+        if self.likelihood_only:
             raise NotImplementedError(
                 "The stream's likelihood is no distribution of DV over grades or counts, so it can "
                 "be fitted, but not simulated."
@@ -60,7 +63,10 @@ class Stated(_Broadcasting):
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         """An exact outcome, which moves with the mean and SD as a continuous draw would."""
-        (probs, mean, variance), shape = self._moments, (*sample_shape, *self.batch_shape)
+        shape = (*sample_shape, *self.batch_shape)
+        if self.likelihood_only:
+            return self.outcomes.new_full(shape, math.nan)
+        probs, mean, variance = self._moments
         below = probs.detach().cumsum(0)[:-1].movedim(0, -1)
         drawn = self.outcomes[(below < below.new_empty(*shape, 1).uniform_()).sum(-1)]
         smooth = mean + variance.sqrt() * ((drawn - mean) / variance.sqrt()).detach()

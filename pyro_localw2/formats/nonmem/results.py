@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._files import atomically
 from ...analysis import individuals
+from ...analysis.posteriors import Individuals
 from ...compiler.derivatives import tangents
 from ...compiler.expression import ONE, ZERO, Expr
 from ...infer import Fit
@@ -34,8 +35,9 @@ def write_results(path: Path, fit: Fit, folder: Path) -> list[Path]:
     values = {
         leaf: number(medians.get(name_of(leaf), x.start)) for leaf, x in parameters.shared.items()
     }
-    estimates, covariance = _estimates(study, fit, values)
-    own, conditional = _individuals(study, fit, values)
+    found = individuals(fit, study.data, draws=1024, seed=0)
+    estimates, covariance = _estimates(study, fit, values, _covariance(study, found, values))
+    own, conditional = _individuals(study, found, values)
     files = dict(Tables(study, fit, values | own).texts())
     files |= {
         f"{path.stem}.{x}": y
@@ -70,7 +72,37 @@ def _table(names: Sequence[str], rows: Iterable[Sequence[object]], goal: str = "
     return "\n".join([f"TABLE NO.     1: {_METHOD}: {goal}{_PLACE}", *lines, ""])
 
 
-def _estimates(study: Study, fit: Fit, values: Mapping[Expr, Tensor]) -> tuple[str, str]:
+def _log_density(study: Study, values: Mapping[Expr, Tensor]) -> Tensor:
+    """Of each subject's data and own sites."""
+    named = {name_of(k): x.long() if k is SUBPOPULATION else x for k, x in values.items()}
+    nodes = pyro.poutine.trace(pyro.condition(study.model, named)).get_trace(study.data).nodes
+    sites = [x for x in nodes.values() if x["type"] == "sample" and x["cond_indep_stack"]]
+    return stacked([x["fn"].log_prob(x["value"]) for x in sites]).sum(-1)
+
+
+@torch.enable_grad()
+def _covariance(study: Study, found: Individuals, values: Mapping[Expr, Tensor]) -> np.ndarray:
+    """Of the shared sites: the fit's errors, with the correlations of the subjects' scores.
+
+    A subject's score is the posterior mean of its joint density's.
+    """
+    shared = {x: values[x].repeat(len(study.data)).requires_grad_() for x in study.sites.shared}
+    own = [x for x in (*study.sites.etas, SUBPOPULATION) if name_of(x) in found.draws]
+    for draws in torch.arange(256).split(32) if shared else ():
+        given = {x: found.draws[name_of(x)][draws] for x in own}
+        _log_density(study, {**shared, **given}).sum().backward()
+    rows = [(name_of(leaf), "value") for leaf in shared]
+    errors = found.fit.estimates()["se"].reindex(rows).to_numpy()
+    scores = np.reshape([x.grad for x in shared.values()], (-1, len(study.data)))
+    scores = np.nan_to_num(scores * errors[:, None])
+    inverse = np.linalg.inv(scores @ scores.T + 1e-9 * np.eye(len(rows)))
+    scale = errors / np.sqrt(inverse.diagonal())
+    return inverse * scale * scale[:, None]
+
+
+def _estimates(
+    study: Study, fit: Fit, values: Mapping[Expr, Tensor], known: np.ndarray
+) -> tuple[str, str]:
     """The texts of .ext and .cov. The errors pass from the sites by the delta method."""
     parameters = study.design.records.parameters
     sizes = {name: max(x, name != "THETA") for name, x in parameters.sizes.items()}
@@ -87,8 +119,6 @@ def _estimates(study: Study, fit: Fit, values: Mapping[Expr, Tensor]) -> tuple[s
     scaled = [ZERO] * sizes["THETA"]  # as SDs and correlations
     for (x, i, j), value in zip(pairs, plain[sizes["THETA"] :], strict=True):
         scaled.append(sds[x, i] if i == j else value / (sds[x, i] * sds[x, j]))
-    rows = [(name_of(leaf), "value") for leaf in study.sites.shared]
-    known = fit.covariance().reindex(index=rows, columns=rows).to_numpy()
 
     def numbers(formulas: list[Expr]) -> np.ndarray:
         return stacked(Formulas(formulas)(values)).numpy()
@@ -116,11 +146,11 @@ def _estimates(study: Study, fit: Fit, values: Mapping[Expr, Tensor]) -> tuple[s
 
 
 def _individuals(
-    study: Study, fit: Fit, values: Mapping[Expr, Tensor]
+    study: Study, found: Individuals, values: Mapping[Expr, Tensor]
 ) -> tuple[dict[Expr, Tensor], str]:
     """Each subject's most probable class and ETAs, and the text of .phi."""
     records, data = study.design.records, study.data
-    found, etas, own = individuals(fit, data, draws=1024, seed=0), list(study.sites.etas), {}
+    etas, own = list(study.sites.etas), {}
     weights = torch.ones(1024, len(data), 1, dtype=torch.float64)
     if study.sites.shares.outputs:
         classes = found.draws[name_of(SUBPOPULATION)].double()
@@ -163,10 +193,7 @@ def _modes(study: Study, values: Mapping[Expr, Tensor], start: Tensor, spread: T
     def density(point: Tensor) -> tuple[Tensor, Tensor]:
         point = point.detach().requires_grad_()
         given = {**values, **dict(zip(study.sites.etas, point.unbind(-1), strict=True))}
-        named = {name_of(k): x.long() if k is SUBPOPULATION else x for k, x in given.items()}
-        nodes = pyro.poutine.trace(pyro.condition(study.model, named)).get_trace(study.data).nodes
-        sites = [x for x in nodes.values() if x["type"] == "sample" and x["cond_indep_stack"]]
-        total = stacked([x["fn"].log_prob(x["value"]) for x in sites]).sum(-1)
+        total = _log_density(study, given)
         return total.detach(), torch.autograd.grad(total.sum(), point)[0]
 
     if not study.sites.etas:
