@@ -25,6 +25,7 @@ INTERNAL = {
         "learned",
         "memory",
         "marks",
+        "typical",
         "errors",
         "estimated",
         "unrefined",
@@ -38,7 +39,7 @@ INTERNAL = {
     "Trained": {"kind", "networks"},
     "Estimator": {"stages"},
     "Posterior": {"as_guide"},
-    "PopulationGuide": {"adopt", "announce", "population", "prepare", "ready"},
+    "PopulationGuide": {"adopt", "memory", "announce", "population", "prepare", "ready"},
     "SimulationLoss": {
         "evaluate",
         "measure",

@@ -36,7 +36,8 @@ def criteria(fits: Mapping[str, Fit] | Sequence[Fit]) -> "DataFrame":
 def likelihood_ratio(reduced: Fit, full: Fit) -> LikelihoodRatio:
     """Test a fit against one of which it is a special case, by the chi-squared distribution.
 
-    For a spread that the reduced fit holds at 0, the p-value is about twice too large.
+    A spread that the reduced fit holds at 0 can only grow, so each site that varies only in the
+    full fit takes away a degree of freedom half of the time (Self and Liang, 1987).
     """
     from scipy.special import chdtrc
 
@@ -60,20 +61,28 @@ def likelihood_ratio(reduced: Fit, full: Fit) -> LikelihoodRatio:
             "maximum.",
             stacklevel=2,
         )
-    return LikelihoodRatio(statistic, error, df, float(chdtrc(df, max(statistic, 0))))
+    edges = min(max(_varying(full) - _varying(reduced), 0), df)
+    tails = [chdtrc(df - i, statistic) if i < df else 0.0 for i in range(edges + 1)]
+    p_value = sum(math.comb(edges, i) * x for i, x in enumerate(tails)) / 2**edges
+    return LikelihoodRatio(statistic, error, df, float(p_value) if statistic > 0 else 1.0)
+
+
+def _varying(fit: Fit) -> int:
+    return sum(role == "population" for role in fit.learned.roles.values())
 
 
 def _likelihoods(fits: Mapping) -> list[Likelihood]:
-    found: list[Likelihood] = []
+    found, digests = list[Likelihood](), set[str]()
     for name, fit in fits.items():
         check_fit(fit)
         if fit.likelihood is None:
             raise ValueError(f"Fit {name!r} has no likelihood, because {fit.unrefined}.")
-        if found and not fit.likelihood.comparable(found[0]):
+        digests |= {fit.memory.measurements} - {""}  # a fit of format 2 has none
+        if len(digests) > 1 or (found and not fit.likelihood.comparable(found[0])):
             raise ValueError(
                 f"Fit {name!r} is not of the same measurements as the first, so their likelihoods "
-                "cannot be compared. Fit the same values, on the same scale; and if a notice says "
-                "that one fit left a value out, take it out of the data."
+                "cannot be compared. Fit the same subjects and values, on the same scale and "
+                "censored alike."
             )
         found.append(fit.likelihood)
     return found

@@ -18,7 +18,7 @@ from ..likelihood.posterior import PROPOSALS, Sampled, around_modes, from_popula
 from ..model.columns import columns
 from ..model.run import Run, Values
 from ..model.study import Study
-from ..model.subjects import Data
+from ..model.subjects import Data, Subjects, matching_rows
 from .arguments import check_count
 from .running import Fitted, running
 
@@ -74,6 +74,9 @@ class Individuals:
 
         They have no measurement noise, and are NaN where a draw could not be solved.
         """
+        given = Subjects.of(design)
+        if given.table is not None and given.count == len(self.ids):
+            design = given.take(matching_rows(given.ids, self.ids))
         with running(self.fit, design, None, design=True) as fitted:
             if len(fitted.bound) != len(self.ids):
                 raise ValueError(

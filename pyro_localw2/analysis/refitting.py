@@ -17,6 +17,7 @@ from ..infer.batches import Batches
 from ..infer.guide import only_populations, population_guides
 from ..infer.loading import rebuild_guide
 from ..infer.losses.local import LocalW2Loss
+from ..infer.notices import Notice
 from ..infer.result import Fit
 from ..infer.stages import Plan, run_stages
 from ..infer.training import LEARNING_RATE, Task
@@ -29,6 +30,13 @@ WARM_STEPS = 150
 def loss_of(fit: Fit, loss: Any) -> Any:
     """A fresh copy of ``loss``, else of the fit's; a saved file has none, so else the default."""
     return deepcopy(next(x for x in (loss, fit.loss, LocalW2Loss()) if x is not None))
+
+
+def whole(fit: Fit) -> Fit:
+    """`fit` answers Ctrl-C with the fit so far, which must not pass for a whole refit."""
+    if any(isinstance(x, Notice) and x.kind == "interrupted" for x in fit.notices):
+        raise KeyboardInterrupt
+    return fit
 
 
 def portable(fit: Fit) -> Fit:
@@ -93,10 +101,8 @@ class Refit:
         with pyro.get_param_store().scope():
             plan = Plan(steps, False if self.fit.likelihood is None else None, warm=warm)
             found = run_stages(task, plan, None)
-        # fit answers Ctrl-C with the fit so far, which must not pass for a whole refit.
-        if any("was interrupted" in notice for notice in found.notices):
-            raise KeyboardInterrupt
-        return replace(portable(found), model=None, memory=self.fit.memory)
+        memory = replace(self.fit.memory, measurements="")
+        return replace(portable(whole(found)), model=None, memory=memory)
 
 
 def seeds(seed: int | None, count: int) -> list[int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._process import ONE_AT_A_TIME, seeded
 from ..data.start import Start, start_of
 from ..infer.fitting import as_fit
+from ..infer.memory.study import ENTANGLED
 from ..infer.result import Fit
 from ..likelihood.applicability import OutOfReach, missing_likelihood
 from ..likelihood.joint import Joint
@@ -47,6 +48,7 @@ class Fitted:
 
     def under(self, subjects: Subjects) -> "Fitted":
         """On a design of the same kinds of arguments."""
+        subjects = _as_the_study(self.fit, subjects, design=False)
         shared, own = self.fit.learned.source(subjects.table)
         bound = self.bound.given(subjects.args, self.bound.kwargs)
         plain = bound.run(shared, own)
@@ -91,7 +93,17 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
             "This fit was loaded without its model, so it can be sampled but not simulated. "
             "Open it with load(path, model)."
         )
-    learned, subjects = fit.learned, _from_the_studys_start(fit, subjects)
+    if fit.memory.entangled:
+        raise ValueError(ENTANGLED)
+    if missing := [name for name in fit.memory.keywords if name not in fit.kwargs]:
+        raise ValueError(
+            f"The model was fitted with the keyword arguments {missing}, which a file does not "
+            f"hold. Give them again, as in fit.kwargs[{missing[0]!r}] = ..."
+        )
+    learned, subjects = (
+        fit.learned,
+        _as_the_study(fit, _from_the_studys_start(fit, subjects), design),
+    )
     with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad():
         shared, own = learned.source(subjects.table)
         _check_model(
@@ -109,6 +121,14 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
                     "len(data)), and subsample with fit(batch_size=...)."
                 )
             yield Fitted(fit, bound, shared, own)
+
+
+def _as_the_study(fit: Fit, subjects: Subjects, design: bool) -> Subjects:
+    if (table := subjects.table) is None:
+        return subjects
+    return subjects.with_table(
+        fit.memory.conformed(table, fit.learned.populations, simulated=design)
+    )
 
 
 def _from_the_studys_start(fit: Fit, subjects: Subjects) -> Subjects:

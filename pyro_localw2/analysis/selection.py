@@ -13,6 +13,7 @@ import torch
 from ..data import Trajectories
 from ..infer.batches import Batches
 from ..infer.loading import rebuild_guide
+from ..infer.memory.study import Memory
 from ..infer.notices import Notices
 from ..infer.refining.effects import Link, Search, Test
 from ..infer.refining.stage import Refinement, quietly
@@ -22,11 +23,11 @@ from ..infer.stages import Plan, run_stages
 from ..infer.training import LEARNING_RATE, Task
 from ..likelihood.joint import Joint
 from ..model.subjects import Data
-from ..population.covariates import Encoding, effect_of
+from ..population.covariates import Encoding, effect_of, measured_subjects
 from ..population.intervals import check_level
 from ..population.population import Population
 from ..population.shapes import Form, Shape
-from .refitting import loss_of
+from .refitting import loss_of, whole
 from .running import Fitted, running
 
 if TYPE_CHECKING:
@@ -46,11 +47,18 @@ class Selection:
             An effect that is not ``selected`` is what it would be if it were added. ``ofv_drop``
             and ``p_value`` compare the fits with and without it. ``span`` is the distance between
             the covariate's 5th and 95th percentiles.
-        fit: The fit with the selected effects, which every analysis takes.
+        fit: The fit with the selected effects, which every analysis takes. In its estimates, a
+            ``median`` is the typical value at the ``reference`` covariates.
     """
 
     table: "DataFrame"
     fit: Fit
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """For each selected covariate, its first category or its rounded median."""
+        encoding = self.fit.learned.populations[0].encoding
+        return encoding.reference if encoding.linked else {}
 
     def __repr__(self) -> str:
         chosen = self.table[self.table["selected"]].drop(columns=["selected", "span"])
@@ -155,7 +163,7 @@ def _widened(fitted: Fitted, base: Population, links: list[Link], log: list[str]
         raise ValueError(f"log names {odd}, which are not among the numeric candidates.")
     roles = {name: {"sites": [], "log": name in log} for name in names}
     encoding = Encoding(Encoding.of(data, names, roles).columns | base.encoding.columns)
-    _check_inputs(encoding, data)
+    _check_inputs(encoding, data[torch.arange(len(data))[measured_subjects(data)]])
     inputs = base.encoding.of_values(data, len(data))
     inputs = torch.zeros(len(data), 0) if inputs is None else inputs
     # Correlations that were left out could pass for an effect on the wrong site.
@@ -259,4 +267,8 @@ def _fit_with(fitted: Fitted, population: Population, params: dict[str, Any]) ->
     batches = Batches(fitted.bound.subjects.args, None, 1)
     task = Task(fit.model, guide, loss_of(fit, None), batches, fit.kwargs, LEARNING_RATE, fit.seed)
     with pyro.get_param_store().scope():
-        return run_stages(task, Plan(refine=True, placed=True), 0)
+        found = run_stages(task, Plan(refine=True, placed=True), 0)
+    # A loaded fit has kept nothing of the candidates.
+    memory = Memory.of(fit.model, batches.everyone, batches.everyone.args, fit.kwargs)
+    memory = replace(memory, weights=fit.memory.weights, measurements=fitted.study().digest())
+    return replace(whole(found), memory=memory)

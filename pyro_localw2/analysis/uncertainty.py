@@ -139,12 +139,14 @@ def bootstrap(
     check_count("n", n, 3)
     check_count("steps", steps, 1)
     with running(fit, data, 0) as fitted:
-        fit, subjects = fitted.fit, fitted.bound.subjects
+        fit, subjects, digest = fitted.fit, fitted.bound.subjects, fitted.study().digest()
     if subjects.count != fit.subjects:
         raise ValueError(
             f"The fit is of {fit.subjects} subjects, but data has {subjects.count}. Pass the data "
             "that was fitted."
         )
+    if fit.memory.measurements not in ("", digest):
+        raise ValueError("The fit is of other measurements than data has. Fit these first.")
     refit = Refit.of(fit, subjects, loss)
     folder = (
         None

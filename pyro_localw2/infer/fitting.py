@@ -13,12 +13,14 @@ from pyro.optim import PyroOptim
 from .._process import seeded
 from ..data.arrays import forget_derived
 from ..model.run import Model
+from ..model.study import Study
 from ..model.subjects import Subjects
 from .autoguides import AutoSNN
 from .batches import Batches
 from .guide import population_guides
 from .losses.arms import ArmsLoss, arms_among
 from .losses.local import LocalW2Loss
+from .memory.fitted import trying
 from .memory.review import review
 from .memory.statistics import anchored
 from .memory.study import Memory
@@ -120,7 +122,7 @@ def as_fit(trained: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) ->
         )
     if guide is trained:
         parts[0].model_params = {k: x.detach().clone() for k, x in pyro.get_param_store().items()}
-    memory, subjects = getattr(parts[0], "memory", None), Subjects.among(args)
+    memory, subjects = parts[0].memory, Subjects.among(args)
     if memory is not None and subjects.table is not None:
         populations = [part.population for part in parts]
         args = subjects.with_table(
@@ -161,6 +163,11 @@ def _remembering(task: Task, plan: Plan, seed: int | None, memory: Memory | None
         part.memory = memory
     found = run_stages(replace(task, model=anchored(task.model, memory.statistics)), plan, seed)
     found.memory = review(memory, found.learned, found.model, everyone, task.kwargs, notices)
+    if found.likelihood is not None:
+        with trying(found.learned, found.model, everyone.args, task.kwargs) as trial:
+            found.memory = replace(
+                found.memory, measurements=Study(trial.bound.plain.sites).digest()
+            )
     found.model = anchored(found.model, found.memory.statistics)
     found.notices += notices.release(stacklevel=4)
     found.converged = False if found.memory.entangled else found.converged

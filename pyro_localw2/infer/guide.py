@@ -19,11 +19,13 @@ from .._process import seeded
 from ..model.decentring import eta_of
 from ..model.plates import Message, is_kept, is_latent
 from ..model.run import Recorder
+from ..model.subjects import Subjects
 from ..model.survey import check_supports, survey, with_covariates
 from ..population.covariates import Encoding, covariates_of
 from ..population.even import Even
 from ..population.learned import source_of
 from ..population.population import SUMMARY_DRAWS, Population
+from .memory.study import Memory
 
 
 class PopulationGuide(AutoGuide):
@@ -32,6 +34,9 @@ class PopulationGuide(AutoGuide):
     It takes its plates from the model itself, by running it as far as the last latent site, so
     it follows any number of subjects and any subsampling.
     """
+
+    memory: Memory | None = None
+    """Of the study that it was trained on."""
 
     def __init__(
         self,
@@ -89,6 +94,7 @@ class PopulationGuide(AutoGuide):
             self.keep_prior += others
             found = survey(self._root(), args, kwargs, found.plate, learned, etas)
         self.plate = found.plate
+        self.memory = self.memory or Memory.of(self._root(), Subjects.among(args), args, kwargs)
         table = covariates_of(args, kwargs, self.covariates)
         encoding = Encoding.of(table, self.covariates, self.options.get("covariates", {}))
         values = [found.nodes[site.name]["value"] for site in found.sites]

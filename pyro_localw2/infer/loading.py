@@ -15,7 +15,7 @@ from ..population.population import Population
 from . import storage
 from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
 from .estimates import Estimate, Likelihood
-from .guide import PopulationGuide
+from .guide import PopulationGuide, population_guides
 from .memory.fitted import departure
 from .memory.statistics import anchored
 from .memory.study import Memory
@@ -45,7 +45,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
         unrefined=header.get("unrefined", "it was saved by a release that had none"),
         seed=header.get("seed"),
         kwargs=header.get("kwargs", {}),
-        memory=Memory(**header.get("memory", {})),
+        memory=Memory(**header.get("memory", {"kept": False})),
         marks={name: groups[name] for name in ("example", "traits") if name in groups},
         steps=header.get("history", []),
     )
@@ -62,6 +62,8 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
                 "or none to only sample."
             )
         fit.model, fit.guide = model, rebuild_guide(fit.learned, model)
+        for part in population_guides(fit.guide):
+            part.memory = fit.memory
     return fit
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-_NAME_SUBJECTS = ("failed", "wild", "odd", "impossible", "unsupported")
+OF_SUBJECTS = ("failed", "wild", "odd", "impossible", "unsupported")
+"""Of these kinds, nothing is saved unless the subjects are given apart from the text."""
 
 
 class Notice(str):
@@ -37,7 +38,7 @@ class Notices:
     def say(self, kind: str, text: str, subjects: Iterable[Any] = (), details: str = "") -> None:
         """Whatever names a subject, or one of its values, goes in ``subjects`` or ``details``."""
         notice = text if isinstance(text, Notice) else Notice.of(kind, text, subjects, details)
-        if kind in _NAME_SUBJECTS and notice == notice.text:
+        if kind in OF_SUBJECTS and notice == notice.text:
             notice.text = None
         if kind not in self.by_kind:
             self.by_kind[kind] = str(notice)

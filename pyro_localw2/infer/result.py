@@ -13,9 +13,11 @@ from torch import Tensor
 from ..model.columns import columns
 from ..population.intervals import check_level
 from ..population.learned import Covariates, Learned
+from ..population.population import SUMMARY_DRAWS
 from . import storage
 from .estimates import Estimate, Likelihood, covariance_of, table_of
 from .memory.fitted import fingerprint
+from .memory.sampling import sample
 from .memory.study import Memory
 from .moments.linearising import Unreachable
 from .notices import Notice
@@ -95,7 +97,14 @@ class Fit:
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"n={n!r} must be a positive integer.")
-        return self.learned.sample(n, covariates, seed)
+        return sample(self.learned, self.memory, self.model, self.kwargs, n, covariates, seed)
+
+    def typical(self, covariates: Covariates) -> dict[str, Tensor]:
+        """The draws behind a summary or a plot."""
+        if covariates is None:
+            return self.learned.typical(None)
+        parts = self.learned, self.memory, self.model, self.kwargs
+        return sample(*parts, SUMMARY_DRAWS, covariates, 0, even=True)
 
     def summary(self, *, covariates: Covariates = None) -> "DataFrame":
         """One row for each site, or component of one. ``sd_log`` is the SD of its logarithm.
@@ -105,7 +114,7 @@ class Fit:
         """
         import pandas as pd
 
-        rows, sites = {}, self.learned.typical(covariates)
+        rows, sites = {}, self.typical(covariates)
         each = [(name, *pair) for name, x in sites.items() for pair in columns({name: x}).items()]
         for name, label, draws in each:
             low, median, high = np.quantile(draws, [0.05, 0.5, 0.95])
@@ -227,4 +236,7 @@ class Fit:
             return [first] + [f"No likelihood stage: {self.unrefined}."] * bool(self.unrefined)
         criteria = f"OFV {found.ofv:.2f}, AIC {found.aic:.1f}, BIC {found.bic:.1f}"
         value = f"Log-likelihood {found.value:.2f} ± {found.error:.2f}"
-        return [f"{first}. Population: {found.shape}", f"{value}, {criteria}"]
+        linked = (x.encoding for x in self.learned.populations if x.encoding.linked)
+        at = ", ".join(f"{k}={x}" for each in linked for k, x in each.reference.items())
+        lines = [f"{first}. Population: {found.shape}", f"{value}, {criteria}"]
+        return lines + [f"Medians are at {at}"] * bool(at)

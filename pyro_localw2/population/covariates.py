@@ -1,5 +1,6 @@
 """Covariates as a network's input: numbers are standardised, categories are one-hot."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,15 +50,24 @@ def _on_scale(name: str, values: Tensor, column: Mapping[str, Any]) -> Tensor:
     return values.double().log() if column.get("log") else values.double()
 
 
+def _round_middle(values: Tensor) -> float:
+    """The median to the first digit of the SD, as 70 kg is; of a flag, its lower value."""
+    if len(distinct := values.unique()) <= 2:
+        return float(distinct[0])
+    median, sd = float(values.quantile(0.5)), float(values.std())
+    size = min(sd, median) if distinct[0] > 0 else sd
+    return round(median, -math.floor(math.log10(size)))
+
+
 def effect_of(covariate: str, category: Any) -> str:
     return f"effect of {covariate}" + ("" if category is None else f"={category}")
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """For each covariate, its ``mean`` and ``sd``, or its ``labels`` and their ``shares``.
+    """A covariate's ``mean``, ``sd`` and ``reference``, or ``labels`` and ``shares``.
 
-    Those are of the logarithm if it has ``log``. If it has ``sites``, it acts on these alone.
+    The first two are of the logarithm if it has ``log``. With ``sites``, it acts on these alone.
     """
 
     columns: dict[str, dict[str, Any]]
@@ -76,15 +86,31 @@ class Encoding:
                 counts = values.bincount(minlength=len(labels))
                 columns[name] = {"labels": labels, "shares": (counts / len(values)).tolist()}
             else:
+                reference = _round_middle(values.double())
                 values = _on_scale(name, values, roles.get(name, {}))
                 sd = values.std(correction=0).item()
-                columns[name] = {"mean": values.mean().item(), "sd": sd or 1.0}
+                columns[name] = {
+                    "mean": values.mean().item(),
+                    "sd": sd or 1.0,
+                    "reference": reference,
+                }
         return Encoding({name: x | roles.get(name, {}) for name, x in columns.items()})
 
     @property
     def linked(self) -> bool:
         """Whether the covariates act only on the sites that were chosen for them."""
         return any("sites" in column for column in self.columns.values())
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """The covariates of the typical subject: the first category, or a round middle value."""
+        found = {}
+        for name, x in self.columns.items():
+            if "labels" in x:
+                found[name] = x["labels"][np.flatnonzero(x["shares"])[0]]
+            else:
+                found[name] = x.get("reference", math.exp(x["mean"]) if x.get("log") else x["mean"])
+        return found
 
     @property
     def terms(self) -> list[tuple[str, Any, float]]:

@@ -25,6 +25,7 @@ Covariates = Mapping[str, Any] | Trajectories | None
 Statistic = tuple[str, str]
 """A site's label, and what is said of it."""
 
+_AT_REFERENCE = 4096
 _SCALES: dict[str, Scale] = {
     "sd": "log",
     "sd_log": "log",
@@ -125,6 +126,15 @@ class Learned:
         """What intervals are given for. Labels in ``logs`` are also described by their logs."""
         discrete = {x.name: x.free_shape[-1] for each in self.populations for x in each.discrete}
         effects = {k: x for each in self.populations for k, x in each.effects().items()}
+        for each in (x for x in self.populations if x.encoding.linked):
+            with seeded(0):  # a typical value is that at the reference covariates, as a THETA is
+                inputs = each.encoding.of_values(each.encoding.reference, _AT_REFERENCE)
+                typical = columns(each.sample(_AT_REFERENCE, inputs, Even(_AT_REFERENCE)))
+            effects |= {
+                (k, "median"): median(x)
+                for k, x in typical.items()
+                if (k, "sd_unexplained") in effects
+            }
         found, continuous = {}, {}
         with np.errstate(all="ignore"):
             for name, values in draws.items():

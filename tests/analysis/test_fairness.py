@@ -121,8 +121,20 @@ def test_values_that_are_known_to_lie_in_an_interval(flat):
     for name in ("table", "shares"):
         assert max(outside(pd.concat([getattr(x, name) for x in checks]))) < 0.15
     assert np.mean([x.coverage for x in checks]) == pytest.approx(0.9, abs=0.02)
+    found = lw.residuals(flat, rounded(random))
+    assert (found.ipred + found.iwres)[found.censored].between(0.49, 1.51).all()
+    assert found[["cwres", "npde"]].std().tolist() == pytest.approx([1, 1], abs=0.12)
     tests = [lw.goodness_of_fit(flat, rounded(random), 9, seed=i).p_value for i in range(3)]
     assert max(tests) > 0.2
+
+
+def test_residuals_of_a_long_record_are_white(flat):
+    values = 1 + 0.5 * torch.randn(1, 1, 1).sign() + torch.randn(1, 700, 1)
+    found = lw.residuals(flat, lw.Trajectories(torch.arange(700.0), values))
+    mean = values.mean() - 1  # the root shrinks the mean, and leaves all else
+    expected = values.flatten() - 1 - mean + mean / (1 + 700 * 0.25) ** 0.5
+    assert found.cwres.tolist() == pytest.approx(expected.tolist(), abs=2e-3)
+    assert abs(found.npde.mean()) < 0.12 and np.corrcoef(found.npde, found.cwres)[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("times", [[0.5, 1, 2, 24.1], [0.7, 1, 2, 24], 0.1 * np.arange(5, 9)])

@@ -6,6 +6,9 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
+from pyro_localw2.model.bound import bind
+from pyro_localw2.model.study import Study
+from pyro_localw2.model.subjects import Subjects
 
 TIMES = torch.linspace(0, 2, 4)
 
@@ -51,6 +54,11 @@ def test_with_exact_data_the_search_is_least_squares(study, tmp_path):
     )
     assert table.loc[("a", "idle"), "se"].item() == pytest.approx(0.3 / 90**0.5, rel=0.25)
     assert lw.likelihood_ratio(fit, found.fit).df == 3
+    assert found.reference == {"weight": 70, "arm": "a"}
+    typical = found.fit.estimates().xs("median", level="statistic")
+    expected = [means[0], np.exp(truth.intercept) * 70**truth.slope]
+    assert typical.estimate.tolist() == pytest.approx(expected, rel=0.01)
+    assert typical.se["a"] == pytest.approx(0.3 / 30**0.5, rel=0.25)
     found.fit.save(tmp_path / "fit")
     loaded = lw.load(tmp_path / "fit", line)
     light, heavy = (
@@ -77,6 +85,62 @@ def test_candidates_that_cannot_be_tried_are_named(study, candidates, message):
         lw.select_covariates(*study[:2], candidates)
 
 
+def test_a_category_of_which_nobody_was_measured_has_no_effect(study):
+    _, data, a, _ = study
+    data = data.replace(values=data.values.index_fill(0, torch.arange(0, 90, 3), torch.nan))
+    with pytest.warns(UserWarning, match="no measurements"):
+        found = lw.select_covariates(fit := gaussian(data), data, {"a": ["arm"]})
+    assert found.table.effect.tolist() == pytest.approx(
+        [float(a[2::3].mean() - a[1::3].mean())], abs=0.01
+    )
+    assert lw.likelihood_ratio(fit, found.fit).df == 1
+    with pytest.raises(ValueError, match="No fitted subject has arm='a'"):
+        lw.simulate(found.fit, data[0])
+
+
+def test_ctrl_c_in_the_final_fit_stops_the_search(study, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pyro_localw2.infer.stages.record", interrupt)
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="interrupted"):
+        lw.select_covariates(*study[:2], {"b": ["weight"]})
+
+
+def test_a_spread_that_can_only_grow_halves_the_p_value():
+    def level(data, varies):
+        noise, mean = (pyro.sample(name, dist.LogNormal(0.0, 1.0)) for name in ("noise", "mean"))
+        tau = pyro.sample("tau", dist.LogNormal(-1.0, 1.0)) if varies else 0
+        with pyro.plate("subjects", len(data)):
+            z = pyro.sample("z", dist.Normal(0.0, 1.0), infer={"keep_prior": True}) if varies else 0
+            centre = (mean + tau * z + torch.zeros(len(data)))[..., None] + 0 * TIMES
+            lw.observe("y", dist.Normal(centre, noise[..., None]), data)
+
+    data = lw.Trajectories(TIMES, 1 + 0.5 * torch.randn(30, 1, 1) + torch.randn(30, 4, 1))
+    fits = [lw.fit(level, data, seed=0, progress=False, kwargs={"varies": x}) for x in (0, 1)]
+    test = lw.likelihood_ratio(*fits)
+    assert test.statistic > 0 and test.p_value == pytest.approx(
+        stats.chi2.sf(test.statistic, 1) / 2
+    )
+
+
+def test_a_digest_knows_the_measurements_and_how_they_were_censored():
+    def digest(values, times=(1.0, 2.0), event=False, **limits):
+        def model(data):
+            with pyro.plate("subjects", len(data)):
+                level = torch.ones(len(data), 2)
+                lw.observe("y", lw.Hazard(level, 1.0) if event else dist.Normal(level, 1.0), data)
+
+        data = lw.Trajectories(times, np.array(values, dtype=float)[..., None], **limits)
+        return Study(bind(model, Subjects.of(data), {}, "subjects", {}, None).plain.sites).digest()
+
+    values = [[0, 1], [1, 1]]
+    assert digest(values) == digest([[1, 1], [np.nan] * 2, [0, 1]], times=(60, 120), lower=-1)
+    others = [digest([[np.nan, 1], [1, 1]]), digest([[1, 0], [1, 1]]), digest(values, lower=0)]
+    others += [digest(values, lower=0, limit=-1), *(digest(values, (1, t), True) for t in (2, 3))]
+    assert len({digest(values), *others}) == 7
+
+
 def test_nested_fits_are_tested_as_a_regression_would(study):
     fit, data, a, _ = study
     full = gaussian(data, tilted=True)
@@ -87,4 +151,6 @@ def test_nested_fits_are_tested_as_a_regression_would(study):
     with pytest.raises(ValueError, match="reduced one first"):
         lw.likelihood_ratio(full, fit)
     with pytest.raises(ValueError, match="not of the same measurements"):
-        lw.criteria([fit, gaussian(data.replace(values=2 * data.values))])
+        lw.criteria([fit, gaussian(data.replace(values=data.values.flip(1)))])
+    with pytest.raises(ValueError, match="of other measurements"):
+        lw.bootstrap(fit, data.replace(values=2 * data.values))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributions import LogNormal
 
 from ..._process import default_device
+from ...data.clocks import own_occasions
 from ...infer.result import Fit
 from ...likelihood.applicability import OutOfReach
 from ...likelihood.modes import Patches, around, flipped, search
@@ -25,10 +26,11 @@ from ...model.observations import Observation
 from ...model.run import Values
 from ...model.study import Study, join
 from ...model.subjects import Data
-from ...population.gaussians import root_of
 from ...settings import SETTINGS
 from ..arguments import check_count
 from ..running import Fitted, running
+from ..times import reported_times
+from .decorrelating import BLOCK, FACTORS, in_turn, whitened
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -40,7 +42,8 @@ _COLUMNS = ("dv", "pred", "ipred", "iwres", "cwres", "npde")
 def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "DataFrame":
     """A table with a row for each measurement, by subject and then by time and channel.
 
-    Beside ``id``, ``time``, ``channel``, ``dv`` and ``censored`` it has:
+    Beside the table's own ``id``, ``time`` and any ``occasion``, and ``channel``, ``dv`` and
+    ``censored``, it has:
 
     - ``pred``, the prediction for the typical subject with this design and these covariates;
     - ``ipred``, that at the subject's own most probable values;
@@ -49,13 +52,13 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
     - ``npde``, the Normal score of the decorrelated value among ``n`` simulations.
 
     Under the true model the last two are standard Normal. A censored value's residuals are those
-    of a draw beyond its limit, given the subject's data. An event has only its martingale
-    residual, as ``iwres``. The shrinkage of the noise is ``1 - iwres.std()``.
+    of a draw beyond its limit or in its interval, given the subject's data. An event has only its
+    martingale residual, as ``iwres``. The noise's shrinkage is ``1 - iwres.std()``.
 
     Args:
         fit: A fit that has its model.
         data: Any subjects, fitted or held out, or a tuple of the model's arguments.
-        n: The number of simulations. It is raised to twice a subject's measurements.
+        n: The number of simulations. It is raised to twice those decorrelated at once.
         seed: Of the simulations.
     """
     import pandas as pd
@@ -63,7 +66,10 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
     check_count("n", n, 100)
     with running(fit, data, seed) as fitted:
         study = fitted.study(getattr(fitted.fit.loss, "times", None))
-        n, seen = max(n, 2 * int(study.measured.sum((1, 2)).max())), study.measured.cpu()
+        n, seen = (
+            max(n, 2 * min(int(study.measured.any(0).sum()), 2 * BLOCK + FACTORS)),
+            study.measured.cpu(),
+        )
         try:
             # A mistyped value should stand out, and not pull its subject along.
             joint = replace(fitted.joint(), broad=WHILE_SEARCHING)
@@ -76,12 +82,14 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
         parts = [_columns(fitted.on(x), at, study, x, n) for x in chunks]
     channels, order = study.channels
     kept = seen[..., order]
-    rows, _, columns = kept.nonzero().T.numpy()
+    rows, places, columns = kept.nonzero().T.numpy()
     table = {
         "id": fitted.bound.subjects.ids[rows],
-        "time": study.times.expand(seen.shape).cpu()[..., order][kept].numpy(),
+        "time": reported_times(study)[..., order][kept].numpy(),
         "channel": [channels[column] for column in columns],
     }
+    if study.data is not None and (occasions := own_occasions(study.data)) is not None:
+        table["occasion"] = occasions[rows, places]
     for name in (*_COLUMNS, "censored"):
         table[name] = torch.cat([part[name] for part in parts])[..., order][kept].numpy()
     return pd.DataFrame(table)
@@ -109,7 +117,7 @@ def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, 
         with default_device("cpu"):
             modes = search(at, rows.numpy(), *SETTINGS.search).best(at.joint.classes)
         if side.any():
-            value = _beyond_limits(fitted, at, rows, dv, side, logs)
+            value = _beyond_limits(fitted, at, rows, (dv, study.far[rows].cpu()), side, logs)
         with default_device("cpu"):
             moved = torch.where(logs, (value / dv).log(), value - dv).nan_to_num(0, 0, 0)
             found |= _linearised(at, modes, moved, compared & possible)
@@ -122,15 +130,23 @@ def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, 
 
 
 def _beyond_limits(
-    fitted: Fitted, at: Parameters, rows: Tensor, dv: Tensor, side: Tensor, logs: Tensor
+    fitted: Fitted,
+    at: Parameters,
+    rows: Tensor,
+    ends: tuple[Tensor, Tensor],
+    side: Tensor,
+    logs: Tensor,
 ) -> Tensor:
     """The values, with each censored one drawn given its subject's data. That completes them."""
     with default_device("cpu"):
         drawn = around_modes(at, rows.numpy(), 32).values
     run = fitted.bound.run(fitted.shared, {name: x[0] for name, x in drawn.items()})
     gap, scale = (join([x.gaps()[i] for x in run.sites])[0].cpu().double() for i in (0, 1))
-    share = torch.special.ndtr(-side * gap / scale) * torch.rand_like(gap)
-    move = gap + side * scale * torch.special.ndtri(share.clamp(min=1e-300))
+    dv, far = ends
+    room = torch.where(logs, (far / dv).log(), far - dv).abs().nan_to_num(torch.inf, torch.inf)
+    low, high = (torch.special.ndtr((x - side * gap) / scale) for x in (-room, 0))
+    share = low.lerp(high, torch.rand_like(gap)).clamp(min=1e-300)
+    move = side * (side * gap + scale * torch.special.ndtri(share)).clamp(-room, 0 * side)
     return torch.where(side == 0, dv, torch.where(logs, dv * move.exp(), dv + move))
 
 
@@ -155,17 +171,11 @@ def _linearised(at: Parameters, modes: Patches, moved: Tensor, compared: Tensor)
     slopes, own, scale = slopes.nan_to_num(0, 0, 0) * seen[:, None], gap[:, 0], scales[:, 0]
     typical = read(modes.mean[:, None] - offset.numpy())[0][:, 0]
     residual, spread = moved.flatten(1) - own, slopes.mT @ prior.root[:, 0]
-    covariance = spread @ spread.mT + torch.where(seen, scale.square(), 1.0).diag_embed()
+    variance = torch.where(seen, scale.square(), 1.0).nan_to_num(1, 1)
     marginal_residual = torch.where(seen, residual + (offset @ slopes)[:, 0], 0.0)
-    cwres = _whitened(covariance, marginal_residual[..., None])[..., 0]
+    cwres = whitened(variance, spread, marginal_residual)
     columns = typical, own, residual / scale, cwres.masked_fill(~seen, torch.nan)
     return {k: x.reshape(moved.shape) for k, x in zip(_COLUMNS[1:], columns, strict=False)}
-
-
-def _whitened(covariance: Tensor, residual: Tensor) -> Tensor:
-    """By the symmetric square root, as NONMEM does."""
-    values, axes = torch.linalg.eigh(covariance.nan_to_num(0, 0, 0))
-    return axes @ (axes.mT @ residual / values.clamp(min=1e-300).sqrt()[..., None])
 
 
 def _normal_scores(values: Tensor, seen: Tensor) -> Tensor:
@@ -180,7 +190,7 @@ def _normal_scores(values: Tensor, seen: Tensor) -> Tensor:
     flat = (flat - flat.sum(2, keepdim=True) / count) * solved
     # A little noise breaks the ties of counts and classes, and of values that never vary.
     flat = flat / flat.std(2, keepdim=True).clamp(min=1e-300) + 1e-4 * torch.randn_like(flat)
-    white = torch.linalg.solve_triangular(root_of(flat @ flat.mT), flat, upper=False)
+    white = in_turn(flat)
     below = ((white < white[..., :1]) & solved).sum(2)
     scores = torch.full(seen.shape, torch.nan, dtype=flat.dtype)
     scores[:, used] = torch.special.ndtri((below + 0.5) / count[..., 0]).to(scores)

@@ -103,13 +103,13 @@ def plot_individuals(
     for ax, row in zip(axes, rows, strict=True):
         low, middle, high = np.nanquantile(curves[:, row], [0.05, 0.5, 0.95], axis=0)
         run, runs = (np.cumsum(np.diff(x[row], prepend=-np.inf) < 0) for x in (grid, times))
-        for index in range(1 + max(run[-1], runs[-1])):  # a colour for each run of the clock
-            own, colour = run == index, f"C{index}"
+        for period in range(1 + max(run[-1], runs[-1])):  # a colour for each run of the clock
+            own, colour = run == period, f"C{period}"
             ax.fill_between(grid[row, own], low[own], high[own], color=colour, alpha=0.25, lw=0)
             ax.plot(grid[row, own], middle[own], color=colour)
             edge = colour if runs[-1] else "black"
             for flags, face in ((seen & ~censored)[row], edge), (censored[row], "none"):
-                points = (x[row, flags & (runs == index)] for x in (times, observed))
+                points = (x[row, flags & (runs == period)] for x in (times, observed))
                 ax.plot(*points, "o", ms=3.5, mec=edge, mfc=face)
         label(ax, title=f"subject {ids[row]}", xlabel="time", ylabel=individuals.channels[index])
     return axes
@@ -131,7 +131,7 @@ def plot_losses(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
 
 def _draws(fit: Fit, sites: Sequence[str] | None, covariates: Covariates) -> dict[str, np.ndarray]:
     check_fit(fit)
-    values = fit.learned.varying(fit.learned.typical(covariates))
+    values = fit.learned.varying(fit.typical(covariates))
     names = list(values)
     if not names:
         raise ValueError("No site varies between subjects, so there is no population to plot.")

@@ -29,7 +29,7 @@ _BEYOND = 0.25
 
 @dataclass(frozen=True)
 class Memory:
-    """A fit that was saved without one has the empty one."""
+    """All but the ``weights`` is plain data, and is saved with the fit."""
 
     covariates: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each has a ``range``; or ``labels`` in the order of their codes, and those ``measured``."""
@@ -41,8 +41,12 @@ class Memory:
     """Enough to make up subjects that the model can run: see `example`."""
     keywords: list[str] = field(default_factory=list)
     """The names of the model's keyword arguments."""
+    measurements: str = ""
+    """`Study.digest`, if it is known."""
     entangled: bool = False
     """Whether the model ties subjects together in a way that ``statistics`` cannot undo."""
+    kept: bool = True
+    """False for a fit that was saved without a memory."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Of the model's modules before the fit. They are not saved."""
 
@@ -244,6 +248,8 @@ def _layout(data: Trajectories) -> dict[str, Any]:
 def _with_channels(data: Trajectories, channels: list[str]) -> Trajectories:
     """A new table may have the study's channels in another order, or only some of them."""
     if not data.channels or [*data.channels] == channels or not {*data.channels} <= {*channels}:
+        return data
+    if data.values is None and len(data.channels) < len(channels):  # it asks for only those
         return data
     own = [data.channels.index(x) if x in data.channels else -1 for x in channels]
     blanks = {"values": torch.nan, "lower": -torch.inf, "upper": torch.inf, "limit": torch.nan}

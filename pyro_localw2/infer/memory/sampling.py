@@ -1,0 +1,142 @@
+"""Draws of the sites that only the model can make, where a fit's table of them will not do.
+
+That table has a fixed number of rows, and is of the study's own covariates.
+"""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._process import seeded
+from ...data import Trajectories
+from ...model.bound import as_far_as
+from ...model.decentring import eta_of
+from ...model.run import Model, Values
+from ...population.learned import Covariates, Learned
+from .fitted import Trial, differs, trying
+from .study import Memory
+
+_AT_ONCE, _TRIED, _DIMENSIONS = 100_000, 9, 8
+
+
+def sample(
+    learned: Learned,
+    memory: Memory,
+    model: Model | None,
+    kwargs: dict[str, Any],
+    n: int,
+    covariates: Covariates,
+    seed: int | None,
+    even: bool = False,
+) -> Values:
+    linked = {k: x for each in learned.populations for k, x in each.encoding.columns.items()}
+    tabled = [k for k in learned.table if k not in learned.owned and learned.roles[k] != "shared"]
+    given = None if covariates is None else _by_name(covariates, n)
+    if given and (odd := [name for name, x in given.items() if len(x) not in (1, n)]):
+        raise ValueError(
+            f"Covariate {odd[0]!r} has {len(given[odd[0]])} values. Give one, or one for each "
+            f"of the {n} draws."
+        )
+    memory.check(given or {}, linked, strict=True)
+    # A fit of format 2 is sampled as it always was, since it has nothing to make subjects of.
+    if not tabled or (given is None and (n <= len(learned.table[tabled[0]]) or not memory.kept)):
+        return learned.sample(n, covariates, seed, even)
+    if isinstance(covariates, Mapping):
+        covariates = {k: x for k, x in covariates.items() if k in linked or k not in memory.read}
+    shared = {k: x for k, x in learned.table.items() if learned.roles[k] == "shared"}
+    draws = replace(learned, table=shared).sample(n, covariates, seed, even)
+    seed, made = None if seed is None else seed + 1, Values()
+    if model is not None and (example := memory.example(_TRIED, _part(given, slice(1)))):
+        with (
+            suppress(ValueError, RuntimeError, TypeError),
+            trying(learned, model, (example,), kwargs, seed) as trial,
+        ):
+            names = _within_reach(trial, learned, tabled)
+            parts = [
+                _through_model(trial, memory, names, draws, given, slice(i, min(i + _AT_ONCE, n)))
+                for i in range(0, n, _AT_ONCE)
+            ]
+            made = {name: torch.cat([part[name] for part in parts]) for name in names}
+    missing = [name for name in tabled if name not in made]
+    if missing and given is not None and (memory.read or not memory.layout):
+        warnings.warn(
+            f"The sites {missing} are left out, since only the model can draw them at other "
+            "covariates. Load the fit with it and give every covariate, or use simulate.",
+            stacklevel=3,
+        )
+    elif missing:
+        with seeded(seed):
+            rows = _nearest_rows(learned, made | draws, n)
+        made |= {name: learned.table[name][rows] for name in missing}
+    return {name: (made | draws)[name] for name in learned.roles if name in made or name in draws}
+
+
+def _by_name(covariates: Mapping[str, Any] | Trajectories, n: int) -> dict[str, Any]:
+    """One value for each draw, or one for all."""
+    if not isinstance(covariates, Trajectories):
+        return {k: np.ravel(x.cpu() if isinstance(x, Tensor) else x) for k, x in covariates.items()}
+    codes = {k: np.resize(x.cpu().numpy(), n) for k, x in covariates.covariates.items()}
+    return codes | {k: np.array(x, dtype=object)[codes[k]] for k, x in covariates.levels.items()}
+
+
+def _part(given: dict[str, Any] | None, rows: slice) -> dict[str, Any]:
+    return {name: x if len(x) == 1 else x[rows] for name, x in (given or {}).items()}
+
+
+def _within_reach(trial: Trial, learned: Learned, names: list[str]) -> list[str]:
+    """The sites that depend on nothing in which made-up subjects differ from real ones."""
+    alike = {name: x[:, :1].expand_as(x) for name, x in trial.draw().items()}
+    priors = [x for name, x in trial.traits(alike).items() if name.endswith(" prior")]
+    if any(differs(x, x[:1]).any() for x in priors):
+        return []
+    same = trial.bound.map(trial.bound.own_values, trial.shared, alike, 1)
+    rows = {name: learned.table[name][None, :_TRIED] for name in alike if name in learned.table}
+    again = trial.bound.map(trial.bound.own_values, trial.shared, rows, 1)
+
+    def reached(name: str) -> bool:
+        if name not in same or not same[name].allclose(same[name][:, :1], rtol=1e-4):
+            return False
+        return eta_of(name) in alike or again[name].allclose(
+            learned.table[name][:_TRIED].to(again[name]), rtol=1e-3
+        )
+
+    return list(filter(reached, names))
+
+
+def _through_model(
+    trial: Trial,
+    memory: Memory,
+    names: list[str],
+    draws: Values,
+    given: dict[str, Any] | None,
+    rows: slice,
+) -> Values:
+    if not names:
+        return {}
+    example = memory.example(rows.stop - rows.start, _part(given, rows))
+    bound = as_far_as(trial.bound.given((example,), trial.bound.kwargs), names)
+    own = {name: draws[name][None, rows] for name in trial.source(torch.arange(1), 1).values}
+    run = bound.run(trial.shared, own)
+    shapes = {name: x.shape[2:] for name, x in trial.bound.own_values(trial.bound.plain).items()}
+    return {name: run.nodes[name]["value"].reshape(-1, *shapes[name]) for name in names}
+
+
+def _nearest_rows(learned: Learned, draws: Values, n: int) -> Tensor:
+    """For each draw, the row of the table that is most like it."""
+    from scipy.spatial import KDTree
+
+    names = [k for k in learned.table if k in draws and learned.roles[k] != "shared"]
+    if not names:
+        return torch.randint(max(map(len, learned.table.values())), (n,))
+    known, wanted = (
+        torch.cat([x[k].reshape(len(x[k]), -1).cpu().double() for k in names], 1)[:, :_DIMENSIONS]
+        for x in (learned.table, draws)
+    )
+    known, wanted = (x / known.std(0).clamp(min=1e-30) for x in (known, wanted))
+    return torch.from_numpy(KDTree(known).query(wanted)[1])
