@@ -21,6 +21,7 @@ nav:
       - docs/data.md
       - docs/dynamics.md
       - docs/fitting.md
+      - docs/simulators.md
       - docs/analysis.md
       - docs/decisions.md
       - docs/stochastic.md

@@ -153,3 +153,22 @@ def marker_data(cells, seed):
     for name in ("k", "c"):
         sites[name] = MARKERS[name, "median"] * (MARKERS[name, "sd_log"] * torch.randn(cells)).exp()
     return design.replace(values=pyro.condition(markers, sites)(design))
+
+
+def elimination(data):
+    with pyro.plate("subjects", len(data)):
+        k = pyro.sample("k", dist.LogNormal(-1.0, 0.7))
+        return lw.observe("y", dist.Normal(10 * torch.exp(-k[..., None] * data.times), 0.1), data)
+
+
+def two_classes(count):
+    return torch.where(torch.rand(count) < 0.4, 0.2, 0.6) * (0.15 * torch.randn(count)).exp()
+
+
+def percentiles(subjects, seed):
+    """Five percentiles at five times, of slow and fast eliminators."""
+    torch.manual_seed(seed)
+    design = lw.Trajectories([0.5, 1, 2, 4, 8], subjects=subjects)
+    values = pyro.condition(elimination, {"k": two_classes(subjects)})(design)
+    levels = (0.05, 0.25, 0.5, 0.75, 0.95)
+    return lw.Summaries(design, {level: values.quantile(level, 0) for level in levels})

@@ -1,12 +1,13 @@
 """Which parameters, combinations and spreads the data do not pin down."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from pyro.distributions import Delta
 
+from ..infer.losses.arguments import design_places
 from ..infer.moments.flat import Information, flat_directions
 from ..infer.moments.linearising import Arm, Unreachable, linearise
 from ..infer.result import Fit
@@ -69,7 +70,9 @@ def _information(fitted: Fitted) -> Information:
         with suppress(RuntimeError):
             found = information(fitted)
     if found is None or not found.matrix.diagonal()[: len(found.unknowns)].all():
-        arm = Arm(fitted.bound, fitted.study(), fitted.bound.subjects.table)
+        places = design_places(fitted.bound, fitted.shared, fitted.own, run)
+        study = replace(fitted.study(), arguments=[x.read(fitted.bound) for x in places])
+        arm = Arm(fitted.bound, study, fitted.bound.subjects.table)
         with suppress(Unreachable):
             return linearise([arm], fitted.fit.learned.populations).information
     return found or information(fitted)

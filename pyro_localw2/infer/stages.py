@@ -12,15 +12,17 @@ from .._kernels import showing_compiles
 from .._process import ONE_AT_A_TIME, default_device, seeded
 from ..likelihood.applicability import OutOfReach
 from ..likelihood.joint import Joint
-from ..model.bound import bind
+from ..model.bound import BoundModel, bind
 from ..model.params import belongs_to_module, own_param_store
 from ..population.learned import Learned, source_of
+from ..population.moves import shared_scalars
 from ..population.population import Population
 from ..settings import SETTINGS
 from . import training
 from .checkpoints import Checkpoint
 from .derived import learn
 from .guide import population_guides
+from .losses.blind import detached
 from .losses.objective import SimulationLoss
 from .refining.hyperparameters import Hyperparameters
 from .refining.reporting import estimate, record
@@ -28,7 +30,7 @@ from .refining.stage import Refinement, joint_of, populations_at, quietly
 from .result import Fit
 from .schedule import Schedule
 from .training import State, Task
-from .verdicts import judge_afresh, judge_transport, name_bounds
+from .verdicts import finish_transport, judge_afresh, name_bounds
 
 _CHECKPOINT_EVERY = 50
 
@@ -68,6 +70,16 @@ def _is_near(state: State) -> bool:
     return loss < SETTINGS.near_enough * chance < torch.inf
 
 
+def _for_likelihood(
+    bound: BoundModel, populations: list[Population], blind: list[str]
+) -> BoundModel:
+    """The likelihood takes differences in one or two shared values, and uses autograd for more."""
+    shared = [x.site for x in shared_scalars(populations, bound.plain.nodes)]
+    if len(shared) > 2 and (lacking := sorted({*shared} & {*blind})):
+        raise OutOfReach(f"no gradient passes through the model to {lacking}")
+    return detached(bound, blind)
+
+
 @dataclass(eq=False)
 class _Course:
     task: Task
@@ -93,6 +105,7 @@ class _Course:
                 except OutOfReach as error:
                     reason = self._accept(error)
             self._train()
+            ending = finish_transport(self.task, self.state, self._train, self._learn)
         except KeyboardInterrupt:
             if self.task.batches.ranks > 1 or self.plan.warm:
                 raise
@@ -100,7 +113,7 @@ class _Course:
             message = f"The fit was interrupted after {steps} steps, and is not final."
             self.state.loss.notices.say("interrupted", message)
             return self._fit(self._learn(), False, unrefined="the fit was interrupted")
-        return self._fit(self._learn(), judge_transport(self.state), unrefined=reason)
+        return self._fit(**ending, unrefined=reason)
 
     def _accept(self, error: OutOfReach) -> str:
         if self.plan.refine:
@@ -137,6 +150,8 @@ class _Course:
             if task.batches.size or task.batches.ranks > 1:
                 values = source_of(state.populations, everyone.table)
                 bound = bind(task.model, everyone, task.kwargs, bound.plate, *values)
+            if state.loss.blind is not None:
+                bound = _for_likelihood(bound, state.populations, state.loss.blind.sites)
             insist = bool(self.plan.refine or self.plan.warm)
             return joint_of(bound, state.populations, task.batches.ranks, insist)
 

@@ -11,18 +11,20 @@ from .._process import ONE_AT_A_TIME, seeded
 from ..model.params import holding_params, scoped_params
 from ..model.run import Recorder
 from ..population.learned import Learned
+from ..population.moves import shared_scalars
 from ..settings import SETTINGS
 from .estimates import Estimate
 from .losses.local import LocalW2Loss
 from .losses.objective import LossState
 from .losses.signs import name_misfit, name_piles
 from .moments.errors import estimates_of
-from .moments.flat import Flat, flat_directions
-from .moments.linearising import Unreachable, linearise
+from .moments.flat import flat_directions
+from .moments.linearising import Linearised, Unreachable, linearise
+from .moments.settings import SIMULATED
 from .notices import Notices
 from .training import State, Task
 
-_VAGUE = 0.5
+_VAGUE, _FEWEST_STEPS, _MOST_NEWTON = 0.5, 10, 3
 
 
 def finish_transport(
@@ -34,18 +36,34 @@ def finish_transport(
     if state.schedule.settled is None or not default:
         return {"learned": errors.learned, "converged": judge_transport(state), "errors": errors}
     try:
-        flat, estimated = errors.find()
-        held = [flat.sites]
+        linearised, estimated = errors.find()
+        held = [flat_directions(linearised.information).sites]
         if task.batches.ranks > 1:
             torch.distributed.broadcast_object_list(held)
         if held[0] and not loss.held:
             loss.held, state.schedule.hold = held[0], len(state.losses) + SETTINGS.drift_window
             train()
             errors = _Errors(task, loss, learn())
-            flat, estimated = errors.find()
+            linearised, estimated = errors.find()
+        # Without a gradient transport creeps along a ridge, where Gauss and Newton step.
+        unshaped = all(x.shape is None for x in state.populations)
+        for _ in range(_MOST_NEWTON if loss.blind and task.batches.ranks == 1 and unshaped else 0):
+            step, gain = linearised.newton()
+            if loss.held or gain < SIMULATED.worth_a_step:
+                break
+            buffers = [x for each in state.populations for x in each.buffers()]
+            before = [(x, x.detach().clone()) for x in (*state.weights, *buffers)]
+            nodes = loss.bound.plain.nodes if loss.bound else {}
+            linearised.moves.take(step, state.populations, shared_scalars(state.populations, nodes))
+            after = _Errors(task, loss, learn())
+            if (tried := after.find())[0].newton()[1] > gain:
+                for tensor, value in before:
+                    tensor.data.copy_(value)
+                break
+            errors, (linearised, estimated) = after, tried
     except Unreachable:
         return {"learned": errors.learned, "converged": judge_transport(state), "errors": errors}
-    if flat.notices:
+    if (flat := flat_directions(linearised.information)).notices:
         loss.notices.say("flat", " ".join(flat.notices))
     _name_limits_of_summaries(loss, estimated)
     return {"learned": errors.learned, "converged": judge_transport(state), "estimated": estimated}
@@ -60,12 +78,14 @@ class _Errors:
     learned: Learned
 
     def __call__(self) -> list[Estimate]:
+        if 1 < self.loss.steps <= _FEWEST_STEPS:
+            raise Unreachable("the population has hardly left its start")
         return self.find()[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def find(self) -> tuple[Flat, list[Estimate]]:
+    def find(self) -> tuple[Linearised, list[Estimate]]:
         task, learned = self.task, self.learned
         with ONE_AT_A_TIME, seeded(0), scoped_params(), poutine.block(), torch.no_grad():
             if learned.params:
@@ -76,8 +96,7 @@ class _Errors:
             with holding_params(learned.params):
                 arms = self.loss.as_arms(learned.populations, task.batches.everyone.args)
                 linearised = linearise(arms, learned.populations)
-                flat = flat_directions(linearised.information)
-                return flat, estimates_of(learned, linearised, arms[0])
+                return linearised, estimates_of(learned, linearised, arms[0])
 
 
 def _name_limits_of_summaries(loss: LossState, estimated: list[Estimate]) -> None:

@@ -1,5 +1,6 @@
 """A first look at a model: its subject plate, its sites, and priors that cannot be kept."""
 
+import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
@@ -45,10 +46,18 @@ def survey(
     """Run the model twice: to find the subject plate, then to describe the sites."""
     with poutine.block():
         with torch.no_grad():
-            plate = subject_plate(_Typical(None, learned).record(model, args, kwargs), plate)
-        with torch.enable_grad():
-            typical = _Typical(plate, learned, etas)
-            nodes = typical.record(model, args, kwargs)
+            try:
+                nodes = _Typical(None, learned).record(model, args, kwargs)
+            except Exception:  # perhaps only on an extreme draw
+                nodes = _Typical(None, learned, draws=255).record(model, args, kwargs)
+            plate = subject_plate(nodes, plate)
+        try:
+            with torch.enable_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("error", "Converting a tensor with requires_grad")
+                nodes = (typical := _Typical(plate, learned, etas)).record(model, args, kwargs)
+        except (RuntimeError, UserWarning):  # a simulator, such as NumPy's, that takes no gradient
+            with torch.no_grad():
+                nodes = (typical := _Typical(plate, learned, etas)).record(model, args, kwargs)
     return Survey(plate, typical.sites, nodes)
 
 
@@ -56,10 +65,14 @@ class _Typical(Recorder):
     """Give each latent site a value near its prior's median, the same for every subject."""
 
     def __init__(
-        self, plate: str | None, learned: Callable[[Message], bool], etas: Container[str] = ()
+        self,
+        plate: str | None,
+        learned: Callable[[Message], bool],
+        etas: Container[str] = (),
+        draws: int = 9,
     ) -> None:
         super().__init__(plate, etas=etas)
-        self.learned = learned
+        self.learned, self.draws = learned, draws
         self.sites: list[Site] = []
 
     def _assign(self, msg: Message) -> None:
@@ -67,7 +80,8 @@ class _Typical(Recorder):
         if not is_latent(msg) or msg["value"] is not None:
             return
         if self.plate is None or is_occasion(msg) or not self.learned(msg):
-            value = msg["fn"].sample((1 if msg["fn"].event_shape else 9,)).median(0).values
+            count = 1 if msg["fn"].event_shape else self.draws
+            value = msg["fn"].sample((count,)).median(0).values
             if self.plate and frame_of(msg, self.plate):
                 each = by_subject(msg, self.plate, value)
                 value = arranged(each[:1].expand_as(each), msg, self.plate, ())

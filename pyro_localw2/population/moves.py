@@ -58,6 +58,12 @@ def shared_scalars(populations: Sequence[Population], nodes: Nodes) -> list[Scal
     return scalars
 
 
+def has_modules(nodes: Nodes) -> bool:
+    """Whether a run has a module's weights to train, which only a gradient can."""
+    pairs = [x for x in param_state()["params"].items() if x[0] in nodes]
+    return any(x.requires_grad and belongs_to_module(name, x) for name, x in pairs)
+
+
 @contextmanager
 def nudged(scalars: Sequence[Scalar], steps: Sequence[float]) -> Iterator[None]:
     """Move each by its step, in SDs of its prior, until the block ends."""

@@ -149,7 +149,7 @@ def test_steps_leave_nothing_behind(model, data):
         return len(gc.get_objects())
 
     before = objects_after(50)
-    assert objects_after(200) - before < 100
+    assert objects_after(190) - before < 100  # at step 250 a review fills some caches
 
 
 def test_balancing_finds_the_way_along_a_ridge():

@@ -23,6 +23,7 @@ from torch import Tensor
 from ..._process import seeded
 from ...data import Trajectories
 from ...model.bound import BoundModel
+from ...model.decentring import eta_of
 from ...model.plates import Message
 from ...model.run import Model, Run, Simulation, Values
 from ...population.gate import Gate
@@ -30,9 +31,9 @@ from ...population.moves import Scalar, moved_source, nudged, shared_scalars
 from ...population.population import Population, Standard
 from ..moments.settings import SIMULATED
 from .terms import gradient_only
-from .workers import outcomes_on_workers, workers
+from .workers import outcomes_on_workers
 
-_WAVES = 24
+_WAVES, _FEW = 24, 32
 _MOST_PAIRED = 12
 _RETUNE_EVERY = 5
 
@@ -42,6 +43,8 @@ class Blind:
     """The sites that the model is given without a gradient, and how their differences stand."""
 
     sites: list[str]
+    remote: bool = False
+    """Whether workers simulate, so that every site with an effect is among them."""
     widths: dict[str, float] = field(default_factory=dict)
     """Half of each shared value's difference, in SDs of its prior."""
     slopes: dict[str, float] = field(default_factory=dict)
@@ -57,10 +60,14 @@ class _Detached(Messenger):
         self.names = names
 
     def _pyro_post_sample(self, msg: Message) -> None:
-        if msg["name"] in self.names:
+        if msg["name"] in self.names or eta_of(msg["name"]) in self.names:
             msg["value"] = msg["value"].detach().clone()
 
     _pyro_post_param = _pyro_post_sample
+
+
+def detached(bound: BoundModel, names: Collection[str]) -> BoundModel:
+    return replace(bound, model=partial(_run_detached, bound.model, names))
 
 
 def _run_detached(model: Model, names: Collection[str], *args: Any, **kwargs: Any) -> None:
@@ -84,18 +91,25 @@ class Simulator:
         """One run in this process, with the sites ``shift`` moved ``by`` SDs of their priors."""
         nodes = self.bound.plain.nodes
         scalars = [x for x in shared_scalars(self.populations, nodes) if x.site in shift]
-        bound = replace(self.bound, model=partial(_run_detached, self.bound.model, blind))
+        bound = detached(self.bound, blind)
         with nudged(scalars, [by] * len(scalars)):
             values = moved_source(self.populations, self.data, partial(self._keep, shift, by))
             run = bound.run(*values, like=self.like)
         self.like = self.like or run
         return run
 
-    def simulate(self, blind: Collection[str]) -> tuple[Values, Run]:
+    def few(self, blind: Blind) -> Run:
+        """A run of some subjects, which shows the priors' gradients where workers simulate."""
+        some = self.bound.on(torch.arange(min(len(self.bound), _FEW)))
+        return replace(self, bound=some, like=None, drawn=[]).run(blind.sites)
+
+    def simulate(self, blind: Blind) -> tuple[Values, Run]:
         with seeded(int(torch.randint(2**62, ()))):  # NumPy's numbers then follow torch's
-            if self.like is None or workers(self.bound) == 1:
-                run = self.run(blind)
+            if not blind.remote:
+                run = self.run(blind.sites)
                 return run.outcomes(), run
+            if self.like is None:
+                self.like = torch.no_grad()(replace(self, drawn=[]).run)(())
             shared, own = moved_source(self.populations, self.data, partial(self._keep, (), 0.0))
             draw = own(torch.arange(len(self.bound)), 1)
             return outcomes_on_workers(self.bound, shared, lambda *_: draw), self.like
@@ -198,11 +212,11 @@ class Step:
         for _ in range(pairs):
             self.rows += [len(each), len(each) + (1 if self.moved is None else 2)]
             if self.moved is None:
-                each += [simulator.simulate(blind.sites) for _ in range(2)]
+                each += [simulator.simulate(blind) for _ in range(2)]
                 continue
             count = len(simulator.drawn)
             with torch.no_grad():
-                b = simulator.simulate(blind.sites)
+                b = simulator.simulate(blind)
             del simulator.drawn[count:]
             each += [self._beside(self.moved, 1.0), b, self._beside(self.moved, -1.0), b]
         outcomes = {name: torch.cat([x[name] for x, _ in each]) for name in each[0][0]}
@@ -212,11 +226,11 @@ class Step:
         width, count = self.blind.widths.setdefault(scalar.label, 0.1), len(self.simulator.drawn)
         try:
             with nudged([scalar], [side * width]):
-                return self.simulator.simulate(self.blind.sites)
+                return self.simulator.simulate(self.blind)
         except Exception:  # the model raises for this value, so the difference is one-sided
             del self.simulator.drawn[count:]
             self.blind.widths[scalar.label] = width / 2
-            return self.simulator.simulate(self.blind.sites)
+            return self.simulator.simulate(self.blind)
 
     def terms(
         self, potential: Tensor, values: Sequence[float], measure: Callable
@@ -233,7 +247,7 @@ class Step:
             if (columns := _columns(population, blind.sites)).any() and points.requires_grad:
                 slopes = _slopes(points.detach().double(), inputs.double(), potential)
                 yield gradient_only((slopes.to(points) * columns * points).sum())
-            if workers(simulator.bound) > 1 and drawn[0].log_weight is not None:
+            if blind.remote and drawn[0].log_weight is not None:
                 weights = torch.cat([x.log_weight for x in drawn if x.log_weight is not None])
                 yield gradient_only((potential * weights).sum())
         if self.moved is None:

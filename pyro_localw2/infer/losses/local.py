@@ -76,7 +76,9 @@ class _LocalLoss(SimulationLoss):
         if self.radius is not None and not known:
             check_radius(study.context, self.radius)
         affordable = max(4, _PILOT_VALUES // study.mask.numel())
-        simulation = pilots(min(SETTINGS.pilots // (2 if known else 1), affordable))
+        simulation = (known and _shared_pilots(study, pilots)) or pilots(
+            min(SETTINGS.pilots // (2 if known else 1), affordable)
+        )
         if not known and torch.is_grad_enabled():
             check_noise(study, simulation.runs)
         views = self._default_views(simulation) if self.views is None else self.views
@@ -87,6 +89,21 @@ class _LocalLoss(SimulationLoss):
 
     @abstractmethod
     def _default_views(self, simulation: Simulation) -> list[View]: ...
+
+
+def _shared_pilots(study: Study, pilots: Pilots) -> Simulation | None:
+    """Where many snapshots have each design, one simulation gives each of them many pilots."""
+    if study.mask.shape[1] > 1 or study.design is None or study.last is not None:
+        return None
+    key = study.design.double() @ torch.linspace(1, 2, study.design.shape[1]).double().sqrt()
+    _, groups, counts = key.unique(return_inverse=True, return_counts=True)
+    if len(counts) * 2 * SETTINGS.pilots > len(study):
+        return None
+    places = (torch.rand(SETTINGS.pilots, len(study)) * counts[groups]).long()
+    rows = groups.argsort()[(counts.cumsum(0) - counts)[groups] + places]
+    rows = torch.where(counts[groups] < SETTINGS.pilots, torch.randint_like(rows, len(study)), rows)
+    one = pilots(1)
+    return Simulation(one.values[0, rows], one.failed[0, rows], None, one.runs)
 
 
 class LocalW2Loss(_LocalLoss):

@@ -27,7 +27,7 @@ from ...model.subjects import Subjects
 from ...population.covariates import covariates_of
 from ...population.gate import Gate
 from ...population.learned import source_of
-from ...population.moves import nudged, shared_scalars
+from ...population.moves import has_modules, nudged, shared_scalars
 from ...population.population import Population
 from ...settings import SETTINGS
 from ..guide import only_populations, population_guides
@@ -129,7 +129,7 @@ class LossState:
         bound = bind(self.model, subjects, kwargs, bound.plate, *source_of(populations, data))
         given = study.given_times, study.given_context, len(bound), None
         study = Study(bound.plain.sites, *given, [x.read(bound) for x in self.places or ()])
-        return [Arm(bound, study, data, self.summaries)]
+        return [Arm(bound, study, data, self.summaries, bool(self.blind and self.blind.remote))]
 
     def name_adapted_doses(self, notices: Notices) -> None:
         residuals = getattr(self.measure, "data", None)
@@ -141,7 +141,7 @@ class LossState:
         data, args = covariates_of(bound.subjects.args, bound.kwargs, names), bound.subjects.args
         known = self.read[1] if self.read and all(map(operator.is_, self.read[0], args)) else None
         populations = [part.population for part in self.parts]
-        return Simulator(bound, populations, data, self.gates, known if bound.divisible else None)
+        return Simulator(bound, populations, data, self.gates, known)
 
     def bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -270,6 +270,9 @@ class SimulationLoss(ELBO):
         state.weights = list(dict.fromkeys(weights + weights_in(run.nodes)))
         _guard(state, state.weights)
         terms = [*self._other_terms(state, study, simulation, distance), *state.holding()]
+        if step is not None and step.blind.remote and (state.hierarchical or self.prior_weight):
+            few = step.simulator.few(step.blind)
+            terms += [hyperparameter_term(few), self.prior_weight / study.total * prior_term(few)]
         if step is not None and distance.potential is not None:
             terms += step.terms(distance.potential(), distance.pairs, state.measure)
         value = reduce(operator.add, terms, distance.value)
@@ -297,7 +300,8 @@ class SimulationLoss(ELBO):
         if state.blind is None:
             return bound.simulate(shared, own, count), None
         step = Step(state.simulator(bound), state.blind, self.num_particles)
-        state.read = bound.subjects.args, step.simulation.runs[0]
+        if state.blind.remote:
+            state.read = bound.subjects.args, step.simulation.runs[0]
         return step.simulation, step
 
     def whitens(self, population: Population) -> bool:
@@ -350,8 +354,10 @@ class SimulationLoss(ELBO):
                 failed = simulation.failed.chunk(len(runs))[index]
                 strength = distance.value.detach().abs() / len(runs)
                 yield strength * retreat_term(run, failed)
-        weights = [x for run in runs if (x := log_weights(run)) is not None]
-        weights = weights if any(x.requires_grad for x in weights) else []
+        each = [log_weights(run) for run in runs]
+        weights = [x for x in each if x is not None and x.requires_grad]
+        if weights:  # a run with no gradient may have none
+            weights = [torch.zeros_like(weights[0]) if x is None else x for x in each]
         if weights and distance.potential is not None:
             yield gradient_only((distance.potential() * torch.cat(weights)).sum())
         elif weights:  # particles and mixtures still move, and only keep their weights
@@ -383,9 +389,10 @@ def _first_look(
     state.hierarchical = isinstance(hyperparameter_term(simulation.runs[0]), Tensor)
     if able and (idle or sites):
         simulator = state.simulator(bound)
-        tried = trained_sites(bound, simulator.populations) if workers(bound) > 1 else idle
-        sites = list(dict.fromkeys(sites + effective(simulator, tried)))
-        state.blind = Blind(sites) if sites else None
+        sites = list(dict.fromkeys(sites + effective(simulator, idle)))
+        if remote := bool(sites) and workers(bound) > 1 and not has_modules(bound.plain.nodes):
+            sites = effective(simulator, trained_sites(bound, simulator.populations))
+        state.blind = Blind(sites, remote) if sites else None
     if idle := [name for name in idle if name not in sites]:
         remedy = "They change no simulation." if able else "The default loss and guide need none."
         state.notices.say(

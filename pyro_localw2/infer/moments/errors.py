@@ -1,5 +1,7 @@
 """The standard errors of a transport fit."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyro
 import torch
@@ -13,7 +15,7 @@ from ..derived import tabulate
 from ..estimates import Estimate
 from .linearising import Arm, Linearised
 
-_DRAWS = 8000
+_DRAWS, _SAMPLES, _SAMPLE = 8000, 128, 200
 
 
 @torch.no_grad()
@@ -37,7 +39,10 @@ def estimates_of(learned: Learned, linearised: Linearised, arm: Arm) -> list[Est
             moved |= tabulate(bound, shared, own, learned.roles, _DRAWS) if learned.table else {}
             shared |= {name: pyro.param(name).clone() for name in learned.params}
         moved |= {name: x[None] for name, x in shared.items()}
-        found = learned.statistics({name: moved[name] for name in draws}, logs, _smooth_median)
+        return on_scale({name: moved[name] for name in draws}, _smooth_median)
+
+    def on_scale(sample: Values, median: Callable[[np.ndarray], float]) -> np.ndarray:
+        found = learned.statistics(sample, logs, median)
         with np.errstate(all="ignore"):
             return np.array([SCALES[x][0](found[k]) for k, x in zip(values, scales, strict=True)])
 
@@ -45,7 +50,14 @@ def estimates_of(learned: Learned, linearised: Linearised, arm: Arm) -> list[Est
     for direction in [*linearised.root.T, linearised.step]:
         length = min(1.0, 0.2 / float((direction / moves.sizes).abs().max().clamp(min=1e-30)))
         squares += ((statistics(length * direction) - centre) / length) ** 2
-    errors = np.sqrt(np.where(squares > 1e-24, squares, np.nan))  # a hyperparameter has none
+    if any(x.width and x.options.get("hidden") != [] for x in learned.populations):
+        # A free shape follows its sample, and is known no better than if that had been seen.
+        size = min(linearised.subjects, _SAMPLE)
+        many = learned.sample(_SAMPLES * size, arm.data, 0)
+        samples = [{k: x[i::_SAMPLES] for k, x in many.items()} for i in range(_SAMPLES)]
+        variances = np.var([on_scale(x, np.median) for x in samples], 0)
+        squares = np.fmax(squares, variances * size / linearised.subjects)
+    errors = np.sqrt(np.where(squares > 1e-20, squares, np.nan))  # a hyperparameter has none
     return [
         Estimate(*key, float(x), float(x), float(error * SLOPES[scale](x)), scale)
         for (key, x), error, scale in zip(values.items(), errors, scales, strict=True)

@@ -19,7 +19,7 @@ class Features:
     """
 
     def __init__(self, study: Study, pilots: Simulation) -> None:
-        self.study = study
+        self.study, self.regrid = study, Regrid.plan(study.times, study.mask, torch.float64)
         self.groups, self.basis = _design_basis(study)
         values = self._recorded(pilots).double()
         counts = len(values) * self.groups.bincount()[:, None, None]
@@ -58,10 +58,8 @@ class Features:
         return hold_after(values, simulation.last)
 
     def _residuals(self, values: Tensor, rows: Tensor) -> Tensor:
-        mask, times = self.study.mask[rows], self.study.times
+        mask = self.study.mask[rows]
         residual = 3 * ((values - self.centre[rows]) / (3 * self.scale[rows])).asinh() * mask
-        if not hasattr(self, "regrid"):
-            self.regrid = Regrid.plan(times, self.study.mask, torch.float64)
         if self.regrid is None:
             return residual
         return Regrid(self.regrid.sources[rows], self.regrid.shares[rows])(residual)

@@ -17,11 +17,10 @@ from ..._process import seeded
 from ...data import Trajectories
 from ...data.summaries import Summaries
 from ...model.bound import BoundModel
-from ...model.params import belongs_to_module
 from ...model.run import Run, Simulation, Source, Values
 from ...model.study import Study
 from ...population.learned import source_of
-from ...population.moves import Scalar, nudged, shared_scalars
+from ...population.moves import Scalar, has_modules, nudged, shared_scalars
 from ...population.population import Population
 from ..losses.workers import outcomes_on_workers, workers
 from .features import Features
@@ -41,6 +40,8 @@ class Arm(NamedTuple):
     data: Trajectories | None
     """What holds the covariates of a conditional population."""
     summaries: Summaries | None = None
+    remote: bool = False
+    """Whether joblib's workers simulate it."""
 
 
 class Unreachable(ValueError):
@@ -55,17 +56,21 @@ class Linearised:
     """Of the covariance of the best estimate."""
     step: Tensor
     """From the fit to that estimate."""
+    subjects: int
+
+    def newton(self) -> tuple[Tensor, float]:
+        """The step in the centres, shared values and variances alone, and its squared length."""
+        count = len(self.moves.unknowns) + self.moves.varying
+        precision = self.information.matrix + torch.eye(len(self.step))
+        step = torch.linalg.solve(precision[:count, :count], (precision @ self.step)[:count])
+        return step / step.abs().max().clamp(min=1), float(step @ precision[:count, :count] @ step)
 
 
 @torch.no_grad()
 @pyro.validation_enabled(False)
 def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
     nodes = {name: site for arm in arms for name, site in arm.bound.plain.nodes.items()}
-    params = {k: x["value"] for k, x in nodes.items() if x["type"] == "param"}
-    store = pyro.get_param_store()
-    if any(
-        k in store and belongs_to_module(k, store[k]) and store[k].requires_grad for k in params
-    ):
+    if has_modules(nodes):
         raise Unreachable("the model has a module's weights")
     if any(x.options["kind"] == "published" for x in populations):
         raise Unreachable("the published network has no scale")
@@ -76,8 +81,7 @@ def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
     if not 0 < (count := len(moves.sizes)) <= SIMULATED.most_moves:
         raise Unreachable(f"it has {count} parameters, and the limit is {SIMULATED.most_moves}")
     parts = [(_Published if arm.summaries else _Individual)(arm, populations) for arm in arms]
-    subjects, widest = sum(x.subjects for x in parts), (moves.sizes / 2).clamp(min=0.5)
-    widest[len(moves.unknowns) :] = (2 * moves.sizes).clamp(max=0.5)[len(moves.unknowns) :]
+    subjects, widest = sum(x.subjects for x in parts), moves.widest
 
     def slopes(steps: Tensor) -> Tensor:
         """``(count, F)``: both sides of each step share their random numbers."""
@@ -102,13 +106,16 @@ def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
         information = _positive(root @ (one @ other.T + other @ one.T) / 2 @ root.T)
         inverse = torch.linalg.inv(root)
         information = inverse @ information @ inverse.T
-        precision = 2 * count * information / subjects + torch.diag(count / widest.square())
+        precision = 2 * count * information / subjects + torch.diag(count**0.5 / widest.square())
         root = torch.linalg.cholesky(torch.linalg.inv(precision + inverse @ inverse.T / 16)).T
     slope, prior = (one + other) / 2, torch.eye(count).double()
-    posterior = torch.linalg.inv(information + prior)
-    root = posterior @ torch.linalg.cholesky(slope @ slope.T + prior)
-    step = posterior @ slope @ torch.cat([x.gap for x in parts])
-    return Linearised(moves, Information(information, moves.unknowns, moves.varying), root, step)
+    root = torch.linalg.cholesky(torch.linalg.inv(information + prior))
+    # The score counts for less where the slopes' own noise has added to its variance.
+    gain = torch.linalg.solve(slope @ slope.T + 1e-6 * prior, information).T
+    score = slope @ torch.cat([x.gap for x in parts])
+    step = torch.linalg.solve(gain @ information + prior, gain @ score)
+    known = Information(information, moves.unknowns, moves.varying)
+    return Linearised(moves, known, root, step, subjects)
 
 
 def _positive(matrix: Tensor) -> Tensor:
@@ -116,8 +123,9 @@ def _positive(matrix: Tensor) -> Tensor:
     return axes * values.clamp(min=0) @ axes.T
 
 
-def _simulate(bound: BoundModel, shared: Values, own: Source, count: int) -> Simulation:
-    if workers(bound) > 1:
+def _simulate(arm: Arm, shared: Values, own: Source, count: int) -> Simulation:
+    bound = arm.bound
+    if arm.remote and workers(bound) > 1:
         each = [outcomes_on_workers(bound, shared, own) for _ in range(count)]
         outcomes = {name: torch.cat([x[name] for x in each]) for name in each[0]}
     else:
@@ -135,12 +143,12 @@ class _Individual:
         order = torch.randperm(self.subjects) if bound.divisible else torch.arange(self.subjects)
         chunks = order.split(_CHUNK) if bound.divisible else [order]
         many = min(max(SIMULATED.moment_draws // self.subjects, 6 if len(chunks) > 2 else 24), 128)
-        pilots = _simulate(bound, *source_of(populations, arm.data), min(2 * many, 24))
+        pilots = _simulate(arm, *source_of(populations, arm.data), min(2 * many, 24))
         self.features, gap = Features(arm.study, pilots), pilots.values.new_zeros(())
         for rows in reversed(chunks):
-            self.rows, self.bound = rows, bound.on(rows) if bound.divisible else bound
-            self.data = arm.data[rows] if arm.data is not None else None
-            simulation = _simulate(self.bound, *source_of(populations, self.data), many)
+            some, data = bound.on(rows) if bound.divisible else bound, arm.data and arm.data[rows]
+            self.rows, self.arm = rows, arm._replace(bound=some, data=data)
+            simulation = _simulate(self.arm, *source_of(populations, data), many)
             features = self.features.of(simulation, rows)
             gap = gap + (self.features.of_data(rows)[0] - features.mean(0)).sum(0)
         offsets = (features - features.mean(0)).flatten(0, 1)
@@ -154,9 +162,9 @@ class _Individual:
         self.gap = (gap / self.subjects @ self.whitening).cpu()
 
     def mean(self, moves: Moves, step: Tensor, seed: int) -> Tensor:
-        copies = max(1, 256 // len(self.rows)) if self.bound.batchable else 1
-        with seeded(seed), moves.at(step, self.data, symmetric=True) as values:
-            simulation = _simulate(self.bound, *values, copies)
+        copies = max(1, (256 if self.arm.bound.batchable else 128) // len(self.rows))
+        with seeded(seed), moves.at(step, self.arm.data, symmetric=True) as values:
+            simulation = _simulate(self.arm, *values, copies)
         return (self.features.of(simulation, self.rows).mean((0, 1)) @ self.whitening).cpu()
 
 
@@ -168,7 +176,7 @@ class _Published:
         self.arm, self.subjects = arm, len(arm.summaries)
         self.statistics = statistics = Statistics(arm.summaries, arm.study)
         count = min(max(8, 32 * self.subjects // len(arm.study)), 64)
-        values = statistics.values(_simulate(arm.bound, *source_of(populations, arm.data), count))
+        values = statistics.values(_simulate(arm, *source_of(populations, arm.data), count))
         covariance = torch.atleast_2d(statistics.influence(values[:8].flatten(0, 1)).T.cov())
         scale, whitening = statistics.whitening(covariance, SIMULATED.feature_ridge)
         self.whitening = whitening / scale[:, None] * self.subjects**0.5
@@ -177,7 +185,7 @@ class _Published:
 
     def mean(self, moves: Moves, step: Tensor, seed: int) -> Tensor:
         with seeded(seed), moves.at(step, self.arm.data, symmetric=True) as values:
-            simulated = self.statistics.values(_simulate(self.arm.bound, *values, 1))[0]
+            simulated = self.statistics.values(_simulate(self.arm, *values, 1))[0]
         return (self.statistics.expected(simulated) @ self.whitening).cpu()
 
 

@@ -23,8 +23,7 @@ _MOST_PAIRED = 8
 class Moves:
     """Centres, shared values, variances and covariances, as in `Information`, and then the rest.
 
-    The rest are the slopes on covariates and classes, the odds of the classes, and two bends of
-    each site's shape.
+    The rest are the slopes on covariates and classes, two bends of each shape, and class odds.
     """
 
     def __init__(self, populations: list[Population], shared: list[Scalar]) -> None:
@@ -47,6 +46,27 @@ class Moves:
         self.lengths = [*map(len, by_kind[:1]), len(shared), *map(len, by_kind[1:]), len(shares)]
         self.sizes = torch.cat([by_kind[0], torch.full((len(shared),), 0.2), *by_kind[1:], shares])
         """The step in each that changes the population by about its own width."""
+        self.widest = (2 * self.sizes).clamp(max=0.5)
+        """The longest that stays about linear, if the data say nothing of it."""
+        self.widest[: len(self.unknowns)] = 0.5
+
+    @torch.no_grad()
+    def take(self, step: Tensor, populations: list[Population], shared: list[Scalar]) -> None:
+        """Move the centres, shared values and variances of these twins of its own for good."""
+        centres, values, variances = step.split(self.lengths[:3])
+        by_label = dict(zip((x.label for x in self.scalars), values.tolist(), strict=False))
+        for x in shared:
+            x.leaf.data.view(-1)[x.position] += by_label.get(x.label, 0.0) * x.unit
+        widths = [x.width for x in populations]
+        each = zip(
+            populations, self.own, centres.split(widths), variances.split(widths), strict=True
+        )
+        for population, own, shift, change in each:
+            now = own.covariance.diagonal()
+            factor = (1 + change * now.clamp(min=1) / now).clamp(0.25, 4).sqrt()
+            parts = factor, shift + (1 - factor) * own.mean, (1 - factor) * own.slope
+            if population.generator is not None:
+                population.generator.adjust(*(x.to(population.loc) for x in parts))
 
     @contextmanager
     def at(
@@ -82,14 +102,19 @@ class _Own:
         offsets, width, options = points - inputs @ weights, population.width, population.options
         paired = options.get("correlated", True) and width <= _MOST_PAIRED
         pairs = torch.triu_indices(width, width, 1)[:, : None if paired else 0]
-        bends = 0 if options.get("hidden") == [] or width > _MOST_PAIRED else 2
         covariance = offsets.T @ offsets / _DRAWS + 1e-12 * torch.eye(width)
-        return _Own(weights[0], weights[1:], covariance, pairs, bends)
+        return _Own(
+            weights[0],
+            weights[1:],
+            covariance,
+            pairs,
+            0 if options.get("hidden") == [] else 2 * width,
+        )
 
     def sizes(self) -> list[Tensor]:
         sd = self.covariance.diagonal().sqrt().clamp(0.02, 1)
         covariances = sd[self.pairs].prod(0) / COVARIANCE_UNIT / 2
-        bends = torch.full((self.bends * len(sd),), 1 / SIMULATED.bend).double()
+        bends = torch.ones(self.bends).double()
         return [sd, sd.square(), covariances, sd.repeat(len(self.slope)), bends]
 
     def move(self, steps: list[Tensor], symmetric: bool) -> "partial[Tensor]":
@@ -101,16 +126,18 @@ class _Own:
             base = base + _power(_absolute(change) - base, 1.0)
         linear = _power(self.covariance, -0.5) @ _power(base + change, 0.5)
         shifts = torch.cat([centres[None], slopes.view_as(self.slope)])
-        return partial(self._apply, linear, shifts, SIMULATED.bend * bends)
+        return partial(self._apply, linear, shifts, bends)
 
     def _apply(self, linear: Tensor, shifts: Tensor, bends: Tensor, drawn: Standard) -> Tensor:
-        inputs, sd = drawn.inputs.cpu().double(), self.covariance.diagonal().sqrt()
+        inputs = drawn.inputs.cpu().double()
         typical = self.mean + inputs @ self.slope
-        z = (drawn.points.cpu() - typical) / sd
-        if self.bends:  # the middle moves, or narrows, against the tails
-            bump, (skew, peak) = (-z.square() / 2).exp(), bends.view(2, -1)
-            z = z + skew * (bump - 0.707) + peak * z * (bump - 0.354)
-        return (typical + shifts[0] + inputs @ shifts[1:] + z * sd @ linear).to(drawn.points)
+        offsets, sd = drawn.points.cpu() - typical, self.covariance.diagonal().sqrt()
+        if self.bends:  # the middle moves, or narrows, and a Gaussian keeps its mean and SD
+            bump, (skew, peak) = (-(offsets / sd).square() / 2).exp(), bends.view(2, -1)
+            narrowed = SIMULATED.peak * peak * offsets * (bump - 0.5**1.5)
+            offsets = offsets + SIMULATED.skew * skew * sd * (bump - 0.5**0.5) + narrowed
+        offsets = offsets @ linear
+        return (typical + shifts[0] + inputs @ shifts[1:] + offsets).to(drawn.points)
 
 
 def _power(matrix: Tensor, power: float) -> Tensor:

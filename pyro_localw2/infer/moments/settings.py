@@ -30,8 +30,12 @@ class Simulated:
     """Each costs twelve simulated studies, and more would take longer than the fit."""
     most_simulated: int = 200_000
     """Subjects. The errors of a larger study are those of so many of them."""
-    bend: float = 0.3
-    """How far the middle of a free shape may lie from the fit's, in SDs of the population."""
+    skew: float = 0.7
+    """It lets a free shape's median lie a fifth of an SD from the fit's, at the same mean."""
+    peak: float = 0.15
+    """And lets its middle be a tenth narrower, at the same SD. That shows only in large studies."""
+    worth_a_step: float = 3.0
+    """In squared standard errors, how far from the best estimate a fit with no gradient may be."""
     holding: float = 0.5
     """A flat site is drawn to its start as by so many subjects."""
 

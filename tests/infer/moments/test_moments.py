@@ -1,0 +1,57 @@
+"""The standard errors and flat directions of fits that end in transport."""
+
+import pickle
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import pyro_localw2 as lw
+
+
+def level_model(data):
+    noise = pyro.sample("noise", dist.LogNormal(-1.0, 0.5))
+    with pyro.plate("subjects", len(data)):
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))[..., None]
+        lw.observe("y", dist.Delta(x + noise * torch.randn(*x.shape[:-1], 4)), data)
+
+
+@pytest.fixture(scope="module")
+def levels():
+    random = torch.Generator().manual_seed(0)
+    x, noise = (torch.randn(200, size, 1, generator=random) for size in (1, 4))
+    return lw.Trajectories(range(4), 1 + 0.5 * x + 0.3 * noise)
+
+
+def test_errors_are_those_of_the_analysis_of_variance(levels, quick, tmp_path):
+    fit = quick(level_model, levels, guide=lw.AutoGaussianPopulation(level_model), steps=150)
+    assert not fit.estimated and pickle.loads(pickle.dumps(fit.errors)) is None
+    total = 0.5**2 + 0.3**2 / 4
+    expected = [0.3 / (2 * 200 * 3) ** 0.5, (total / 200) ** 0.5, total / 0.5 / (2 * 200) ** 0.5]
+    assert fit.estimates()["se"].tolist() == pytest.approx(expected, rel=0.3)
+    fit.save(tmp_path / "levels.fit")
+    assert lw.load(tmp_path / "levels.fit").estimates().equals(fit.estimates())
+
+
+def test_a_fit_that_stopped_early_has_intervals_that_still_cover(levels, quick):
+    row = quick(level_model, levels, steps=12).estimates().loc["x", "median"]
+    assert row["estimate"] < 0.88 and row["high"] > 1
+
+
+def test_a_flat_site_is_named_and_stays_near_its_start(setting):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            k, far = (pyro.sample(x, dist.LogNormal(0.0, 0.7))[..., None] for x in ("k", "far"))
+            return lw.observe("y", dist.Delta(torch.exp(-(k + 1e-3 * far) * data.times)), data)
+
+    setting("anneal", (100, 100))
+    setting("longest_hold", 200)
+    design = lw.Trajectories([0.5, 1, 2], subjects=60)
+    data = design.replace(values=pyro.condition(model, {"k": 0.4 + 0.2 * torch.rand(60)})(design))
+    with pytest.warns(UserWarning, match="do not pin down far, so") as said:
+        fit = lw.fit(model, data, seed=0, progress=False)
+    medians = fit.estimates()["estimate"].xs("median", level=1)
+    assert medians.tolist() == pytest.approx([0.5, 1.0], rel=0.3)
+    assert not any("down k" in str(x.message) for x in said)
+    assert lw.identifiability(fit, data).groups == [("far",)]
