@@ -62,8 +62,24 @@ def flat_directions(found: Information) -> Flat:
             f"The fitted spread of {_joined(spreads)} is mostly the prior's: the data cannot tell "
             "it from others as plausible. Make such a site shared, or measure where it matters."
         )
+    named = {index for members, _ in weak for index in members}
+    rows = sorted(named | {count + index for index in loose})
+    if leaning := [unknowns[i].label for i in _leaning(remaining, rows, count) if i not in named]:
+        notices.append(
+            f"The estimates of {_joined(leaning)} lean on those, and may be further off than their "
+            "standard errors say."
+        )
     groups = [tuple(unknowns[i].label for i in members) for members, _ in weak]
     return Flat(groups, spreads, notices, left)
+
+
+def _leaning(remaining: Tensor, flat: list[int], count: int) -> list[int]:
+    """The first unknowns that owe a tenth of their doubt to the ``flat`` rows."""
+    if not flat:
+        return []
+    across = remaining[flat, :count]
+    owed = (across * torch.linalg.solve(remaining[flat][:, flat], across)).sum(0)
+    return (owed > 0.1 * remaining.diagonal()[:count]).nonzero()[:, 0].tolist()
 
 
 def _weak_groups(remaining: Tensor) -> list[tuple[list[int], Tensor]]:

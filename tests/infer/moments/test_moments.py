@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pyro_localw2 as lw
+from pyro_localw2.infer.moments.flat import Information, Unknown, flat_directions
 
 
 def level_model(data):
@@ -55,3 +56,14 @@ def test_a_flat_site_is_named_and_stays_near_its_start(setting):
     assert medians.tolist() == pytest.approx([0.5, 1.0], rel=0.3)
     assert not any("down k" in str(x.message) for x in said)
     assert lw.identifiability(fit, data).groups == [("far",)]
+
+
+@pytest.mark.parametrize(("coupling", "named"), [(0.0, False), (4.0, True)])
+def test_a_site_that_leans_on_a_flat_one_is_named(coupling, named):
+    effects = torch.tensor([[10.0, coupling / 10], [0.0, 0.1]]).double() * 10
+    matrix = effects.T @ effects
+    found = flat_directions(Information(matrix, [Unknown(x, False, 1.0) for x in "ab"], 0))
+    assert (
+        found.groups[0][-1] == "b"
+        and ("a" in found.sites or "of a lean" in str(found.notices)) == named
+    )
