@@ -264,7 +264,9 @@ def cohort_of(fitted: Fitted, n: int, own: Values | None = None) -> Cohort:
 
 
 def outcomes_of(fitted: Fitted, run: Run) -> Values:
-    sites = {f"site {name}": x for name, x in fitted.bound.own_values(run).items()}
+    followers = (x for x in run.nodes.values() if x.get("infer", {}).get("decentred"))
+    own = {x["name"]: run.value_of(x) for x in followers} | fitted.bound.own_values(run)
+    sites = {f"site {name}": x for name, x in own.items()}
     return run.outcomes() | sites | {"mean": run.moment("mean")}
 
 

@@ -69,7 +69,7 @@ def test_an_interrupted_run_resumes(lines, tmp_path, monkeypatch):
     resumed = lw.bootstrap(lines.fit, lines.data, 4, checkpoint=tmp_path, **QUICK)
     assert len(steps) == 3 + 2
     assert fingerprints(resumed) == fingerprints(whole) and len(set(fingerprints(whole))) == 4
-    for data, seed in ((lines.study(5), 1), (lines.data, 2)):
+    for data, seed in ((lines.data.replace(times=2 * lines.data.times), 1), (lines.data, 2)):
         with pytest.raises(ValueError, match="bootstrap of another"):
             lw.bootstrap(lines.fit, data, 4, seed=seed, checkpoint=tmp_path, **QUICK)
 
