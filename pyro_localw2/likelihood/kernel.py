@@ -19,6 +19,7 @@ from ..compiler.mapping import Inputs, Mapped, varies_in_time
 from ..compiler.operations import Untraceable, as_array
 from ..compiler.recording import Recording, chosen
 from ..dynamics.ode.compiled import Replay
+from ..model.outcomes import class_probabilities
 from .running import Reading, Runner
 from .terms import Broad, Columns, other_terms, value_terms
 
@@ -176,6 +177,7 @@ def _slopes(
 def compile_kernels(runner: Runner) -> list[Kernel]:
     """One for each combination of classes, checked against the model; or `Untraceable`."""
     layout, count, kernels = runner.layout, len(runner.bound), []
+    classes = any(class_probabilities(x.base) is not None for x in runner.bound.plain.sites)
     with seeded(0), poutine.block(), torch.no_grad(), pyro.validation_enabled(False):
         points = torch.randn(count, 3, layout.size, dtype=torch.float64) / 2
         shared = runner.shared.read() + torch.randn(len(runner.shared)).numpy() / 10
@@ -186,7 +188,7 @@ def compile_kernels(runner: Runner) -> list[Kernel]:
                 np.arange(count),
             )
             plain = runner.read(subjects * len(layout.labels) + combination, *given)
-            if not _agrees(kernels[-1].read(subjects, *given), plain):
+            if not _agrees(kernels[-1].read(subjects, *given), plain, classes):
                 raise Untraceable("its recording gives other values than the model does")
     return kernels
 
@@ -247,12 +249,16 @@ def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
 
 
 @np.errstate(all="ignore")
-def _agrees(found: Reading, plain: Reading) -> bool:
-    """Up to the rounding of a model in single precision, wherever that model gives a number."""
+def _agrees(found: Reading, plain: Reading, classes: bool) -> bool:
+    """Up to the rounding of a model in single precision, wherever that model gives a number.
+
+    The logarithm of a rare class's probability has no digit left there.
+    """
     counted = found["weight"] > 0
     sound = (plain["scale"] > 1e-15) & (abs(plain["gap"]) < 1e6 * plain["scale"])
     sound &= np.isfinite(plain["scale"]) & (plain["density"] > -np.inf)[..., None, None]
     whole = (sound | ~counted).all((2, 3)) & np.isfinite(plain["density"])
+    whole &= (plain["density"] > -10) | (not classes)
     room = plain["scale"] + abs(plain["gap"])
     checks = [(name, room, sound & counted) for name in ("gap", "scale")]
     checks += [("density", abs(plain["density"]) + room[0, 0].size, whole)]

@@ -86,7 +86,7 @@ def maximise(
         # The integral's error changes as the nodes move, which swamps a small rise in its value.
         small = promised < 1 + error and rise > -1 - 2 * error
         ratio = (step @ (gradient - change / 2) if small else rise) / promised
-        stalls += left < 1 + 5 * noise and not rise > promised / 10
+        stalls += (left < 1 + 5 * noise or (small and ratio > 0.05)) and not rise > promised / 10
         note(here, gain=left, step=length, outcome="taken" if ratio > 0.05 else "refused")
         if not ratio > 0.25:
             radius = length / 3

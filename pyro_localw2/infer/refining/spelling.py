@@ -135,7 +135,8 @@ def _places(probe: _Probe) -> Array:
 def _common(first: Array, second: Array) -> tuple[Array, Array]:
     """The combinations of unit columns of each matrix that those of the other can make too."""
     size = np.sqrt(np.square(first).sum(1) + np.square(second).sum(1))
-    first, second = (x[size > 0] / size[size > 0, None] for x in (first, second))
+    least = 0.3 * np.median(size[size > 0]) if size.any() else 0  # far below it is rounding
+    first, second = (x[size > 0] / size[size > 0, None].clip(least) for x in (first, second))
     for _ in range(2):
         (one, into_one), (other, into_other) = _basis(first), _basis(second)
         left, cosines, right = np.linalg.svd(one.T @ other, full_matrices=False)

@@ -29,7 +29,6 @@ from .ladder import Ladder, Rung, reformed
 from .maximum import History, finished
 from .spelling import Spelling, knowing_moves
 from .starts import (
-    Basin,
     centre_and_spread,
     find_basins,
     like_draws,
@@ -37,6 +36,7 @@ from .starts import (
     same_basin,
     searched,
     settle,
+    with_spreads_restored,
 )
 from .unusual import Unusual
 
@@ -118,7 +118,7 @@ class Refinement:
         if warm or placed:
             found = [(searched(start, np.flatnonzero(joint.weights)), None)]
         else:
-            found = [(x.surface, x.information) for x in self._basins(start)]
+            found = self._basins(start)
         tolerance = SETTINGS.refit_tolerance if warm and not placed else SETTINGS.tolerance
         climbed = [self._ladder(*each, warm, tolerance) for each in found]
         best = min((x[0].best for x in climbed), key=Rung.bic)
@@ -161,12 +161,14 @@ class Refinement:
         self.ladder.rungs[index] = rung
         return rung
 
-    def _basins(self, start: Parameters) -> list[Basin]:
+    def _basins(self, start: Parameters) -> list[tuple[Marginal, np.ndarray | None]]:
         first, *others = find_basins(start, self.history)
         # Mirror images tie only once correlations are free, which is worth up to a nat a subject.
         least = first.surface.log_likelihood - 5 - len(first.surface.subjects) / 2
         rivals = [x for x in others[:1] if x.surface.log_likelihood > least]
-        return [settle(basin, self.history) for basin in (first, *rivals)]
+        settled = [settle(basin, self.history) for basin in (first, *rivals)]
+        restored = with_spreads_restored(settled[0], start)
+        return [(x.surface, x.information) for x in settled] + [(x, None) for x in restored]
 
     def _ladder(
         self, basin: Marginal, information: np.ndarray | None, warm: bool, tolerance: float

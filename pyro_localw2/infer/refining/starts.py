@@ -74,6 +74,19 @@ def settle(basin: Basin, history: History) -> Basin:
     return basin
 
 
+def with_spreads_restored(basin: Basin, start: Parameters) -> list[Marginal]:
+    """Another start for all subjects, if the search's few let a spread or a noise fall to 0.
+
+    The likelihood is level there, so the others could not raise it again.
+    """
+    here, at = basin.surface, basin.surface.at
+    lift = np.concatenate([0 * at.free, start.shared[at.used].clip(0)]) - at.vector
+    few = SETTINGS.search_subjects[1] / len(here.subjects)
+    vague = basin.information.diagonal() * few < 10 * at.logarithms**2
+    lift = lift * vague * (lift * at.logarithms > 0.7)
+    return [searched(at.moved(lift), here.subjects)] if few < 1 and lift.any() else []
+
+
 def _roughly(start: Marginal, note: object, **options: Any) -> Basin:
     return climb_to_top(start, SETTINGS.search_tolerance, note=note, **options)
 
