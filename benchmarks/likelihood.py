@@ -29,7 +29,7 @@ from .record import DATA, remembered, table, write_section
 from .stream_suite import final_estimates, sites_at
 
 SEEDS = range(5000, 5200)
-PATIENCE = 60
+PATIENCE = 40
 """CPU seconds for one stream."""
 
 
