@@ -34,6 +34,7 @@ class Observation:
         recorded, measured: The ``(N, T, D)`` values, which mean nothing where none was measured.
         base: The user's distribution, without its masks.
         unrecorded: Whether the value that meets the rule ``until`` is missing from the data.
+        alone: Whether there is one subject, with no site of its own, and so no spread to compare.
         ended_by: The sites of the events after which nothing is measured.
     """
 
@@ -61,7 +62,7 @@ class Observation:
         self.fn, self.base = fn, fn.expanded_base() if isinstance(fn, Measured) else fn
         self.data, self.lower, self.upper, self.until = None, None, None, None
         self.channels: tuple[str, ...] = ()
-        self.unrecorded = False
+        self.unrecorded = self.alone = False
         self.ended_by: list[Observation] | None = None
         if isinstance(fn, Measured):
             self.data, self.until, self.channels = fn.data, fn.until, fn.record.channels
@@ -106,7 +107,7 @@ class Observation:
         An event's records are not, since their very times are the outcome. Nor are those of a
         likelihood that says how probable they are, but not how to draw them.
         """
-        if self.is_event or getattr(self.base, "likelihood_only", False):
+        if self.is_event or self.alone or getattr(self.base, "likelihood_only", False):
             return torch.zeros_like(self.measured)
         return self.measured if self.stops is None else self.stops.planned
 

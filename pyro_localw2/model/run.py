@@ -194,6 +194,7 @@ class Run:
         events = [site for site in sites if site.name in self.ending.events]
         for site in sites:
             site.unrecorded = site.name in self.ending.unrecorded
+            site.alone = self.subjects == 1 and not self.latent(per_subject=True)
             if not site.is_event:
                 site.ended_by = [event for event in events if event.data is site.data] or None
         return sites

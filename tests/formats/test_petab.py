@@ -83,6 +83,13 @@ def test_version_1_with_placeholders_replicates_and_a_log10_scale(read):
     assert log_likelihood(*study) == pytest.approx((terms - np.log(values * math.log(10))).sum())
 
 
+def test_a_single_experiment_is_fitted_by_least_squares(read):
+    rows = "".join(f"|level e {t} {-5 * math.expm1(-0.8 * t)}" for t in (1, 2, 4))
+    study = read(measurements="observableId experimentId time measurement" + rows)
+    fit = lw.fit(*study, seed=0, progress=False)
+    assert fit.estimates()["estimate"].item() == pytest.approx(0.8, rel=0.02)
+
+
 def test_any_parameter_can_vary_between_cells(read):
     rows = "observableId experimentId time measurement replicateId|level e 1 3 p|level e 1 2 q"
     model, data = read(measurements=rows, options={"vary": ["k"]})

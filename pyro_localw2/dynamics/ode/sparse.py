@@ -77,8 +77,8 @@ def _tabulated(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Facto
     """The entries lie column by column in the pivots' order, so most operations cover long runs."""
     size, order = len(pivots), [j for j, _, _ in pivots]
     rank, filled = np.argsort(order), np.eye(size, dtype=bool)
-    for j, (_, below, right) in enumerate(pivots):
-        filled[rank[below], j] = filled[j, rank[right]] = True
+    for j, (_, down, across) in enumerate(pivots):
+        filled[rank[down], j] = filled[j, rank[across]] = True
     place = first - 1 + filled.T.cumsum().reshape(size, size).T
     x = first + int(filled.sum()) + np.arange(size)
     factorise, forward, backward = [], [], []

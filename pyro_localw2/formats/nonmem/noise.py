@@ -17,7 +17,7 @@ class _Broadcasting(TorchDistribution):
     """Its parameters broadcast against its batch shape."""
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
-    support = constraints.real
+    support: Any = constraints.real
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Any:
         twin = copy(self)

@@ -101,8 +101,8 @@ def read_study(path: Path, free: bool) -> Study:
         raise program.refusal("I_SS", "is supported only as 0, 1 or 3, for all subjects.")
     endogenous = bool(kinetics and kinetics.general)
     table = design.table(observations, endogenous, steady is not ZERO)
-    parts = stream, dataset, memory, design, observations, sites, compartments
-    return Study(model, design.trajectories(table), *parts, partial(design.numbered, table))
+    pieces = stream, dataset, memory, design, observations, sites, compartments
+    return Study(model, design.trajectories(table), *pieces, partial(design.numbered, table))
 
 
 def _mixture(stream: Stream, program: Program, records: Records) -> list[Expr]:

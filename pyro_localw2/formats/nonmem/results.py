@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyro
@@ -76,7 +77,9 @@ def _log_density(study: Study, values: Mapping[Expr, Tensor]) -> Tensor:
     """Of each subject's data and own sites."""
     named = {name_of(k): x.long() if k is SUBPOPULATION else x for k, x in values.items()}
     nodes = pyro.poutine.trace(pyro.condition(study.model, named)).get_trace(study.data).nodes
-    sites = [x for x in nodes.values() if x["type"] == "sample" and x["cond_indep_stack"]]
+    sites: list[Any] = [
+        x for x in nodes.values() if x["type"] == "sample" and x["cond_indep_stack"]
+    ]
     return stacked([x["fn"].log_prob(x["value"]) for x in sites]).sum(-1)
 
 

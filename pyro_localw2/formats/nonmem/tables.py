@@ -51,14 +51,12 @@ class Tables:
         names = [re.sub(r"^ETA\((\d+)\)", r"ETA\1", x) for x in words if not _SWITCHES.fullmatch(x)]
         if not any(x.startswith("NOAPP") for x in words):
             names = [x for x in names if x not in _APPENDED[1:]] + _APPENDED
-        table = np.stack([self._column(record, name) for name in names], 1) if names else []
+        table = np.reshape([self._column(record, x) for x in names], (-1, len(self.records.rows))).T
         first, last = (self.records.subject.diff(x).to_numpy() != 0 for x in (1, -1))
         if only := re.search(r"\b(FIRST)?(LAST)?(ONLY|REC)", code):
-            table = table[first & bool(only[1]) | last & bool(only[2])]  # type: ignore[call-overload]
-        between, digits = (
-            {",": ",", "C": ",", "Q": ",", "T": "\t"}.get(form and form[1], " "),
-            int((form and form[2]) or 4),
-        )  # type: ignore[arg-type]
+            table = table[first & bool(only[1]) | last & bool(only[2])]
+        between = {",": ",", "C": ",", "Q": ",", "T": "\t"}.get(form[1] if form else "", " ")
+        digits = int(form[2]) if form and form[2] else 4
         lead, lines = " " * (between == " "), []
         if not re.search(r"\bNO(HEAD|TITLE)", code):
             lines.append(f"TABLE NO.{index:3d}")

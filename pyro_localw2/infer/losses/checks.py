@@ -15,7 +15,7 @@ from ..notices import Notices
 
 def check_study(study: Study, notices: Notices) -> None:
     measured = study.measured.flatten(1).any(1)
-    if int(measured.sum()) < 2:
+    if int(measured.sum()) < 2 - study.sites[0].alone:
         raise ValueError(
             f"Site {study.sites[0].name!r} has measurements for {int(measured.sum())} subject(s), "
             "so the spread between subjects cannot be learned. Give it at least 2, or infer a "
