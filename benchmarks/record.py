@@ -35,6 +35,11 @@ def timed(work, repeats=5):
     return {"first": first, "median": statistics.median(warm), "min": min(warm), "max": max(warm)}
 
 
+def span(values):
+    """The median, with the range."""
+    return f"{statistics.median(values):.2g} ({min(values):.2g} to {max(values):.2g})"
+
+
 def table(header, rows):
     """A Markdown table, with floats to three significant digits."""
 

@@ -1,11 +1,10 @@
-"""The samplers beside Pyro's NUTS: ``python -m benchmarks.samplers TARGET ...``, or ``modes``.
+"""The samplers beside Pyro's NUTS: ``python -m benchmarks.samplers TARGET ...``.
 
 A target is one of gaussian, banana, tails, separated and dosing. With none, all are measured.
 Seconds are of the processor, on one thread, and include the warm-up.
 """
 
 import math
-import statistics
 import sys
 import time
 import warnings
@@ -26,7 +25,8 @@ from .record import remembered, table, write_section
 from .study_models import oral_concentration
 
 WARMUP, DRAWS = 200, 400
-KERNELS = {"NUTS": NUTS} | {name: getattr(lw.samplers, name) for name in lw.samplers.__all__}
+NAMES = [x for x in lw.samplers.__all__ if x not in ("SMC", "SimulatedTempering")]
+KERNELS = {"NUTS": NUTS} | {name: getattr(lw.samplers, name) for name in NAMES}
 AXES = torch.linalg.qr(torch.randn(10, 10, generator=torch.Generator().manual_seed(0)))[0]
 SDS = torch.logspace(-1, 1, 10)
 
@@ -141,27 +141,9 @@ def write_table():
     write_section("samplers", table([*header, "Distance", "Violations"], rows), "samplers.md")
 
 
-def write_modes():
-    rows = []
-    for name in ("LeapPoint", "NUTS"):
-        each = [
-            remembered("samplers", f"modes {name} {seed}", partial(run, "separated", name, seed))
-            for seed in range(1, 7)
-        ]
-        weights = [x["first mode"] for x in each]
-        errors = [abs(x - 0.3) for x in weights]
-        shown = ", ".join(f"{x:.2f}" for x in weights)
-        rows.append([name, shown, statistics.fmean(errors), max(errors)])
-    header = ["Sampler", "Weight of the narrow mode, by seed", "Mean error", "Largest"]
-    write_section("modes", table(header, rows), "samplers.md")
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for target in sys.argv[1:] or [*TARGETS, "modes"]:
-        if target == "modes":
-            write_modes()
-            continue
+    for target in sys.argv[1:] or TARGETS:
         for name in KERNELS:
             remembered("samplers", f"{target} {name}", partial(run, target, name))
         write_table()

@@ -1,5 +1,7 @@
 """An antibody binding VEGF in the vitreous and the aqueous of the eye."""
 
+from functools import partial
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -41,7 +43,7 @@ def _model(data: Trajectories) -> Tensor:
         return observe("concentrations", dist.Delta(states), data)
 
 
-def _population(n: int) -> Parameters:
+def _population(perturbation: float, n: int) -> Parameters:
     sources = [
         *[dist.Uniform(0.0, 1.0)] * 2,
         *[dist.Normal(0.0, 0.5)] * 2,
@@ -51,17 +53,20 @@ def _population(n: int) -> Parameters:
     ]
     z = torch.stack([source.sample((n,)) for source in sources])
     mixing = z.new_tensor(np.random.default_rng(0).uniform(-0.5, 0.5, (7, 7)))
-    rates = z.new_tensor(_TYPICAL)[:, None] * (1 + 0.05 * mixing @ z)
+    rates = z.new_tensor(_TYPICAL)[:, None] * (1 + perturbation * mixing @ z)
     return dict(zip(_NAMES, rates, strict=True))
 
 
-def ocular() -> Problem:
-    """Eight concentrations up to time 2, from seven dependent and non-Gaussian rates."""
+def ocular(perturbation: float = 0.05) -> Problem:
+    """Eight concentrations up to time 2, from seven dependent and non-Gaussian rates.
+
+    ``perturbation`` scales the rates' relative spread. The paper does not give it.
+    """
     network = {"hidden": (10,) * 3, "weight_sd": 0.03, "bias": (0.0, 0.03)}
     return Problem(
         _model,
         400,
-        _population,
+        partial(_population, perturbation),
         lambda n: Trajectories(torch.linspace(0, 2, 41), initial=1 + 0.05 * torch.randn(n, 8)),
         published=Published(0.15, 2000, 3e-4, 0.005, network),
     )

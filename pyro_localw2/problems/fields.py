@@ -47,7 +47,8 @@ def parabolic_pde(
         initial = (1 + initial_sd * torch.randn(n, 1)) * shape.where(shape.abs() > 1e-6, 0.0)
         return Trajectories(torch.linspace(0, 2, 21), initial=initial)
 
-    network = {"hidden": (50,) * 3, "bias": (0.0, 0.01), "output_bias": ([0.5, 1.5], 0.1**0.5)}
+    # The biases are in the order that the paper prints. The other order would start at the truth.
+    network = {"hidden": (50,) * 3, "bias": (0.0, 0.01), "output_bias": ([1.5, 0.5], 0.1**0.5)}
     return Problem(model, 200, population, design, published=Published(0.1, 400, 5e-4, 0, network))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -19,7 +20,7 @@ _PUBLISHED = Published(0.1, 400, 1e-3, 0.02, _NETWORK, decoupled=True)
 
 
 def _observe_prices(
-    data: Trajectories, diffusion: Callable[..., Tensor], *args: Tensor, compiled: bool = True
+    data: Trajectories, diffusion: Callable[..., Tensor], *args: Tensor, **options: Any
 ) -> Tensor:
     size = pyro.sample("jump", dist.Normal(0.2, 0.25))
     assert data.initial is not None
@@ -31,25 +32,28 @@ def _observe_prices(
         args=(size, *args),
         jump=lambda t, x, size, *_: size * x,
         dt=0.1,
-        compiled=compiled,
+        **options,
     )
     return observe("price", dist.Delta(prices), data)
 
 
-def _model(data: Trajectories) -> Tensor:
-    with pyro.plate("subjects", len(data)):
-        s = pyro.sample("volatility", dist.LogNormal(math.log(0.5), 0.7))
-        return _observe_prices(data, lambda t, x, size, s: s * x.abs().sqrt(), s)
-
-
 def jump_diffusion(
-    volatility: float = 0.3, jump_mean: float = 0.35, jump_sd: float = 0.15, initial_sd: float = 0.1
+    volatility: float = 0.3,
+    jump_mean: float = 0.35,
+    jump_sd: float = 0.15,
+    initial_sd: float = 0.1,
+    rate: float = 1.0,
 ) -> Problem:
-    """``dX = 0.05 dt + s sqrt|X| dB + jump X (dN - dt)``, in Euler steps of 0.1 up to time 2.
+    """``dX = 0.05 dt + s sqrt|X| dB + jump X (dN - rate dt)``, in Euler steps of 0.1 to time 2.
 
     ``s = |volatility N(1, 1)|``, since its sign cannot be seen; ``jump ~ N(jump_mean, jump_sd)``;
     and ``X(0) ~ N(2, initial_sd)``.
     """
+
+    def model(data: Trajectories) -> Tensor:
+        with pyro.plate("subjects", len(data)):
+            s = pyro.sample("volatility", dist.LogNormal(math.log(0.5), 0.7))
+            return _observe_prices(data, lambda t, x, size, s: s * x.abs().sqrt(), s, rate=rate)
 
     def population(n: int) -> Parameters:
         s = (volatility * (1 + torch.randn(n))).abs()
@@ -59,7 +63,7 @@ def jump_diffusion(
         return Trajectories(torch.linspace(0, 2, 21), initial=2 + initial_sd * torch.randn(n, 1))
 
     published = replace(_PUBLISHED, separate=("volatility", "jump"))
-    return Problem(_model, 300, population, design, published=published)
+    return Problem(model, 300, population, design, published=published)
 
 
 class _NeuralDiffusion(nn.Module):

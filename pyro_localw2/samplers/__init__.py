@@ -1,4 +1,4 @@
-"""Kernels for Pyro's ``MCMC``. Each is written once, for chains on a batch of densities."""
+"""Kernels for Pyro's ``MCMC``, and sequential Monte Carlo."""
 
 from .kernels import (
     BouncyParticle,
@@ -8,12 +8,15 @@ from .kernels import (
     UnderdampedLangevin,
     ZigZag,
 )
+from .tempering import SMC, SimulatedTempering
 
 __all__ = [
+    "SMC",
     "BouncyParticle",
     "ForwardEventChain",
     "LeapPoint",
     "MetricLangevin",
+    "SimulatedTempering",
     "UnderdampedLangevin",
     "ZigZag",
 ]

@@ -56,11 +56,10 @@ class Kernel(MCMCKernel):
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         self._target = target = self._make_target(args, kwargs)
         with default_device("cpu"):
-            start, scouts = self._begin(target)
+            self._chains, start = self._make_chains(target)
         self._divergences: list[int] = []
-        self._chains = self.chains(target.density, start[None], scouts[None], **self.options)
         self._warming: Iterator[None] | None = self._chains.warm_up(warmup_steps)
-        self._left, self._params = warmup_steps, target.constrain(start[0])
+        self._left, self._params = warmup_steps, target.constrain(start)
 
     def sample(self, params: Values) -> Values:
         self._left -= 1
@@ -108,9 +107,8 @@ class Kernel(MCMCKernel):
             raise ValueError("A potential_fn has no prior to start from. Give MCMC initial_params.")
         return PotentialTarget(self.potential_fn, self._given)
 
-    def _begin(self, target: Target) -> tuple[Tensor, Tensor]:
-        """The pilots' starts, of which the first is the chain's own, and the scouts."""
-        scouts, own = target.scatter(_CANDIDATES), None
+    def _own_start(self, target: Target) -> Tensor | None:
+        """``(1, d)``, if the user has chosen one."""
         if self._given is not None:
             shapes = [
                 {k: tuple(x.shape) for k, x in each.items()} for each in (self._given, target.like)
@@ -120,15 +118,22 @@ class Kernel(MCMCKernel):
                     f"initial_params has {shapes[0]}, but the model's sites are {shapes[1]} in "
                     "unconstrained space."
                 )
-            own = target.join(self._given)[None]
-        elif self.init_strategy is not None and isinstance(target, ModelTarget):
-            own = target.start_by(self.init_strategy)[None]
+            return target.join(self._given)[None]
+        if self.init_strategy is not None and isinstance(target, ModelTarget):
+            return target.start_by(self.init_strategy)[None]
+        return None
+
+    def _make_chains(self, target: Target) -> tuple[Chains, Tensor]:
+        """From the pilots' starts and the scouts. Also returns the chain's own start."""
+        scouts, own = target.scatter(_CANDIDATES), self._own_start(target)
         start = _best_starts(target, scouts if own is None else own, _PILOTS)
         target.choose_way(start[:1] + 0.3 * torch.randn_like(start[:3]))
         if target.together is None:
-            return start[:1], scouts[: self.starts // 8]
-        more = target.scatter(max(self.starts - _CANDIDATES, 0))
-        return start, torch.cat([scouts, more])[: self.starts]
+            start, scouts = start[:1], scouts[: self.starts // 8]
+        else:
+            more = target.scatter(max(self.starts - _CANDIDATES, 0))
+            scouts = torch.cat([scouts, more])[: self.starts]
+        return self.chains(target.density, start[None], scouts[None], **self.options), start[0]
 
 
 def _best_starts(target: Target, candidates: Tensor, count: int) -> Tensor:

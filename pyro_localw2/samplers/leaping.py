@@ -16,6 +16,7 @@ from torch import Tensor
 from .chains import Chains
 from .density import Density, accepted, squared
 from .frame import Frame
+from .mixtures import broad, log_broad
 from .peaks import MOST_PEAKS, Peaks, find_peaks
 from .warmup import ACCEPTANCE, Pilot, hamiltonian, run_pilot
 
@@ -27,8 +28,6 @@ _WEIGHED = 128
 """Draws that estimate each mode's mass at each level. Their error costs only speed."""
 _LEAPS = 3
 """Proposed for one draw. They need no gradient, and are solved in one call."""
-_DEGREES = 8
-"""Of the Student's t that half of all leaps come from, whose tails cover those of a skewed mode."""
 _EVEN = 0.2
 """The share of leaps that choose among the modes evenly, in case a mass was misjudged."""
 _EASY, _SELDOM = 0.7, 8
@@ -219,11 +218,8 @@ class LeapChains(Chains):
         self.odds = self.masses.lerp(real.double() / real.sum(1, keepdim=True), _EVEN)
 
     def _proposals(self, count: int) -> tuple[Tensor, Tensor]:
-        like = self.ladder.centre[:, :1, 0].expand(-1, count, -1)
-        stretch = torch.randn(*like.shape[:2], _DEGREES).double().square().mean(2).rsqrt()
-        stretch = torch.where(torch.rand_like(stretch) < 0.5, stretch, 1.0)
-        u = stretch[..., None] * torch.randn(like.shape).double()
-        return u, _log_proposal(u)
+        u = broad((len(self.ladder.centre), count, self.ladder.centre.shape[3]))
+        return u, log_broad(u)
 
     def _move(self, gain: float) -> Tensor:
         target = self.ladder.target(self.level, self.mode)
@@ -241,7 +237,7 @@ class LeapChains(Chains):
         u, log_proposal = self._proposals(mode.shape[1])
         value = self.ladder.target(self.level.repeat(_LEAPS), mode).value(u)
         weight = value - log_proposal - self.odds.log().gather(1, mode)
-        own = self.value - _log_proposal(self.u) - self.odds.log().gather(1, self.mode)
+        own = self.value - log_broad(self.u) - self.odds.log().gather(1, self.mode)
         for *new, other in zip(
             *(x.chunk(_LEAPS, 1) for x in (mode, u, value, weight)), strict=True
         ):
@@ -290,9 +286,3 @@ class LeapChains(Chains):
     def _take(self, take: Tensor, mode: Tensor, u: Tensor, value: Tensor) -> None:
         self.mode, self.value = mode.where(take, self.mode), value.where(take, self.value)
         self.u = u.where(take[..., None], self.u)
-
-
-def _log_proposal(u: Tensor) -> Tensor:
-    size, radius, half = u.shape[2], squared(u), _DEGREES / 2
-    constant = math.lgamma(half + size / 2) - math.lgamma(half) - size / 2 * math.log(half)
-    return torch.logaddexp(-radius / 2, constant - (half + size / 2) * (radius / _DEGREES).log1p())

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.distributions import Cauchy, Independent, MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -24,6 +25,8 @@ _UNINFORMED = 2.0
 """A start that is not from the prior is within this of 0 in unconstrained space, as in Stan."""
 _WIDER = (1.0, 1.0, 3.0, 10.0)
 """Multiples of that, taken in turn, in case the mass is far from both."""
+_WIDE = Cauchy(0.0, _UNINFORMED, validate_args=False)
+"""Stands in for a prior that cannot be drawn from, in unconstrained space."""
 _NUMBERS_AT_ONCE = 2**14
 """Latent ones in one call, which bounds the memory of a search or a Hessian."""
 
@@ -53,6 +56,14 @@ class Target:
     def constrain(self, point: Tensor) -> Values:
         return self.split(point)
 
+    def locate(self, values: Values) -> Tensor:
+        """The inverse of `constrain`."""
+        return self.join(values)
+
+    def prior(self) -> "Target":
+        """A normalised density of the same points, from which its `scatter` draws exactly."""
+        return _Around(self.like)
+
     def scatter(self, count: int) -> Tensor:
         """``(count, d)`` places to start from."""
         width = _UNINFORMED * torch.tensor(_WIDER).double().repeat(count)[:count, None]
@@ -71,18 +82,20 @@ class Target:
 
     def choose_way(self, points: Tensor) -> None:
         """Try the ways at ``(K, d)`` points at which the density is finite."""
-        plain = self.density.at(points[None])
-        if not torch.allclose(self.density.value(points[None]), plain.value, 1e-4, 1e-3):
+        self.together = None
+        values = (self.density.value(points[None]) for _ in range(2))
+        if not torch.allclose(value := next(values), next(values), 1e-4, 1e-3):
             raise ValueError(
                 "The density differs between two runs at the same values: the model draws random "
                 "numbers outside its sample sites, as an SDE's solver does. Make them sites."
             )
+        plain = self.density.at(points[None])
         slack = 1e-3 * plain.gradient.abs().amax(2, keepdim=True) + 1e-6
         for way in self.ways():
             with suppress(Exception):  # whatever a model raises on an extra axis, it runs without
                 self.together = way
                 wide = self.density.at(points[None])
-                same = torch.allclose(wide.value, plain.value, 1e-5, 1e-3)
+                same = torch.allclose(self.density.value(points[None]), value, 1e-5, 1e-3)
                 if same and ((wide.gradient - plain.gradient).abs() <= slack).all():
                     return
             self.together = None
@@ -104,6 +117,14 @@ class Target:
         return point.new_tensor(-math.inf)
 
 
+class _Around(Target):
+    def one(self, point: Tensor) -> Tensor:
+        return _WIDE.log_prob(point - self.join(self.like)).sum()
+
+    def scatter(self, count: int) -> Tensor:
+        return self.join(self.like) + _WIDE.sample((count, len(self.join(self.like))))
+
+
 class PotentialTarget(Target):
     def __init__(self, potential_fn: Callable[[Values], Tensor], like: Values) -> None:
         super().__init__(like)
@@ -122,7 +143,7 @@ class ModelTarget(Target):
         if not first.free:
             raise ValueError("The model has no latent site, so there is nothing to sample.")
         super().__init__(first.free)
-        self.batch_dims = first.batch_dims
+        self.batch_dims, self.improper = first.batch_dims, first.improper
         self.depth = max(*first.batch_dims.values(), *(x.dim() for x in first.terms.values()))
 
     def one(self, point: Tensor) -> Tensor:
@@ -135,6 +156,12 @@ class ModelTarget(Target):
     @torch.no_grad()
     def constrain(self, point: Tensor) -> Values:
         return self._run(_Placed(self.split(point), scored=False)).values
+
+    def locate(self, values: Values) -> Tensor:
+        return self.start_by(lambda msg: values[msg["name"]])
+
+    def prior(self) -> Target:
+        return _PriorTarget(self)
 
     @torch.no_grad()
     def scatter(self, count: int) -> Tensor:
@@ -170,6 +197,29 @@ class ModelTarget(Target):
         return placed
 
 
+class _PriorTarget(ModelTarget):
+    """The model runs only as far as its last latent site, and so seldom as far as a solver."""
+
+    def __init__(self, whole: ModelTarget) -> None:
+        vars(self).update(vars(whole))
+        Target.__init__(self, whole.like)
+        self.device = whole.device
+
+    @torch.no_grad()
+    def scatter(self, count: int) -> Tensor:
+        points = torch.full((count, len(self.join(self.like))), math.nan, dtype=torch.float64)
+        for row in range(count):
+            with suppress(torch.linalg.LinAlgError):
+                points[row] = self.join(self._run(_Placed({}, scored=False)).free)
+        return points
+
+    def _run(self, placed: "_Placed") -> "_Placed":
+        prior = _Prior(placed.free, placed.scored, len(self.like), self.improper)
+        with suppress(_Complete):
+            super()._run(prior)
+        return prior
+
+
 class _Placed(Messenger):
     """Put each latent site at its unconstrained value, or draw one, and score every site."""
 
@@ -180,6 +230,7 @@ class _Placed(Messenger):
         self.terms: Values = {}
         self.volumes: list[Tensor] = []
         self.batch_dims: dict[str, int] = {}
+        self.improper: set[str] = set()
 
     def total(self, batch: tuple[int, int] | None) -> Tensor:
         """``batch`` is the length of the extra axis, and the number of axes to its right."""
@@ -228,7 +279,50 @@ class _Placed(Messenger):
         onto = _onto(name, fn.support)
         with suppress(NotImplementedError):  # an improper prior cannot be drawn from
             return onto.inv((self.draw(msg) if self.draw else fn.sample()).detach())
+        self.improper.add(name)
         return _UNINFORMED * (2 * torch.rand(onto.inverse_shape(fn.shape())) - 1)
+
+
+class _Complete(Exception):
+    """Every latent site has its value."""
+
+
+class _Prior(_Placed):
+    """Scores the latent sites as they are drawn: with no mask and no scale."""
+
+    def __init__(self, free: Values, scored: bool, sites: int, improper: set[str]) -> None:
+        super().__init__(free, scored)
+        self.sites, self.improper = sites, improper
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["value"] is not None or site_is_subsample(msg):
+            return
+        fn, name = _unmasked(msg["fn"]), msg["name"]
+        if name not in self.free:
+            onto = _onto(name, fn.support)
+            if name in self.improper:
+                self.free[name] = _WIDE.sample(onto.inverse_shape(fn.shape()))
+            else:
+                self.free[name] = onto.inv(fn.sample())
+        known = len(self.volumes)
+        super()._pyro_sample(msg)
+        if self.scored and name in self.improper:
+            self.volumes[known:] = [_WIDE.log_prob(self.free[name])]
+        elif self.scored:
+            self.terms[name] = fn.log_prob(msg["value"])
+        if len(self.values) == self.sites:
+            raise _Complete
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        pass
+
+
+def _unmasked(fn: Any) -> Any:
+    if isinstance(fn, torch.distributions.Independent):
+        return Independent(_unmasked(fn.base_dist), fn.reinterpreted_batch_ndims)
+    return (
+        _unmasked(fn.base_dist).expand(fn.batch_shape) if isinstance(fn, MaskedDistribution) else fn
+    )
 
 
 def _onto(name: str, support: Any) -> Transform:
