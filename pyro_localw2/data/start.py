@@ -15,7 +15,7 @@ from .arrays import ArrayLike, as_floats, first, revision
 _ATTRIBUTE = "study_start"
 _COPYING = frozenset(
     "__getitem__ as_tensor broadcast_to clone contiguous cpu cuda detach double expand expand_as "  # noqa: SIM905
-    "float repeat reshape tile to type type_as unsqueeze view".split()
+    "flatten float repeat reshape squeeze tile to type type_as unsqueeze view".split()
 )
 _SCALING = {"mul", "__mul__", "__rmul__", "multiply", "div", "__truediv__", "divide", "true_divide"}
 _SHIFTING = {"add", "__add__", "__radd__", "sub", "__sub__", "subtract"}
@@ -52,7 +52,7 @@ class _Times(Tensor):
 def _handed_on(func: Any, args: Any, kwargs: Any, result: Tensor) -> Start | None:
     name, (times, *others) = func.__name__, args
     copied = name in _COPYING
-    converted = len(others) == 1 and isinstance(others[0], int | float) and not kwargs
+    converted = len(others) == 1 and _is_number(others[0]) and not kwargs
     if not (copied or converted) or (start := start_of(times)) is None:
         return None
     if copied:
@@ -65,16 +65,36 @@ def _handed_on(func: Any, args: Any, kwargs: Any, result: Tensor) -> Start | Non
         rows = start.times.dim() and result.dim() > 1
         return None if rows and start.times.shape != result.shape[-2:-1] else start
     if (name in _SCALING and others[0] > 0) or (name in _SHIFTING and not start.assumed):
-        return start._replace(times=func(start.times, others[0]))
+        return start._replace(times=func(start.times, float(others[0])))
     return None
+
+
+def _is_number(value: Any) -> bool:
+    fixed = type(value) is Tensor and not value.dim() and not value.requires_grad
+    return fixed or isinstance(value, int | float)
+
+
+def check_start_was_kept(times: Tensor, solved: Tensor | None) -> None:
+    """Refuse a solve that began at a study's first times, for want of its earlier start."""
+    if solved is None or solved.shape[-1] != times.shape[-1] or (start := start_of(times)) is None:
+        return
+    earliest = times.detach()[..., 0].to(start.times)
+    if (start.times < earliest).any() and solved.detach()[..., 0].any():
+        raise ValueError(
+            f"These subjects start at {float(start.times.min()):g}, but the solver began at their "
+            "first samples, since its times were made from data.times in a way that loses the "
+            "start. Pass data.times itself, or t0=data.start in the solver's unit."
+        )
 
 
 def with_start(times: Tensor, start: Start) -> Tensor:
     """The same times as a tensor of their own, which knows its start."""
-    plain = times.as_subclass(Tensor) if times.requires_grad else times.as_subclass(Tensor).detach()
+    ordinary = type(times) in (Tensor, _Times)  # another backend's tensors cannot change class
+    plain = times.as_subclass(Tensor) if ordinary else times.view_as(times)
+    plain = plain if times.requires_grad else plain.detach()
     earliest = plain.detach()[..., 0].to(start.times.device, torch.float64, copy=True)
     evident = not start.assumed and times.is_cpu and bool((earliest == start.times).all())
-    own = plain if evident else plain.as_subclass(_Times)
+    own = plain if evident or not ordinary else plain.as_subclass(_Times)
     setattr(own, _ATTRIBUTE, (*start, earliest, revision([plain])[1:]))
     return own
 

@@ -16,6 +16,7 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from ..compiler import layout as L
+from ..data.start import start_of
 
 _REASONS = {
     L.NOT_FINITE: "an initial state or parameter is not finite",
@@ -36,6 +37,8 @@ class Solution:
     values: Tensor
     status: np.ndarray
     stochastic: bool = False
+    adrift: Tensor | None = None
+    """The times, if nothing but the first of them said when to start."""
 
     @cached_property
     def any_failed(self) -> bool:
@@ -79,6 +82,10 @@ def solutions_so_far() -> list[Solution]:
         return _THREAD.collected
     traces = [x.trace for x in _PYRO_STACK if isinstance(x, TraceMessenger) and not x.param_only]
     return _THREAD.by_trace.setdefault(traces[-1], []) if traces else []
+
+
+def adrift(times: Tensor, *starts: object) -> Tensor | None:
+    return times if all(x is None for x in (start_of(times), *starts)) else None
 
 
 def publish(solution: Solution) -> Tensor:

@@ -10,7 +10,7 @@ import pyro
 import torch
 from pyro.optim import PyroOptim
 
-from .._process import seeded
+from .._process import ONE_AT_A_TIME, seeded
 from ..data.arrays import forget_derived
 from ..model.run import Model
 from ..model.study import Study
@@ -157,7 +157,7 @@ def _remembering(task: Task, plan: Plan, seed: int | None, memory: Memory | None
     """Fit with the model's statistics held at the study's, and keep what later data will need."""
     everyone, notices = task.batches.everyone, Notices(held=True)
     if memory is None:
-        with seeded(0):
+        with ONE_AT_A_TIME, seeded(0):
             memory = Memory.of(task.model, everyone, task.batches.draw_from_all(), task.kwargs)
     for part in population_guides(task.guide):
         part.memory = memory

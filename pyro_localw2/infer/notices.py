@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
-OF_SUBJECTS = ("failed", "wild", "odd", "impossible", "unsupported")
-"""Of these kinds, nothing is saved unless the subjects are given apart from the text."""
+_UNSAVED = "[not saved]"
 
 
 class Notice(str):
@@ -17,13 +17,15 @@ class Notice(str):
     subjects: tuple[Any, ...] = ()
 
     @staticmethod
-    def of(kind: str, text: str, subjects: Iterable[Any] = (), details: str = "") -> "Notice":
-        """``{subjects}`` and ``{details}`` in the text stand for those."""
+    def of(
+        kind: str, text: str, subjects: Iterable[Any] = (), details: Iterable[str] = ()
+    ) -> "Notice":
+        """``{subjects}`` in the text stands for those, and each ``{details}`` for the next."""
         subjects = tuple(subjects)
-        pieces = (x.replace("{subjects}", listed(subjects)) for x in text.split("{details}"))
-        notice = Notice(details.join(pieces))
+        pieces = text.replace("{details}", "\0").replace("{subjects}", listed(subjects)).split("\0")
+        notice = Notice("".join(map("".join, zip_longest(pieces, details, fillvalue=""))))
         notice.kind, notice.subjects = kind, subjects
-        notice.text = text.replace("{subjects}", "[not saved]").replace("{details}", "[not saved]")
+        notice.text = text.replace("{subjects}", _UNSAVED).replace("{details}", _UNSAVED)
         return notice
 
 
@@ -35,11 +37,11 @@ class Notices:
     by_kind: dict[str, str] = field(default_factory=dict)
     _said: dict[str, Notice] = field(default_factory=dict)
 
-    def say(self, kind: str, text: str, subjects: Iterable[Any] = (), details: str = "") -> None:
+    def say(
+        self, kind: str, text: str, subjects: Iterable[Any] = (), details: Iterable[str] = ()
+    ) -> None:
         """Whatever names a subject, or one of its values, goes in ``subjects`` or ``details``."""
         notice = text if isinstance(text, Notice) else Notice.of(kind, text, subjects, details)
-        if kind in OF_SUBJECTS and notice == notice.text:
-            notice.text = None
         if kind not in self.by_kind:
             self.by_kind[kind] = str(notice)
             if not self.held:

@@ -51,6 +51,7 @@ class Observation:
                 "for a missing or extra axis, and declare the times and channels with .to_event()."
             )
         self.axis, self.nested = subject_dim(site, plate) - event, value.dim() - event > 1
+        self._site = site
         masks = [] if site["mask"] is None else [_with_event_axes(site["mask"], fn)]
         fn = (
             fn.expand(self.lead + fn.batch_shape) if self.lead and fn.shape() == value.shape else fn
@@ -74,6 +75,14 @@ class Observation:
         for mask in masks:
             whole = mask.to(value.device).expand(self.lead + value.shape)
             self.measured = self.measured & self.tidy(whole)[0]
+
+    @property
+    def weights(self) -> Tensor:
+        """``(N, T, D)``: those that `poutine.scale` gives."""
+        scale = torch.as_tensor(self._site["scale"]).to(self.value.device)
+        return self.tidy(
+            _with_event_axes(scale, self._site["fn"]).expand(self.lead + self.value.shape)
+        )[0]
 
     def tidy(self, tensor: Tensor) -> Tensor:
         """A tensor of the shape of a draw, as ``(K, N, T, D)``."""

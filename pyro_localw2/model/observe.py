@@ -13,6 +13,7 @@ from torch.distributions import Distribution, LogNormal, Normal, StudentT
 
 from ..data import Trajectories
 from ..data.arrays import derived
+from ..data.start import check_start_was_kept
 from ..dynamics.solution import solutions_so_far
 from .outcomes import Hazard, class_probabilities, log_student_cdf
 
@@ -87,6 +88,8 @@ def observe(
         records = record.mask if record.values is not None else ~record.mask
         distribution = distribution.between(records[..., 0] if flat else records, flat - 2)
     _check_classes(name, distribution, record)
+    for solution in solutions_so_far():
+        check_start_was_kept(data.times, solution.adrift)
     failed = [x.failed for x in solutions_so_far() if x.any_failed]
     site = Measured(distribution, data, record, flat, until, failed)
     return pyro.sample(name, site, obs=record.filled)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
+from ..data.clocks import own_occasions, own_times, restarts
 from .observations import Observation
 
 
@@ -246,12 +247,15 @@ class Study:
         site, channel = [(s, c) for s in self.sites for c in range(s.mask.shape[-1])][column]
         moment = self.times.expand(self.mask.shape)[row, time, column].item()
         when = f"time {moment:g}" if self.has_times else f"index {time}"
+        if site.data is not None and restarts(own := site.data[row]):
+            when = f"time {own_times(own)[0, time]:g}"
+            when += "" if (x := own_occasions(own)) is None else f" of occasion {x[0, time]}"
         which = site.channels[channel] if site.channels else channel
         where = f", channel {which!r}" if site.mask.shape[-1] > 1 else ""
         return f"The value of site {site.name!r} for subject {self.subject(row)} at {when}{where}"
 
     def digest(self) -> str:
-        """Of all that a likelihood is of: the values, how each is censored, and events' times.
+        """Of all that a likelihood is of: the values, their censoring and weights, events' times.
 
         The order of subjects and channels does not count, nor any digit past single precision.
         """
@@ -260,6 +264,7 @@ class Study:
         timed = join([x.measured & x.is_event for x in self.sites], False)
         times = self.times.expand(values.shape).to(values)
         fields = values, (values >= upper) * 1.0 - (values <= lower) * 1.0, self.far, times * timed
+        fields += (join([site.weights for site in self.sites]).to(values),)
         table = (torch.stack(fields, -1).detach().float().nan_to_num(torch.inf) + 0).cpu().numpy()
         seen, subjects = self.measured.cpu().numpy(), []
         for own, present in zip(table.swapaxes(1, 2), seen.swapaxes(1, 2), strict=True):

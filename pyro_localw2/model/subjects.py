@@ -106,4 +106,11 @@ def matching_rows(given: np.ndarray, wanted: np.ndarray) -> Tensor:
     named = list(places) != list(range(len(given))) and len(places) == len(given)
     if named and places.keys() == set(wanted.tolist()):
         return torch.tensor([places[label] for label in wanted.tolist()])
+    if named and len(given) > 1:
+        known = [(row, x) for row, x in enumerate(wanted.tolist()) if x in places]
+        if moved := [x for row, x in known if places[x] != row]:
+            raise ValueError(
+                f"Subject {moved[0]} has another row in the design than in the data, and the two "
+                "do not hold the same ids. Give the design these very subjects."
+            )
     return torch.arange(len(wanted)) % len(given)

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import pyro_localw2 as lw
-from pyro_localw2.infer.notices import OF_SUBJECTS
 
 WEIGHTS = torch.tensor([41.37, 52.91, 60.13, 66.67, 71.19, 83.53, 90.71, 118.43])
 
@@ -237,15 +236,15 @@ def test_no_notice_has_a_subject_in_its_text():
             nodes, names = list(ast.walk(function)), set(private)
 
             def tells(node, names=names):
-                return any(
-                    getattr(x, "attr", getattr(x, "id", "")) in names for x in ast.walk(node)
-                )
+                if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("len", "bool"):
+                    return False
+                own = getattr(node, "attr", getattr(node, "id", "")) in names
+                return own or any(map(tells, ast.iter_child_nodes(node)))
 
             for node in (x for x in nodes if isinstance(x, ast.Assign) and tells(x.value)):
                 names |= {x.id for x in node.targets if isinstance(x, ast.Name)}
             for call in (x for x in nodes if getattr(getattr(x, "func", 0), "attr", "") == "say"):
-                withheld = len(call.args) == 2 and getattr(call.args[0], "value", 0) in OF_SUBJECTS
-                assert withheld or not tells(call.args[1]), f"{path.name}, line {call.lineno}"
+                assert not tells(call.args[1]), f"{path.name}, line {call.lineno}"
                 texts += 1
     assert texts > 15
 

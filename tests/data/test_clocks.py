@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 
@@ -42,6 +43,20 @@ def test_rows_take_their_starts_along_and_later_times_are_plain():
     assert decayed(data.times[[2, 0]])[:, 0].log().tolist() == pytest.approx([-3, -1], 1e-4)
     assert decayed(data.times[:, 1:]).flatten().tolist() == [1, 1, 1]
     assert repr(data.times).startswith("tensor(") and type(data.times.exp()) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "change", [lambda t: t.tolist(), lambda t: t.numpy() / 24, lambda t: t.clamp(min=0)]
+)
+def test_times_that_lost_their_start_are_refused_with_the_rewrite(change):
+    def model(data, t0=None):
+        x = lw.solve_ode(lambda t, x: -x, [[1.0]], change(data.times), t0=t0)
+        return lw.observe("y", pyro.distributions.Delta(x), data)
+
+    late, traced = lw.Trajectories([1.0, 2.0], subjects=1, start=0), pyro.poutine.trace(model)
+    with pytest.raises(ValueError, match=r"start at 0, but the solver began.*t0=data.start"):
+        traced(late)
+    assert traced(late, 0.0)[0, 0] < 0.97 and traced(late.replace(times=[0.0, 2.0]))[0, 0] == 1
 
 
 def test_what_is_corrected_in_place_is_what_is_solved():

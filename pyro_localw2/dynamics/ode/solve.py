@@ -20,7 +20,7 @@ from ..eager import Function, notice
 from ..gradients import attach, find_wanted, refuse_tangents, refuse_transforms
 from ..occasions import each_of, spread
 from ..problem import Problem, check_result, pose, require_positive, time_like
-from ..solution import Solution, publish
+from ..solution import Solution, adrift, publish
 from ..verify import trace_checked
 from . import fallback, triggers
 from .events import ByCompartment, Plan, by_compartment, schedule
@@ -130,7 +130,8 @@ def solve_ode(
 
     with device_memory("solving an ODE"):
         values, status = _solve(rhs, stop, problem, plan, settings, compiled)
-    return publish(Solution(values[..., :size] if events else values, status))
+    unplaced = adrift(problem.times, t0, onset, doses)
+    return publish(Solution(values[..., :size] if events else values, status, adrift=unplaced))
 
 
 def _with_past(

@@ -15,7 +15,7 @@ from ..eager import Function
 from ..gradients import refuse_tangents, refuse_transforms
 from ..occasions import ByOccasion
 from ..problem import Problem, pose, require_positive, start_times, time_like, to_numpy
-from ..solution import Solution, publish
+from ..solution import Solution, adrift, publish
 from . import stepping
 from .increments import Grid, Terms, count_noises, draw, make_grid
 from .scheme import SDE, THREAD, scheme_of
@@ -92,7 +92,7 @@ def solve_sde(
             dt = choose_step(terms, problem, begin, rates, method, max_steps, pilot)
         grid = make_grid(problem, begin, dt, max_steps)
         values = _solve(terms, problem, grid, rates, status, method, compiled)
-    return publish(Solution(values.reshape(shape), status, stochastic=True))
+    return publish(Solution(values.reshape(shape), status, True, adrift(problem.times, t0)))
 
 
 def _check(terms: Terms, problem: Problem, t0: Tensor | None, rate: Tensor, method: str) -> None:

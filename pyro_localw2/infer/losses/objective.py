@@ -420,12 +420,15 @@ def _count_failures(state: LossState, study: Study, simulation: Simulation) -> N
     state.failed, state.drawn = state.failed + failed, state.drawn + drawn
     if failed:
         row = int(simulation.failed.any(0).nonzero()[0])
-        raised = next((f" ({x.raised[1]})" for x in simulation.runs if x.raised), "")
+        raised = [f" ({x.raised[1]})" for x in simulation.runs if x.raised][:1]
         state.notices.say(
             "failed",
-            f"{failed} of {drawn} simulated subjects failed or diverged in one step{raised}, first "
-            f"subject {study.subject(row)}. Such draws are penalised, which moves the "
-            "population away from them. If it persists, narrow the priors or check the model.",
+            f"{failed} of {drawn} simulated subjects failed or diverged in one step"
+            + "{details}" * len(raised)
+            + ", first subject {subjects}. Such draws are penalised, which moves the population "
+            "away from them. If it persists, narrow the priors or check the model.",
+            [study.subject(row)],
+            raised,
         )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...model.study import Study
 from ...settings import SETTINGS
 from ...transport.residuals import BOUND, LINEAR
-from ..notices import Notices, listed
+from ..notices import Notices
 
 
 @dataclass
@@ -45,11 +45,11 @@ class WildValues:
         if not 0 < int(far.sum()) <= max(1, SETTINGS.odd_share * len(study)):
             return odd
         if notices:
-            names = listed(map(study.subject, far.nonzero()[:11, 0].tolist()))
             notices.say(
                 "odd",
-                f"Subject(s) {names} are far from all the others, and are left out of the loss. "
+                "Subject(s) {subjects} are far from all the others, and are left out of the loss. "
                 "Check their units, doses and covariates.",
+                map(study.subject, far.nonzero()[:, 0].tolist()),
             )
         return far
 
@@ -77,8 +77,10 @@ class WildValues:
             others = f", as are {len(lasting) - 1} other value(s)" if len(lasting) > 1 else ""
             notices.say(
                 "wild",
-                f"{study.locate(*at)}, {study.observed[tuple(at)].item():g}, is far from the "
-                f"model and is clipped{others}. Check it for a typing or unit error.",
+                f"{{details}}, is far from the model and is clipped{others}. Check it for a typing "
+                "or unit error.",
+                [study.subject(at[0])],
+                [f"{study.locate(*at)}, {study.observed[tuple(at)].item():g}"],
             )
         return torch.where(wild, usual, residual)
 

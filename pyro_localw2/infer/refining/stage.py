@@ -218,19 +218,21 @@ class Refinement:
         if (zeros := join([unsupported(site) for site in self.study.sites], False)).any():
             self.notices.say(
                 "unsupported",
-                f"{self.study.locate(*zeros.nonzero()[0].tolist())} is not positive, so its noise "
+                "{details} is not positive, so its noise "
                 f"cannot make it. {int(zeros.sum())} such value(s) count as mistakes, and say "
                 "nothing of the parameters. If they are below a limit, give the data lower=; or "
                 "use noise that reaches zero.",
+                details=[self.study.locate(*zeros.nonzero()[0].tolist())],
             )
 
     def _check_possible(self, subjects: np.ndarray) -> None:
         if len(subjects):
             self.notices.say(
                 "impossible",
-                f"The likelihood of subject(s) {listed(map(self.study.subject, subjects[:11]))} "
-                "cannot be computed, so this is the transport fit. Look for a design that the "
-                "solver fails on, or for a noise that is exactly 0.",
+                "The likelihood of subject(s) {subjects} cannot be computed, so this is the "
+                "transport fit. Look for a design that the solver fails on, or for a noise that "
+                "is exactly 0.",
+                map(self.study.subject, subjects),
             )
             raise OutOfReach(f"the likelihood of {len(subjects)} subject(s) cannot be computed")
 

@@ -19,6 +19,8 @@ from ...settings import SETTINGS
 from ..notices import Notices, listed
 
 _GAP = 1.5
+_NOISY = 16.0
+"""A subject is named if its residuals have so many times the variance of the others'."""
 
 
 class Unusual(NamedTuple):
@@ -71,15 +73,17 @@ class Unusual(NamedTuple):
 
     def tell(self, study: Study, notices: Notices, apart: bool, broad: bool) -> None:
         """Whether the subjects have a component ``apart``, and the values a ``broad`` one."""
-        strange = _mostly(self.wild, study.measured.cpu().numpy()[self.subjects])
-        odd = strange | self.far
+        measured = study.measured.cpu().numpy()[self.subjects]
+        strange = _mostly(self.wild, measured)
+        odd = strange | self.far | (_noisy(self.deficits, measured) & ~self.wild.any((1, 2)))
         if 0 < odd.sum() <= max(2, 2 * SETTINGS.odd_share * len(odd)):
             effect = "have a component of their own" if apart else "widen the population"
             notices.say(
                 "odd",
-                f"Subject(s) {listed(map(study.subject, self.subjects[odd][:11]))} are far from "
-                f"all the others{f', and {effect}' * bool(self.far.any())}. They may be a real "
-                "subgroup; or check their units, doses and covariates.",
+                "Subject(s) {subjects} are far from all the others"
+                f"{f', and {effect}' * bool(self.far.any())}. They may be a real subgroup; or "
+                "check their units, doses and covariates.",
+                map(study.subject, self.subjects[odd]),
             )
         else:
             strange[:] = False
@@ -92,12 +96,14 @@ class Unusual(NamedTuple):
         others = [f"{value} of subject {study.subject(place[0])}" for value, place in pairs]
         notices.say(
             "wild",
-            f"{study.locate(*places[0])}, {values[0]}, is far from the model"
-            + f", as are {len(places) - 1} other value(s): {listed(others)}" * bool(others)
+            "{details}, is far from the model"
+            + f", as are {len(places) - 1} other value(s): {{details}}" * bool(others)
             + (". A broad component of the noise takes it" if broad else ". It pulls the fit")
             + ". Check it for a typing or unit error"
             + ", or use noise with heavier tails, such as StudentT" * (len(others) > 7)
             + ".",
+            dict.fromkeys(map(study.subject, places[:, 0])),
+            [f"{study.locate(*places[0])}, {values[0]}", listed(others)][: 1 + bool(others)],
         )
 
 
@@ -105,6 +111,16 @@ def _mostly(wild: Array, measured: Array) -> Array:
     """The subjects that no parameters explain, as if they were in another unit."""
     count = measured.sum((1, 2))
     return (2 * wild.sum((1, 2)) > count) & (count > 2)
+
+
+def _noisy(deficits: Array, measured: Array) -> Array:
+    """The subjects who widen the noise until none of their values is wild, as in a small study."""
+    deficits, count = deficits.clip(0), measured.sum((1, 2))
+    total = deficits.sum((1, 2))
+    limit = _NOISY * (total.sum() - total) / (count.sum() - count).clip(1)
+    several = (deficits > limit[:, None, None]).sum((1, 2)) > 1
+    enough = len(count) >= SETTINGS.odd_among
+    return several & (total > np.maximum(limit * count, SETTINGS.wild_deficit / 4)) & enough
 
 
 def _deficits(at: Parameters, modes: Patches) -> Array:

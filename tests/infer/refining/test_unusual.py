@@ -128,3 +128,25 @@ def test_a_stream_reaches_its_maximum_with_two_values_exchanged(tmp_path):
     assert result.converged and result.likelihood.route == "native code"
     assert model.parameters(result)["THETA_3"] == pytest.approx(30, rel=0.1)
     assert "correlation" not in result.estimates().index.get_level_values(1)
+
+
+def test_a_subject_who_widens_the_noise_of_a_small_study_is_named(tmp_path):
+    """Its dose is in grams, so nothing explains its values, and none is 8 widened SDs out."""
+
+    def model(data):
+        noise = pyro.sample("noise", dist.LogNormal(-1.0, 1.0))[..., None]
+        with pyro.plate("subjects", len(data)):
+            k = pyro.sample("k", dist.LogNormal(-2.0, 0.3))[..., None]
+            level = data.covariates["dose"][:, None] * torch.exp(-k * data.times)
+            lw.observe("y", dist.Normal(level, noise), data)
+
+    times, dose = torch.tensor([1.0, 4, 8, 11]), torch.full((12,), 3.0)
+    values = 3 * torch.exp(-0.1 * (0.2 * torch.randn(12, 1)).exp() * times)
+    values, dose[6] = (values + 0.1 * torch.randn(12, 4))[..., None], 0.003
+    data = lw.Trajectories(
+        times, values, covariates={"dose": dose}, ids=[*"abcdef", "MRN", *"ghijk"]
+    )
+    with pytest.warns(UserWarning, match=r"Subject\(s\) MRN are far"):
+        fit = lw.fit(model, data, guide=lw.AutoGaussianPopulation(model), seed=0, progress=False)
+    fit.save(path := tmp_path / "study.fit")
+    assert b"MRN" not in path.read_bytes() and "far from all" in lw.load(path).notices[0]
