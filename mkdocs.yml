@@ -23,6 +23,7 @@ nav:
       - docs/fitting.md
       - docs/simulators.md
       - docs/analysis.md
+      - docs/library.md
       - docs/decisions.md
       - docs/stochastic.md
       - docs/formats.md

@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from . import analysis, baselines, decisions, formats, problems
+from . import analysis, baselines, decisions, formats, library, problems
 from .analysis import (
     bootstrap,
     criteria,
@@ -44,6 +44,7 @@ from .infer import (
     fit,
     load,
 )
+from .library import search
 from .model.observe import observe
 from .model.occasions import by_occasion
 from .model.outcomes import Hazard
@@ -100,6 +101,7 @@ __all__ = [
     "goodness_of_fit",
     "identifiability",
     "individuals",
+    "library",
     "likelihood_ratio",
     "load",
     "local_w2",
@@ -121,6 +123,7 @@ __all__ = [
     "report",
     "residuals",
     "scaled_error",
+    "search",
     "select_covariates",
     "simulate",
     "solve_ode",

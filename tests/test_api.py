@@ -18,7 +18,7 @@ PAGE = (PINNED.resolve().parents[1] / "docs" / "api.md").read_text(encoding="utf
 LAYERS = [import_module(f"pyro_localw2.{x}") for x in re.findall(r"<!-- names in (\w+) -->", PAGE)]
 RESULTS = {"Fit", "Likelihood", "Comparison", "Cost", "Outcome", "Posterior", *lw.analysis.__all__}
 RESULTS |= {"Forecast", "Policy", "RareProbability", "Regimens", "Rollout"}
-RESULTS |= {"Estimator", "Predictor"}
+RESULTS |= {"Estimator", "Predictor", "Model", "Search"}
 # Members through which the package's layers talk to each other, by the class that defines them.
 INTERNAL = {
     "Fit": {
@@ -32,6 +32,7 @@ INTERNAL = {
         "headlines",
         "modellers_table",
     },
+    "Model": {"structure", "facts", "meanings", "ratios"},
     "Hazard": {"between"},
     "Target": {"judge"},
     "Individuals": {"fit", "study"},
@@ -98,7 +99,7 @@ def test_public_names_and_signatures_are_those_pinned():
 
 def test_the_top_level_exports_nothing_else():
     layered = {name for module in LAYERS for name in module.__all__}
-    packages = {"analysis", "baselines", "decisions", "formats", "problems"}
+    packages = {"analysis", "baselines", "decisions", "formats", "library", "problems"}
     assert set(lw.__all__) - layered == packages
 
 

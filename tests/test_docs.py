@@ -1,11 +1,14 @@
 import ast
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from pyro_localw2.command.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,7 +51,12 @@ def test_no_block_is_of_a_kind_that_is_never_run(page):
     assert set(re.findall(r"^```(.*)", text, re.M)[::2]) <= {"python", "pycon", "sh"}
     assert not re.search(r"\n\n {4}\S", re.sub(r"^```.*?^```", "", text, flags=re.S | re.M))
     for line in "".join(blocks(page, "sh")).splitlines():
-        assert line.startswith("make ") and f"\n{line.split()[1]}:" in targets
+        program, word, *rest = shlex.split(line, comments=True)
+        if program == "localw2":
+            options = {name for x in main.commands[word].params for name in x.opts}
+            assert {x for x in rest if x.startswith("-")} <= options
+        else:
+            assert program == "make" and f"\n{word}:" in targets
 
 
 @each_page

@@ -13,7 +13,7 @@ import pyro_localw2
 PACKAGE = Path(pyro_localw2.__file__).parent
 LAYERS = ["data", "transport", "compiler", "dynamics", "model", "population", "samplers"]
 LAYERS += ["likelihood", "infer", "analysis", "decisions", "formats", "baselines"]
-LAYERS += ["regression", "problems"]
+LAYERS += ["regression", "problems", "library", "command"]
 HELPERS = {"settings", "_kernels", "_kernel_cache", "_devices", "_files", "_process"}
 
 

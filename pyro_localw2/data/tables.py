@@ -120,7 +120,7 @@ def read_table(
     values = None if value is None else _listed(value)
     named = [id, time, *(values or ()), *request.columns, *(rename or ()), *layout.KNOWN]
     wanted = {cells.fold(name) for name in named if name is not None}
-    table = _load(path_or_dataframe, wanted, encoding, delimiter, sheet)
+    table = load_table(path_or_dataframe, wanted, encoding, delimiter, sheet)
     table = table.with_notation(decimal, _listed(missing))
     asked = [name for name in (id, time, *(values or ()), *request.columns) if name is not None]
     table = selection.select(table, where or {}, _listed(ignore), rename or {}, asked)
@@ -161,7 +161,7 @@ def _check_options(
         raise TypeError(f"rename={rename!r} must map names to new ones, as in {{'Dose': 'AMT'}}.")
 
 
-def _load(
+def load_table(
     source: Any, wanted: set[str], encoding: str, delimiter: str | None, sheet: str | None
 ) -> "Table":
     import pandas as pd

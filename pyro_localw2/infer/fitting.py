@@ -85,6 +85,8 @@ def fit(
     if ranks > 1:
         agreed = [int(torch.randint(2**62, ())) if seed is None else seed]
         torch.distributed.broadcast_object_list(agreed)
+    if args and hasattr(type(model), "for_study"):  # the library's, which starts from the data
+        model = model.for_study(args[0])  # type: ignore[attr-defined]
     refine = False if refine is None and loss is not None else refine
     shown = progress and (ranks == 1 or torch.distributed.get_rank() == 0)
     guide, loss = (

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributions import LogNormal
 
 from ..._process import default_device
-from ...data.clocks import own_occasions
+from ...data.clocks import doses_before, own_occasions
 from ...infer.result import Fit
 from ...likelihood.applicability import OutOfReach
 from ...likelihood.modes import Patches, around, flipped, search
@@ -45,6 +45,7 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
     Beside the table's own ``id``, ``time`` and any ``occasion``, and ``channel``, ``dv`` and
     ``censored``, it has:
 
+    - ``tad``, the time after the last dose, if there are doses;
     - ``pred``, the prediction for the typical subject with this design and these covariates;
     - ``ipred``, that at the subject's own most probable values;
     - ``iwres``, the distance from ``ipred`` in SDs of the noise;
@@ -90,6 +91,8 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
     }
     if study.data is not None and (occasions := own_occasions(study.data)) is not None:
         table["occasion"] = occasions[rows, places]
+    if study.data is not None and study.data.doses is not None:
+        table["tad"] = doses_before(study.data)[1].numpy()[rows, places]
     for name in (*_COLUMNS, "censored"):
         table[name] = torch.cat([part[name] for part in parts])[..., order][kept].numpy()
     return pd.DataFrame(table)

@@ -33,3 +33,26 @@ def label(ax: "Axes", **texts: str) -> None:
     """Set ``title``, ``xlabel`` or ``ylabel``. A ``$`` in a name is no mathtext, nor ``_`` TeX."""
     for kind, text in texts.items():
         getattr(ax, f"set_{kind}")(text, parse_math=False, usetex=False)
+
+
+def decades(values: Any) -> float | None:
+    """The smallest positive value, if the values span two decades and so need a log axis."""
+    values = np.asarray(values, float)
+    positive = values[values > 0]
+    if not len(positive) or (values < 0).mean() > 0.1:
+        return None
+    return float(positive.min()) if positive.max() >= 100 * np.quantile(positive, 0.02) else None
+
+
+def logarithmic(ax: "Axes", measured: Any, axes: str = "y") -> None:
+    """If the measurements span decades. Below the least it is linear, so that a 0 still shows."""
+    for name in axes if (least := decades(measured)) else "":
+        low, high = getattr(ax.dataLim, f"interval{name}")
+        if low > least / 10:
+            getattr(ax, f"set_{name}scale")("log")
+        else:
+            step = 10 ** np.ceil(np.log10(least))
+            getattr(ax, f"set_{name}scale")("symlog", linthresh=step, linscale=0.5)
+            getattr(ax, f"set_{name}lim")(max(min(low, 0), -step) - step / 4, 1.5 * high)
+        getattr(ax, f"{name}axis").set_major_formatter("{x:g}")
+        getattr(ax, f"{name}axis").set_minor_formatter("")

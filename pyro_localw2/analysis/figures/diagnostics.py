@@ -1,5 +1,6 @@
 """The plots by which a fit is judged: predictive checks, residuals and covariates."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from ..arguments import choose
 from ..checks.predictive import PredictiveCheck
 from ..posteriors import Individuals
 from ..selection import Selection
-from .axes import label, panels
+from .axes import decades, label, logarithmic, panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,15 +42,22 @@ def plot_predictive_check(
     strata = table[table["channel"] == name].groupby("stratum")
     if not len(strata):
         raise ValueError(f"Channel {name!r} has no limit, so there is no share to plot.")
-    axes = panels(ax, len(strata), (6.0, 4.0) if len(strata) == 1 else (4.5, 3.5), 3)
-    for ax, (stratum, rows) in zip(axes, strata, strict=True):
+    size = {1: (6.5, 3.8), 2: (4.6, 3.4), 4: (4.6, 3.2)}.get(len(strata), (3.4, 3.0))
+    axes, ordered = panels(ax, len(strata), size, 3), sorted(strata, key=lambda x: _natural(x[0]))
+    for ax, (stratum, rows) in zip(axes, ordered, strict=True):
         points = check.points.query("channel == @name and stratum == @stratum")
         _shares(ax, rows) if shares else _percentiles(ax, rows, points)
+        logarithmic(ax, [] if shares else points["value"])
         ylabel = f"{name}, prediction-corrected" if check.corrected else name
         label(ax, ylabel=f"{name}: share" if shares else ylabel, title=stratum * (len(axes) > 1))
         label(ax, xlabel="time after dose" if check.after_dose else "time")
-    axes[0].legend(fontsize="small", frameon=False)
+    axes[0].legend(fontsize="small" if len(axes) == 1 else "x-small", frameon=False)
     return axes[0] if len(axes) == 1 else axes
+
+
+def _natural(text: str) -> list[Any]:
+    """So that dose 20 comes before dose 100."""
+    return [float(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+\.?\d*)", text))]
 
 
 def _percentiles(ax: "Axes", table: "DataFrame", points: "DataFrame") -> None:
@@ -87,15 +95,20 @@ def plot_residuals(
     name = known[choose(known, channel, "channel")[0]]
     rows, axes = table[table["channel"] == name], panels(axes, 9, (3.3, 2.7), 3)
     pairs = [("pred", "dv"), ("ipred", "dv"), ("ipred", "iwres")]
-    pairs += [("time", "cwres"), ("pred", "cwres"), ("time", "iwres")]
+    pairs += [("time", "cwres"), ("pred", "cwres")]
+    pairs += [("tad", "cwres") if "tad" in rows else ("time", "iwres")]
     pairs += [("time", "npde"), ("pred", "npde")]
     for ax, (x, y) in zip(axes, pairs, strict=False):
         shown = rows.dropna(subset=[x, y])
         _trend(ax, shown[x].to_numpy(), shown[y].to_numpy(), shown["censored"].to_numpy())
-        through = shown[x].mean() if y == "dv" and len(shown) else 0.0
-        start = shown[x].mean() if len(shown) else 0.0
-        ax.axline((start, through), slope=float(y == "dv"), color="black", linewidth=0.8)
-        label(ax, xlabel=x if x == "time" else x.upper(), ylabel=name if y == "dv" else y.upper())
+        if y == "dv" and len(shown):
+            equal = np.quantile(shown[[x, y]], np.linspace(0, 1, 99))
+            ax.plot(equal, equal, color="black", linewidth=0.8)
+        else:
+            ax.axhline(0, color="black", linewidth=0.8)
+        logarithmic(ax, rows["dv"], "x" * ("pred" in x and len(shown) > 0) + "y" * (y == "dv"))
+        xlabel = {"time": "time", "tad": "time after dose"}.get(x, x.upper())
+        label(ax, xlabel=xlabel, ylabel=name if y == "dv" else y.upper())
     scores = np.sort(rows["npde"].dropna())
     axes[8].plot(ndtri((np.arange(len(scores)) + 0.5) / len(scores)), scores, ".", color=_GREY)
     axes[8].axline((0, 0), slope=1, color="black", linewidth=0.8)
@@ -106,6 +119,25 @@ def plot_residuals(
     return axes
 
 
+def plot_data(table: "DataFrame") -> np.ndarray:
+    """Of the table of `residuals`: each channel, and again on a log axis if it spans decades."""
+    from matplotlib.collections import LineCollection
+
+    channels = table.groupby("channel", sort=False)
+    shown = [(*x, log) for x in channels for log in range(1 + bool(decades(x[1]["dv"])))]
+    axes = panels(None, len(shown), (6.0, 3.4) if len(shown) == 1 else (4.6, 3.2), 2)
+    for ax, (name, rows, log) in zip(axes, shown, strict=True):
+        points = rows[["time", "dv"]].to_numpy()
+        ends = (rows["id"] != rows["id"].shift()) | (rows["time"].diff() < 0)
+        lines = np.split(points, np.flatnonzero(ends)[1:])
+        faint = float(np.clip(20 / len(lines), 0.05, 0.5))
+        ax.add_collection(LineCollection(lines, color="C0", linewidth=0.6, alpha=faint))
+        ax.plot(*points[:: 1 + len(points) // _POINTS].T, ".", ms=3, color="C0", alpha=0.6)
+        logarithmic(ax, rows["dv"], "y" * log)
+        label(ax, xlabel="time", ylabel=name)
+    return axes
+
+
 def _trend(ax: "Axes", x: np.ndarray, y: np.ndarray, hollow: np.ndarray | bool = False) -> None:
     """The points, and a line through the means of groups of them."""
     some = np.linspace(0, len(x) - 1, min(len(x), _POINTS)).astype(int)
@@ -113,16 +145,23 @@ def _trend(ax: "Axes", x: np.ndarray, y: np.ndarray, hollow: np.ndarray | bool =
     ax.scatter(x[some], y[some], s=9, facecolors=faces, edgecolors=_GREY, linewidths=0.5)
     if len(x) >= 20:
         edges = np.quantile(x, np.linspace(0, 1, min(len(x) // 10, 8) + 1)[1:-1])
-        groups = [np.digitize(x, edges) == each for each in np.unique(np.digitize(x, edges))]
+        member = x if len(np.unique(x)) <= 8 else np.digitize(x, edges)
+        groups = [member == each for each in np.unique(member)]
         ax.plot([x[g].mean() for g in groups], [y[g].mean() for g in groups], color="C3")
 
 
 def plot_covariates(
-    individuals: Individuals, covariates: Sequence[str] | None = None, *, axes: Any = None
+    individuals: Individuals,
+    covariates: Sequence[str] | None = None,
+    *,
+    axes: Any = None,
+    random: bool = False,
 ) -> np.ndarray:
     """Each subject's values against its covariates, as ``(sites, covariates)`` axes.
 
     Shrinkage, which is given for each site, hides a trend: `select_covariates` is not misled by it.
+    With ``random``, a value is its random effect: its distance from the typical one at the
+    subject's covariates, on the log scale if it is positive.
     """
     data = individuals.study.data
     if data is None or not data.covariates:
@@ -130,17 +169,28 @@ def plot_covariates(
     names = [[*data.covariates][i] for i in choose([*data.covariates], covariates, "covariates")]
     roles = individuals.fit.learned.roles
     sites = columns({k: x for k, x in individuals.draws.items() if roles.get(k) == "population"}, 2)
-    axes = panels(axes, len(sites) * len(names), (2.9, 2.3), len(names)).reshape(len(sites), -1)
+    axes = panels(axes, len(sites) * len(names), (2.5, 1.8), len(names)).reshape(len(sites), -1)
+    count = max(64, 2**15 // len(data))
+    drawn = individuals.fit.sample(count * len(data), covariates=data, seed=0) if random else {}
+    typical = columns(drawn)
+    conditional = any(x.encoding.width for x in individuals.fit.learned.populations)
     for row, (site, draws) in zip(axes, sites.items(), strict=True):
         own = np.median(draws, 0)
+        if site in typical:
+            middle = np.median(typical[site].reshape(count, -1), 0 if conditional else None)
+            own = np.log(own / middle) if typical[site].min() > 0 else own - middle
         for ax, name in zip(row, names, strict=True):
             values = data.covariates[name].cpu().numpy()
             _trend(ax, values, own)
+            if random:
+                ax.axhline(0, color="black", linewidth=0.8)
             if name in data.levels:
                 texts = list(map(str, data.levels[name]))
                 ax.set_xticks(range(len(texts)), texts, parse_math=False, usetex=False)
             label(ax, xlabel=name)
-        label(row[0], ylabel=f"{site}\nshrinkage {individuals.shrinkage[site]:.0%}")
+        label(
+            row[0], ylabel=f"{'η of ' * random}{site}\nshrinkage {individuals.shrinkage[site]:.0%}"
+        )
     return axes
 
 
@@ -159,6 +209,26 @@ def plot_effects(selection: Selection, *, level: float = 0.95, ax: "Axes | None"
     ax.set_ylim(len(table) - 0.4, -0.6)
     ax.axvline(0, color="black", linewidth=0.8)
     label(ax, xlabel="change of the site (of its log, if positive)\nfrom a low to a high covariate")
+    return ax
+
+
+def plot_ratios(rows: Sequence[tuple[str, float, float, float]]) -> "Axes":
+    """A forest plot of labelled ratios, each with the ends of its interval."""
+    ax = panels(None, 1, (7.0, 0.9 + 0.24 * len(rows)))[0]
+    texts, ratios, low, high = zip(*rows, strict=True)
+    ax.axvspan(0.8, 1.25, color="0.92")
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.hlines(range(len(rows)), low, high)
+    ax.plot(ratios, range(len(rows)), "o", ms=5)
+    ax.set_xscale("log")
+    ends = np.log2(ax.get_xlim())
+    ticks = 2 ** np.arange(np.ceil(ends[0]), ends[1], 1 + np.ptp(ends) // 8).clip(-30, 30)
+    ticks = np.union1d(ticks, [0.8, 1.25] if np.ptp(ends) < 4 else [])
+    ax.set_xticks(ticks, [f"{x:.3g}" for x in ticks])
+    ax.minorticks_off()
+    ax.set_yticks(range(len(rows)), texts, parse_math=False, usetex=False)
+    ax.set_ylim(len(rows) - 0.4, -0.6)
+    label(ax, xlabel="ratio to the typical value")
     return ax
 
 

@@ -66,6 +66,37 @@ def plot_pairs(
     return axes
 
 
+def plot_shapes(
+    fit: Fit, sites: Sequence[str], covariates: Covariates, people: Individuals | None
+) -> np.ndarray:
+    """Each site's density beside the nearest Gaussian's, which has the same mean and SD."""
+    from scipy.ndimage import gaussian_filter1d
+    from scipy.stats import norm
+
+    draws = dict([*_draws(fit, sites, covariates).items()][:12])
+    own = columns({k: x for k, x in people.draws.items() if k in sites}, 2) if people else {}
+    axes = panels(None, len(draws), (2.6, 2.2))
+    for ax, (name, values) in zip(axes, draws.items(), strict=True):
+        log = values.min() > 0 and _classes(values) is None
+        scale: Any = np.log if log else np.asarray
+        values = scale(values)
+        label(ax, xlabel="log " * bool(log) + name)
+        if _classes(values) is not None:
+            _histogram(ax, values)
+            continue
+        if name in own:
+            style = {"density": True, "color": "0.85", "label": "subjects"}
+            ax.hist(scale(own[name]).ravel(), 30, range=_limits(values), **style)
+        density, edges = np.histogram(values, 160, range=_limits(values), density=True)
+        grid = (edges[1:] + edges[:-1]) / 2
+        ax.plot(grid, gaussian_filter1d(density, 3, mode="nearest"), label="fitted")
+        ax.plot(grid, norm.pdf(grid, values.mean(), values.std() or 1), "--", label="Gaussian")
+        ax.set_yticks([])
+    if handles := max((ax.get_legend_handles_labels()[0] for ax in axes), key=len):
+        axes[0].figure.legend(handles=handles, loc="outside upper center", ncols=3, frameon=False)
+    return axes
+
+
 def plot_individuals(
     individuals: Individuals,
     subjects: Sequence[Any] | None = None,

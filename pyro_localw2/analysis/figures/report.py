@@ -1,207 +1,279 @@
-"""One HTML file that says all that a reviewer asks of a fit."""
+"""One HTML file that says all that a reviewer asks of a fit.
+
+Its contents follow the EMA's guideline on reporting population analyses, CHMP/EWP/185990/06.
+"""
 
 import base64
+import inspect
 import io
 import os
 import platform
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..._files import atomically
+from ...infer.notices import listed
 from ...infer.result import Fit
-from ...model.study import Study, join
+from ...model.study import Study
 from ...model.subjects import Data, Subjects
 from ..checks.predictive import predictive_check
 from ..checks.residuals import residuals
-from ..posteriors import individuals
+from ..posteriors import Individuals, individuals
 from ..running import running
 from ..selection import Selection
-from ..times import reported_times
-from .diagnostics import plot_covariates, plot_effects, plot_predictive_check, plot_residuals
-from .population import plot_individuals, plot_marginals, plot_pairs
+from . import diagnostics, population
+from .axes import decades, label
+from .subjects import MOST_PANELS, smooth_curves, subject_panels
+from .tables import cells, data_tables, dose_groups, estimates_table
 
 _PACKAGES = ("pyro-localw2", "pyro-ppl", "torch", "numpy", "numba")
-_MOST_SITES, _MOST_COVARIATES, _SHOWN, _CURVE = 8, 5, 12, 300
+_MOST_SITES, _MOST_COVARIATES = 8, 4
 
-Figure = tuple[str, str, Callable[[], Any]]
-"""A section, a caption, and what draws it."""
+Block = tuple[str, Any, str]
+"""Its kind, which the template knows; its content; and its caption."""
 
 
 def report(
-    fit: Fit | Selection,
+    fit: Any,
     data: Data,
     path: str | os.PathLike[str],
     *,
     title: str = "Population analysis",
     by: Any = None,
     seed: int = 0,
+    units: Mapping[str, str] | None = None,
+    left_out: Iterable[str] = (),
+    source: str | None = None,
+    origin: Mapping[str, str] | None = None,
 ) -> Path:
-    """Write one self-contained HTML file, and return its path.
-
-    It has a summary of the data, the estimates, the shapes tried, the residuals, the predictive
-    checks, the individuals, every notice, and the versions and seeds. It shows subjects' data.
+    """Write [one self-contained HTML file](library.md#the-report), and return its path.
 
     Args:
-        fit: A fit that has its model; or a `Selection`, for its final fit and its search.
+        fit: A `Fit` that has its model; or a `Search` or `Selection`, for its steps as well.
         data: The subjects, or a tuple of the model's arguments.
-        path: The file to write.
+        path: The file to write. It shows subjects' data.
         title: Its heading.
-        by: The strata of the predictive checks, as for `predictive_check`.
+        by: The strata of the predictive checks, as for `predictive_check`. By default the doses.
         seed: Of its simulations.
+        units: Those of ``"time"``, ``"dose"``, ``"value"`` and ``"response"``, from which a library
+            model's follow; or those of sites, by name.
+        left_out: What was left out of the data, and why: a sentence for each.
+        source: The model's text. By default its equations, or else its Python source.
+        origin: More rows for the last table, such as the data's file.
     """
     import jinja2
 
     path = Path(path).expanduser()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The report's folder {path.parent} does not exist. Make it.")
-    selection, fit = (fit, fit.fit) if isinstance(fit, Selection) else (None, fit)
-    with running(fit, data, seed) as fitted:
+    steps = fit if hasattr(fit, "table") and isinstance(getattr(fit, "fit", None), Fit) else None
+    with running(steps.fit if steps else fit, data, seed) as fitted:
         fit, study = fitted.fit, fitted.study(getattr(fitted.fit.loss, "times", None))
-    tables = {"Data": _data_tables(study), "Estimates": [fit.modellers_table()]}
-    if fit.likelihood is not None:
-        tables["Shapes tried"] = [fit.likelihood.shapes]
-    figures: list[Figure] = []
-    if selection is not None:
-        tables["Covariates"] = [selection.table.set_index(["site", "covariate"])]
-        figures.append(
-            ("Covariates", "Effects, with 95% intervals", partial(plot_effects, selection))
-        )
-    sections: dict[str, list[tuple[str, str]]] = {name: [] for name in tables}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        for section, caption, draw in [*figures, *_figures(fit, data, study, by, seed)]:
-            sections.setdefault(section, []).append((caption, _picture(draw())))
+        table = residuals(fit, data, seed=seed)
+        varying = fit.learned.varying(fit.sample(1, covariates=study.data))
+        known = varying and table["ipred"].notna().any()
+        people = individuals(fit, data, seed=seed) if known else None
+        parts = _Parts(fit, data, study, table, people, list(varying), dict(units or {}), seed)
+        sections = {
+            "Data": [*parts.the_data(list(left_out))],
+            "Model": [*parts.model(source)],
+            "Estimates": [*parts.estimates()],
+            "The search": [*_search(steps)],
+            "The population's shape": [*parts.shape()],
+            "Covariates": [*parts.covariates(steps)],
+            "Goodness of fit": [*parts.goodness()],
+            "Predictive checks": [*parts.checks(by)],
+            "Every subject": [*parts.subjects()],
+        }
     said = [str(x.message) for x in caught if issubclass(x.category, UserWarning | RuntimeWarning)]
     for message in dict.fromkeys(said):
         warnings.warn(message, stacklevel=2)
-    versions = {"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    record = {**(origin or {}), "Checksum of the data as read": Subjects.of(data).digest()}
+    record["Seed of the fit"] = "none was given" if fit.seed is None else str(fit.seed)
+    record["Seed of this report's simulations"] = str(seed)
+    versions = [f"Python {platform.python_version()}", *(f"{x} {version(x)}" for x in _PACKAGES)]
+    record["Versions"] = ", ".join(versions)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
+    )
     page = environment.get_template("report.html").render(
         title=title,
         fit=fit,
+        summary=repr(inspect.unwrap(fit.model)) * hasattr(fit.model, "equations"),
         notices=list(dict.fromkeys([*fit.notices, *said])),
-        tables={name: [_cells(x) for x in each] for name, each in tables.items()},
-        sections=sections,
-        versions=versions,
-        seed=seed,
+        sections={name: blocks for name, blocks in sections.items() if blocks},
+        record=record,
     )
     atomically(path, lambda file: file.write(page.encode()))
     return path
 
 
-def _figures(fit: Fit, data: Data, study: Study, by: Any, seed: int) -> Iterator[Figure]:
-    sites = list(fit.learned.varying(fit.sample(1, covariates=study.data)))[:_MOST_SITES]
-    if sites:
-        plot = plot_pairs if 1 < len(sites) <= 4 else plot_marginals
-        yield (
-            "Population",
-            "The fitted distribution",
-            partial(plot, fit, sites, covariates=study.data),
+def _search(steps: Any) -> Iterator[Block]:
+    if steps is not None and not isinstance(steps, Selection):
+        caption = (
+            "Each row changes its parent in one way, and is kept if that lowers the BIC. A trial "
+            "is stopped early once it cannot win, so its BIC is then an upper bound. The standard "
+            "errors above do not allow for this search."
         )
-    table, dosed = residuals(fit, data, seed=seed), study.data and study.data.doses
-    for name in table.dropna(subset="npde")["channel"].unique():
-        yield "Residuals", name, partial(plot_residuals, table, channel=name)
-    options = [{}, {"after_dose": True, "corrected": True}] if dosed else [{}]
-    for option in options:
-        check = predictive_check(fit, data, seed=seed, by=by, **option)
-        draw = partial(plot_predictive_check, check)
-        for name in check.table["channel"].unique():
-            inside = check.points.query("channel == @name")["inside"].mean()
-            caption = f"{name}: {inside:.0%} of the values lie in their 90% intervals"
-            yield "Predictive checks", caption, partial(draw, channel=name)
-        for name in () if option else check.shares["channel"].unique():
-            yield "Predictive checks", f"{name}: shares", partial(draw, channel=name, shares=True)
-    if not sites or table["ipred"].isna().all():
-        return
-    people = individuals(fit, data, seed=seed)
-    shrinkage = ", ".join(f"{name} {value:.0%}" for name, value in people.shrinkage.items())
-    first, design = _first_subjects(Subjects.of(data))
-    shown = people if design is None else individuals(fit, first, seed=seed)
-    for name in table.dropna(subset="npde")["channel"].unique():
-        caption = f"{name} in the first subjects. Shrinkage: {shrinkage}"
-        yield "Individuals", caption, partial(plot_individuals, shown, channel=name, design=design)
-    names = list(study.data.covariates) if study.data else []
-    for start in range(0, len(names), _MOST_COVARIATES):
-        draw = partial(plot_covariates, people, names[start : start + _MOST_COVARIATES])
-        yield "Individuals", "Each subject's values against its covariates", draw
+        yield "table", cells(steps.table.drop(columns=["model", "chosen"])), caption
 
 
-def _first_subjects(subjects: Subjects) -> tuple[Data, Data | None]:
-    """With finer times if they have doses, since lines between few samples would hide those."""
-    first = Subjects.among(subjects.take(torch.arange(min(subjects.count, _SHOWN))))
-    if (data := first.table) is None or data.doses is None:
-        return subjects.args, None
-    start, end = data.start[..., None].to(data.times), data.times[..., -1:]
-    times = start + (end - start) * torch.linspace(0, 1, _CURVE).to(end)
-    design = data.replace(times=times, values=None, lower=None, upper=None)
-    return first.args, first.with_table(design).args
+@dataclass(frozen=True)
+class _Parts:
+    """Each method gives the blocks of a section."""
 
+    fit: Fit
+    data: Data
+    study: Study
+    table: Any
+    people: Individuals | None
+    sites: list[str]
+    units: dict[str, str]
+    seed: int
 
-def _picture(axes: Any) -> str:
-    import matplotlib.pyplot as plt
+    @property
+    def channels(self) -> list[str]:
+        return list(self.table.dropna(subset="npde")["channel"].unique())
 
-    figure, buffer = np.ravel(axes)[0].figure, io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    plt.close(figure)
-    return base64.b64encode(buffer.getvalue()).decode()
+    def figure(self, axes: Any, caption: str) -> Block:
+        """With units on the axes of times and of measurements."""
+        import matplotlib.pyplot as plt
 
-
-def _data_tables(study: Study) -> list[Any]:
-    import pandas as pd
-
-    rows, data, times = {}, study.data, reported_times(study).to(study.mask.device)
-    values = join([site.recorded for site in study.sites])
-    for name, column in zip(*study.channels, strict=True):
-        seen = study.measured[..., column]
-        own, when = values[..., column][seen], times[..., column][seen]
-        if seen.any():
-            rows[name] = {
-                "subjects": int(seen.any(1).sum()),
-                "values": len(own),
-                "censored": sum(
-                    int((own == x[..., column][seen]).sum()) for x in study.limits or ()
-                ),
-                "times": f"{when.min():.4g} to {when.max():.4g}",
-                "range": f"{own.min():.4g} to {own.max():.4g}",
-            }
-    facts = {}
-    if data is not None and data.doses is not None:
-        given, repeats = (
-            x.expand(len(data), -1) for x in (data.doses.amounts, data.doses.additional)
+        order = getattr(getattr(self.fit.model, "facts", None), "channels", self.channels)
+        units = dict.fromkeys(("time", "time after dose"), self.units.get("time"))
+        units |= dict(zip(order, map(self.units.get, ("value", "response")), strict=False))
+        figure, buffer = np.ravel(axes)[0].figure, io.BytesIO()
+        for ax in figure.axes:
+            texts = {"xlabel": ax.get_xlabel(), "ylabel": ax.get_ylabel()}
+            label(ax, **{k: f"{x} ({units[x]})" for k, x in texts.items() if units.get(x)})
+        figure.savefig(buffer, format="png", dpi=110)
+        plt.close(figure)
+        return (
+            "figure",
+            (base64.b64encode(buffer.getvalue()).decode(), figure.get_figwidth()),
+            caption,
         )
-        count = int((1 + repeats)[given > 0].sum())
-        if len(given := given[given > 0]):
-            facts["doses"] = f"{count}, of {given.min():.4g} to {given.max():.4g}"
-    covariates, levels = ({}, {}) if data is None else (data.covariates, data.levels)
-    for name, x in covariates.items():
-        counts = zip(levels[name], x.bincount(), strict=False) if name in levels else None
-        facts[name] = (
-            f"median {x.quantile(0.5):.4g}, from {x.min():.4g} to {x.max():.4g}"
-            if counts is None
-            else ", ".join(f"{level}: {count}" for level, count in counts)
+
+    def the_data(self, left_out: list[str]) -> Iterator[Block]:
+        yield from (("table", cells(x), "") for x in data_tables(self.study))
+        empty = (~self.study.measured.any(2).any(1)).nonzero()[:, 0].tolist()
+        if empty:
+            names = listed(map(self.study.subject, empty))
+            left_out = [*left_out, f"Subject(s) {names} have no measurement, and add nothing."]
+        every = "Every value that was read is in the likelihood, and no outlier was removed."
+        yield "list", [*left_out, every], "What was left out, and why"
+        if self.channels:
+            axes = diagnostics.plot_data(self.table[self.table["channel"].isin(self.channels)])
+            yield self.figure(axes, "The measurements, with a line for each subject")
+
+    def model(self, source: str | None) -> Iterator[Block]:
+        model = self.fit.model
+        if source is None and hasattr(model, "equations"):
+            caption = (
+                "A state is an amount, and starts at 0. η is a subject's random effect, κ an "
+                "occasion's, and ε is standard Normal. x_pop is the estimate of x."
+            )
+            yield "code", "\n".join(model.equations), caption
+        else:
+            with suppress(OSError, TypeError):  # a model that was typed in has no source
+                yield "code", source or inspect.getsource(model), ""
+        if self.fit.likelihood is None:
+            yield "text", "The estimates minimise a local Wasserstein distance to the data.", ""
+        else:
+            method = (
+                "The estimates maximise the marginal likelihood, which is integrated over each "
+                "subject by adaptive quadrature or importance sampling. A censored value counts by "
+                "its probability. A standard error is the larger of the information's and the "
+                "sandwich's. The BIC counts subjects."
+            )
+            yield "text", method, ""
+
+    def estimates(self) -> Iterator[Block]:
+        shrinkage = self.people.shrinkage if self.people else {}
+        caption = (
+            "rse is the standard error as a share of the estimate. Shrinkage near 100% means that "
+            "a subject's data say little of its own value."
         )
-    tables = [pd.DataFrame.from_dict(rows, orient="index").rename_axis("channel")]
-    return tables + [pd.DataFrame({"summary": facts}).rename_axis("design")] * bool(facts)
+        yield "table", cells(estimates_table(self.fit, shrinkage, self.units)), caption
 
+    def shape(self) -> Iterator[Block]:
+        if self.fit.likelihood is not None and self.sites:
+            yield "table", cells(self.fit.likelihood.shapes), ""
+        if sites := self.sites[:_MOST_SITES]:
+            caption = "The fitted population, beside the Gaussian that is nearest to it"
+            caption += ". The bars are draws from the subjects' posteriors" * bool(self.people)
+            axes = population.plot_shapes(self.fit, sites, self.study.data, self.people)
+            yield self.figure(axes, caption)
+        independent = self.fit.likelihood and self.fit.likelihood.shape == "Gaussian, independent"
+        if 1 < len(sites) <= 4 and not independent:
+            axes = population.plot_pairs(self.fit, sites, covariates=self.study.data)
+            yield self.figure(axes, "Draws of the fitted population, for each pair of sites")
 
-def _cells(table: Any) -> list[list[str]]:
-    """The header, and then the rows."""
+    def covariates(self, steps: Any) -> Iterator[Block]:
+        data = self.study.data
+        if isinstance(steps, Selection):
+            yield "table", cells(steps.table.set_index(["site", "covariate"])), ""
+            yield self.figure(diagnostics.plot_effects(steps), "Effects, with 95% intervals")
+        if hasattr(self.fit.model, "ratios") and (rows := self.fit.model.ratios(self.fit, data)):
+            caption = (
+                "Each site at a covariate's 5th and 95th percentiles, or at a level, over its "
+                "typical value, with 95% intervals. Allometry is fixed, and has none. The band is "
+                "0.8 to 1.25."
+            )
+            yield self.figure(diagnostics.plot_ratios(rows), caption)
+        names = list(data.covariates) if data is not None and self.people else []
+        for start in range(0, len(names), _MOST_COVARIATES):
+            assert self.people is not None
+            some = names[start : start + _MOST_COVARIATES]
+            caption = "Random effects against covariates. A trend is one that the model lacks"
+            yield self.figure(diagnostics.plot_covariates(self.people, some, random=True), caption)
 
-    def text(cell: Any) -> str:
-        if isinstance(cell, bool):
-            return "yes" * cell
-        if cell is None or cell != cell:
-            return ""
-        if isinstance(cell, float):
-            return f"{cell:.1f}" if 1e3 <= abs(cell) < 1e7 else f"{cell:.4g}"
-        return str(cell)
+    def goodness(self) -> Iterator[Block]:
+        for name in self.channels:
+            caption = (
+                f"{name}, against the typical subject's prediction (PRED) and its own (IPRED), and "
+                "its residuals. The red lines join means, and should follow the black ones"
+            )
+            yield self.figure(diagnostics.plot_residuals(self.table, channel=name), caption)
 
-    flat = table.reset_index()
-    return [list(flat.columns), *([text(x) for x in row] for row in flat.itertuples(index=False))]
+    def checks(self, by: Any) -> Iterator[Block]:
+        data, draw = self.study.data, diagnostics.plot_predictive_check
+        options = [{"by": dose_groups(data) if by is None else by}]
+        if data is not None and data.doses is not None:
+            options.append({"by": by, "after_dose": True, "corrected": True})
+        for option in options:
+            check = predictive_check(self.fit, self.data, seed=self.seed, **option)
+            for name in check.table["channel"].unique():
+                inside = check.points["inside"][check.points["channel"] == name].mean()
+                caption = (
+                    f"{name}{', corrected for doses and covariates' * check.corrected}. The data's "
+                    "percentiles should stay in the 90% bands of 200 simulated studies. "
+                    f"{inside:.0%} of the values lie in their own 90% intervals"
+                )
+                yield self.figure(draw(check, channel=name), caption)
+            for name in () if check.corrected else check.shares["channel"].unique():
+                yield self.figure(draw(check, channel=name, shares=True), f"{name}: shares")
+
+    def subjects(self) -> Iterator[Block]:
+        subjects, channels = Subjects.of(self.data), self.study.channels[0]
+        curves = smooth_curves(self.people, subjects) if self.people else None
+        most = MOST_PANELS // max(len(self.channels), 1)
+        for name in self.channels:
+            rows, column = self.table[self.table["channel"] == name], channels.index(name)
+            own = curves and (curves[0], curves[1][..., column], curves[2][..., column])
+            caption = f"{name} against time" + ", on log axes" * bool(decades(rows["dv"]))
+            caption += ". Dots are measurements, and pale ones are censored. The solid line is "
+            caption += "IPRED, and the dashed one PRED."
+            caption += " Each period has a colour." * ("occasion" in rows)
+            caption += f" These are the first {most} subjects." * (rows["id"].nunique() > most)
+            yield "panels", list(islice(subject_panels(rows, subjects.ids, own), most)), caption

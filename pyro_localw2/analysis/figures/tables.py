@@ -1,0 +1,151 @@
+"""The tables of a report: the data, and the estimates with their units."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...data import Trajectories
+from ...infer.result import Fit
+from ...model.study import Study, join
+from ..times import reported_times
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_PREFIXES = {
+    "": 0,
+    "k": 3,
+    "d": -1,
+    "m": -3,
+    "u": -6,
+    "µ": -6,
+    "μ": -6,
+    "mc": -6,
+    "n": -9,
+    "p": -12,
+}
+_AMOUNT = rf"({'|'.join(_PREFIXES)})(g|mol|IU|U)"
+_STATISTICS = {"sd_log": "SD of the log", "sd": "SD", "sd_unexplained": "SD, unexplained"}
+
+
+def data_tables(study: Study) -> list["DataFrame"]:
+    import pandas as pd
+
+    rows, data, times = {}, study.data, reported_times(study).to(study.mask.device)
+    values = join([site.recorded for site in study.sites])
+    for name, column in zip(*study.channels, strict=True):
+        seen = study.measured[..., column]
+        own, when, each = values[..., column][seen], times[..., column][seen], seen.sum(1)
+        if seen.any():
+            rows[name] = {
+                "subjects": int(seen.any(1).sum()),
+                "values": len(own),
+                "for each subject": _span(each[each > 0]),
+                "censored": sum(
+                    int((own == x[..., column][seen]).sum()) for x in study.limits or ()
+                ),
+                "times": _span(when),
+                "range": _span(own),
+            }
+    facts = {}
+    if data is not None and data.doses is not None:
+        given, repeats = (
+            x.expand(len(data), -1) for x in (data.doses.amounts, data.doses.additional)
+        )
+        count = int((1 + repeats)[given > 0].sum())
+        if len(given := given[given > 0]):
+            facts["doses"] = f"{count}, of {_span(given)}"
+    covariates, levels = ({}, {}) if data is None else (data.covariates, data.levels)
+    for name, x in covariates.items():
+        labels, counts = (each.tolist() for each in x.unique(return_counts=True))
+        labels = [levels[name][code] if name in levels else f"{code:g}" for code in labels]
+        facts[name] = (
+            ", ".join(f"{level}: {count}" for level, count in zip(labels, counts, strict=True))
+            if name in levels or len(labels) <= 2
+            else f"median {x.double().quantile(0.5):.4g}, from {_span(x)}"
+        )
+    tables = [pd.DataFrame.from_dict(rows, orient="index").rename_axis("channel")]
+    return tables + [pd.DataFrame({"summary": facts}).rename_axis("design")] * bool(facts)
+
+
+def _span(values: Any) -> str:
+    return " to ".join(dict.fromkeys(text_of(float(x)) for x in (values.min(), values.max())))
+
+
+def dose_groups(data: Trajectories | None) -> np.ndarray | None:
+    """By each subject's largest dose: up to six as they are, or else in thirds, if they differ."""
+    if data is None or data.doses is None:
+        return None
+    largest = data.doses.amounts.expand(len(data), -1).amax(1).cpu().numpy()
+    doses, counts = np.unique(largest, return_counts=True)
+    if len(doses) > 6 or counts.min() < 3:
+        parts = min(3, len(data) // 10) * (
+            np.quantile(largest, 0.9) > 1.5 * np.quantile(largest, 0.1)
+        )
+        edges = np.quantile(largest, np.linspace(0, 1, max(parts, 1) + 1)[1:-1])
+        groups = np.searchsorted(edges, largest)
+    else:
+        groups = np.searchsorted(doses, largest)
+    labels = {x: f"dose {_span(largest[groups == x])}" for x in np.unique(groups)}
+    return np.array([labels[x] for x in groups]) if len(labels) > 1 else None
+
+
+def estimates_table(
+    fit: Fit, shrinkage: Mapping[str, float], units: Mapping[str, str]
+) -> "DataFrame":
+    """A model of the library says what each site means, and of what dimension it is."""
+    table, meanings = fit.modellers_table(), getattr(fit.model, "meanings", {})
+    if not fit.estimated:
+        return table
+    said, unit, shrunk = [], [], []
+    for site, kind in table.index:
+        meaning, dimension = meanings.get(site, ("", ""))
+        central = kind in ("median", "value")
+        said.append(meaning if central else "between subjects" * (kind in _STATISTICS))
+        unit.append(units.get(site, unit_of(dimension, units)) if central or kind == "sd" else "")
+        alone = kind == "median" and not any((site, x) in table.index for x in _STATISTICS)
+        shrunk.append(shrinkage.get(site, np.nan) if kind in _STATISTICS or alone else np.nan)
+    table.insert(1, "unit", unit)
+    table.loc[table.index.get_level_values(1) == "correlation", "rse %"] = np.nan
+    table["shrinkage %"] = (100 * np.array(shrunk)).round()
+    table["meaning"] = said
+    table = table.rename(index=_STATISTICS, level=1)
+    table = table.drop(columns=[x for x in ("unit", "meaning") if not table[x].any()])
+    order = {site: i for i, site in enumerate(meanings)}
+    return table.iloc[np.argsort([order.get(x, len(order)) for x, _ in table.index], kind="stable")]
+
+
+def unit_of(dimension: str, units: Mapping[str, str]) -> str:
+    """In words, where the table's ``time``, ``dose``, ``value`` or ``response`` has no unit."""
+    known = {"time": "time", "dose": "dose", "value": "conc.", "response": "response"} | {**units}
+    dose = re.fullmatch(_AMOUNT, known["dose"])
+    value = re.fullmatch(rf"{_AMOUNT}/({'|'.join(_PREFIXES)})[lL]", known["value"])
+    volume = f"{known['dose']}/({known['value']})".replace("(conc.)", "conc.")
+    if dose and value and dose[2] == value[2]:
+        power = _PREFIXES[dose[1]] - _PREFIXES[value[1]] + _PREFIXES[value[3]]
+        volume = {0: "L", -3: "mL"}.get(power, f"{10.0**power:g} L")
+    known |= {"volume": volume, "flow": f"{volume}/{known['time']}"}
+    return "/".join(known.get(part, part) for part in dimension.split("/"))
+
+
+def text_of(cell: Any) -> str:
+    import pandas as pd
+
+    if isinstance(cell, bool | np.bool_):
+        return "yes" * bool(cell)
+    if pd.isna(cell):
+        return ""
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if 1e4 <= abs(cell) < 1e7 else f"{cell:.4g}"
+    return str(cell)
+
+
+def cells(table: "DataFrame") -> list[list[str]]:
+    """The header, and then the rows."""
+    flat = table.reset_index()
+    for name in {"log_likelihood", "bic"} & {*flat.columns}:
+        flat[name] = flat[name].map("{:.1f}".format, na_action="ignore")
+    header = [{"bic": "BIC", "log_likelihood": "log L"}.get(x, x) for x in flat.columns]
+    return [header, *([text_of(x) for x in row] for row in flat.itertuples(index=False))]

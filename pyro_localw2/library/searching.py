@@ -1,0 +1,400 @@
+"""`search`: the library's best model of a study, by BIC."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._files import atomically
+from ..analysis.refitting import whole
+from ..data import Trajectories
+from ..infer import Fit, fit
+from ..model.subjects import Subjects
+from .models import Model
+from .ready import effects_of, names, size_of, unsuited, usual_route
+from .screening import Screen, worth_of_spreads
+from .starts import Facts, facts_of, first_start, next_start
+from .structures import ACTIONS, ELIMINATIONS, Allometry, Effect, Structure
+from .trials import Outcome, attempt
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+ROUTES = {"iv": ["bolus"], "oral": ["first-order", "zero-order", "transit"]}
+WEIGHT = re.compile(r"(b(ody)?[ _]?)?(wt|wgt|weight|bw|mass)([\W_].*|0|bl|b|kg)?", re.I).fullmatch
+_WORTH_A_PROCESS = 0.7
+"""Seconds of a trial, beyond which starting workers pays."""
+_MOST_GRADES = 12
+"""A covariate with so few whole values is a score, and is also tried as below a quartile."""
+_DOUBTFUL = 3
+"""A part of a model is tried without, if the screen puts its worth under so many times its cost."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Search:
+    """What `search` returns.
+
+    Attributes:
+        table: A row for each model tried, in order: its ``stage``, the row that was its
+            ``parent``, the ``change`` from that, the whole ``model``, its ``parameters``,
+            ``log_likelihood`` and ``bic``, the ``verdict``, and whether it is the ``chosen`` one.
+        fit: That of the best model, with standard errors.
+        model: The best model, with its ``source``.
+    """
+
+    table: "DataFrame"
+    fit: Fit
+    model: Model
+
+    def __repr__(self) -> str:
+        return f"The best of {len(self.table)} models: {self.model!r}\n{self.fit!r}"
+
+
+def search(
+    data: Trajectories,
+    *,
+    route: str | None = None,
+    covariates: Iterable[str] | None = None,
+    weight: str | None = None,
+    channel: str | None = None,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Search:
+    """Choose the structure, the noise, what varies, the population's shape and the covariates.
+
+    Each change is kept if it lowers the BIC. See [the stages](library.md#the-search).
+
+    Args:
+        data: A study with doses: concentrations, and perhaps a response as a second channel.
+        route: ``"oral"``, for any dose that is absorbed, or ``"iv"``. By default both are tried.
+        covariates: Those to try. By default all of ``data.covariates``.
+        weight: The one to try for allometry. By default one with a name such as WT or weight.
+        channel: That of the concentration. By default the first.
+        seed: Of the last fit. The trials use no chance.
+        n_jobs: Processes, as joblib counts them; the result is the same with any number. By
+            default all cores, or joblib's own backend, once trials are slow enough to need them.
+        checkpoint: A folder that keeps each finished trial, and from which the search resumes.
+        progress: Whether to show a progress bar.
+    """
+    from tqdm.auto import tqdm
+
+    if route not in (None, *ROUTES):
+        raise ValueError(f"route={route!r} must be 'oral' or 'iv', or be left out.")
+    facts = facts_of(data, channel, len(getattr(data, "channels", ())) == 2)
+    if data.values is None or len(facts.channels) > 2:
+        raise ValueError(
+            f"search takes a concentration and at most one response, but the channels are "
+            f"{list(data.channels)}. Keep one or two, with where= or value= of read_table."
+        )
+    tried = names(data.covariates if covariates is None else covariates)
+    for name in tried:
+        effects_of(data, "", name)
+    weights = [x for x in tried if WEIGHT(x) and x not in data.levels]
+    weights = [x for x in weights if 0 < data.covariates[x].min() < data.covariates[x].max()]
+    sizes = [size_of(data, x, y) for x in ([weight] if weight else weights[:1]) for y in (0.75, 1)]
+    folder = None if checkpoint is None else Path(checkpoint).expanduser()
+    with tqdm(disable=not progress, unit=" models") as bar:
+        alone = replace(facts, channels=facts.channels[:1])
+        course = _Course(_channel(data, facts.channels[0]), alone, n_jobs, folder, bar)
+        course.run(route, tried, sizes)
+        if len(facts.channels) > 1:
+            course.add_response(data, facts)
+        bar.set_description("The last fit")
+        best = course.best
+        start = next_start(best.structure, facts, data, best.structure, best.outcome.values)
+        model = Model(best.structure, facts, start)
+        found = whole(fit(model, data, seed=seed, progress=False))
+    return Search(course.table(found), found, model)
+
+
+def _channel(data: Trajectories, name: str) -> Trajectories:
+    own = [data.channels.index(name)]
+    fields = {x: getattr(data, x) for x in ("values", "lower", "upper", "limit")}
+    kept = {key: x if x is None else x[..., own] for key, x in fields.items()}
+    return data if len(data.channels) == 1 else data.replace(channels=[name], **kept)
+
+
+class _Trial(NamedTuple):
+    structure: Structure
+    correlated: bool
+    outcome: Outcome
+    row: int
+
+
+_Change = tuple[str, dict[str, Any]]
+"""In words, and as new fields of a `Structure`, or ``correlated``."""
+
+
+@dataclass(eq=False)
+class _Course:
+    data: Trajectories
+    facts: Facts
+    n_jobs: int | None
+    folder: Path | None
+    bar: Any
+    trials: dict[tuple[Structure, bool], _Trial] = field(default_factory=dict)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    best: _Trial = field(default_factory=lambda: _Trial(Structure(), False, Outcome(), 0))
+
+    @property
+    def cost(self) -> float:
+        """Of a parameter."""
+        return math.log(max(len(self.best.outcome.subjects), 2))
+
+    def run(self, route: str | None, covariates: list[str], sizes: list[Allometry]) -> None:
+        facts = self.facts
+        self.routes = ROUTES[route or "iv"] + ROUTES["oral"] * (not route and not facts.infused)
+        if not route and len(facts.compartments) > 1:
+            self.routes = ROUTES["oral"]
+        usual = usual_route(facts)
+        first = Structure(usual if usual in self.routes else self.routes[0])
+        self.begin("structure", [replace(first, mixed=len(facts.compartments) > 1)])
+        self.covariates = covariates
+        allometry = [
+            (f"allometry by {x.covariate}, power {x.power:g}", {"allometry": x}) for x in sizes
+        ]
+        self.step("structure", allometry)  # it costs no parameter, and sharpens all that follows
+        structure = [self.absorption, self.compartments, self.elimination]
+        stages = [*(("structure", x) for x in structure), ("noise", self.noise)]
+        self.settle(stages)
+        self.settle([("variability", self.spreads)])
+        self.settle([("structure", self.near_misses), ("variability", self.spreads)])
+        self.settle([("variability", self.occasions)])
+        self.settle([("shape", self.correlations)])
+        before = self.best
+        self.settle([("covariates", self.additions), ("covariates", self.removals)])
+        if self.best is not before:
+            self.settle([("shape", self.correlations), ("variability", self.spreads)])
+            self.settle([("covariates", self.additions), ("covariates", self.removals)])
+
+    def add_response(self, data: Trajectories, facts: Facts) -> None:
+        self.data, self.facts, falls = data, facts, facts.falls
+        kinds = [(x, ACTIONS[not falls]) for x in ("direct", "effect-compartment", "turnover")]
+        kinds.append(("turnover", ACTIONS[2 + falls]))
+        self.begin(
+            "response", [replace(self.best.structure, response=x, action=y) for x, y in kinds]
+        )
+        self.settle([("variability", self.spreads)])
+
+    def begin(self, stage: str, structures: list[Structure]) -> None:
+        """The best of these is taken, since there is nothing that it could be compared with."""
+        reasons = [unsuited(x, self.facts) for x in structures]
+        if all(reasons):
+            raise ValueError(f"The route does not suit the data: {reasons[0]}.")
+        self.best = self.best._replace(outcome=replace(self.best.outcome, bic=math.inf))
+        self.step(
+            stage,
+            [(str(x).rpartition(", ")[2] if x.response else str(x), vars(x)) for x in structures],
+        )
+        if self.best.outcome.bic == math.inf:
+            raise ValueError(f"No model could be fitted. The first {self.rows[-1]['verdict']}")
+
+    def settle(self, stages: list[tuple[str, Callable[[], Iterable[_Change]]]]) -> None:
+        """Go round until no stage gains."""
+        idle = turn = 0
+        while idle < len(stages):
+            stage, changes = stages[turn % len(stages)]
+            gained = self.step(stage, changes())
+            idle, turn = (0, turn) if gained else (idle + 1, turn + 1)
+
+    def step(self, stage: str, changes: Iterable[_Change]) -> bool:
+        """Try each change of the best model, and say whether one of them took its place."""
+        parent, wanted = self.best, {}
+        for text, fields in changes:
+            fields = dict(fields)
+            correlated = fields.pop("correlated", parent.correlated)
+            structure = replace(parent.structure, **fields)
+            key = structure, correlated and len(structure.varying) > 1
+            if key not in self.trials and not unsuited(structure, self.facts):
+                wanted.setdefault(key, text)
+        self.bar.set_description(stage.capitalize())
+        outcomes = self.outcomes(list(wanted))
+        for (key, text), outcome in zip(wanted.items(), outcomes, strict=True):
+            trial = self.trials[key] = _Trial(*key, outcome, len(self.rows) + 1)
+            self.rows.append({"stage": stage, "parent": parent.row or None, "change": text})
+            self.best = trial if outcome.bic < self.best.outcome.bic else self.best
+        for trial in (self.trials[key] for key in wanted):
+            outcome, gap = trial.outcome, trial.outcome.bic - self.best.outcome.bic
+            verdict = "kept" if trial is self.best else f"lost to {self.best.row} by {gap:.1f}"
+            verdict = ", ".join(filter(None, [verdict * (gap < math.inf), outcome.note]))
+            self.rows[trial.row - 1] |= {
+                "model": _described(trial.structure, trial.correlated),
+                "parameters": outcome.parameters or None,
+                "log_likelihood": outcome.log_likelihood,
+                "bic": outcome.bic if outcome.parameters else math.nan,
+                "verdict": verdict,
+            }
+        self.bar.set_postfix_str(f"BIC {self.best.outcome.bic:.1f}")
+        return self.best is not parent
+
+    def outcomes(self, keys: list[tuple[Structure, bool]]) -> list[Outcome]:
+        from joblib import Parallel, delayed
+
+        parent, tasks = self.best, []
+        for structure, correlated in keys:
+            routes = {x.absorption == "bolus" for x in (structure, parent.structure)}
+            given = structure, self.facts, self.data
+            if parent.row and (len(routes) == 1 or structure.compartments > 1):
+                start = next_start(*given, parent.structure, parent.outcome.values)
+            else:
+                start = first_start(*given)
+            # A new part is given room for its spreads, which a later stage may take away.
+            room = len({*structure.varying} - {*parent.structure.varying}) * self.cost
+            task = Model(structure, self.facts, start), self.data, correlated, parent.outcome
+            tasks.append(delayed(_remembered)(self.folder, *task, parent.outcome.bic + room))
+        spent = sum(x.outcome.seconds for x in list(self.trials.values())[1:])
+        slow = spent > _WORTH_A_PROCESS * max(len(self.trials), 4)
+        jobs = self.n_jobs or (-1 if slow else None)
+        found = []
+        for outcome in Parallel(jobs if tasks[1:] else 1, return_as="generator")(tasks):
+            found.append(outcome)
+            self.bar.update()
+        return found
+
+    def compartments(self) -> Iterator[_Change]:
+        count = self.best.structure.compartments
+        for other in {count - 1, count + 1} & {1, 2, 3}:
+            yield f"{other} compartment{'s' * (other > 1)}", {"compartments": other}
+
+    def absorption(self) -> Iterator[_Change]:
+        now = self.best.structure
+        for route in self.routes[: 2 if now.absorption == "bolus" else None]:
+            # A lag before a chain of transits only repeats it.
+            delayed = route in ("first-order", "zero-order") and now.absorption != "bolus"
+            for lag in (False, True)[: 1 + delayed]:
+                text = "intravenous" if route == "bolus" else f"{route} absorption"
+                yield text + " with a lag" * lag, {"absorption": route, "lag": lag}
+
+    def elimination(self) -> Iterator[_Change]:
+        return ((f"{x} elimination", {"elimination": x}) for x in ELIMINATIONS)
+
+    def noise(self) -> Iterator[_Change]:
+        kinds = "additive", "proportional", "combined", "log-normal"
+        return ((f"{x} noise", {"noise": x}) for x in kinds)
+
+    def spreads(self) -> Iterator[_Change]:
+        structure, worth = self.best.structure, worth_of_spreads(self.best.outcome)
+        cost = self.cost * (len(worth) if self.best.correlated else 1)
+        weak = sorted((x for x in worth if worth[x] < _DOUBTFUL * cost), key=worth.__getitem__)
+        idle = [x for x in weak if worth[x] < cost / 2]
+        for sites in [idle] * (len(idle) > 1) + [[x] for x in weak]:
+            if len(sites) < len(worth):
+                yield f"no spread of {', '.join(sites)}", {"shared": structure.shared | {*sites}}
+
+    def near_misses(self) -> Iterator[_Change]:
+        """Structures that lost by less than their new sites' spreads cost, now without those."""
+        now, parts = self.best.structure, ("absorption", "lag", "compartments", "elimination")
+        rivals = [x for x in self.trials.values() if self.rows[x.row - 1]["stage"] == "structure"]
+        for rival in rivals:
+            fields = {x: getattr(rival.structure, x) for x in parts}
+            new = {*rival.structure.varying} - {*now.parameters}
+            kin = self.trials.get(
+                (replace(rival.structure, **{x: getattr(now, x) for x in parts}), False)
+            )
+            if (
+                kin
+                and kin is not rival
+                and rival.outcome.bic - kin.outcome.bic < (len(new) + 1) * self.cost
+            ):
+                text = self.rows[rival.row - 1]["change"].partition(", no spread")[0]
+                text += f", no spread of {', '.join(sorted(new))}" * bool(new)
+                yield text, fields | {"shared": now.shared | new}
+
+    def occasions(self) -> Iterator[_Change]:
+        now = self.best.structure
+        sites = [x for x in ("cl", "vmax", "v", "ka") if x in now.parameters]
+        for site in sites if self.data.occasions is not None else ():
+            if site not in now.occasions:
+                fields = {"occasions": tuple(sorted((*now.occasions, site)))}
+                yield f"{site} varies between occasions", fields
+
+    def correlations(self) -> Iterator[_Change]:
+        other = not self.best.correlated
+        yield "correlated sites" if other else "independent sites", {"correlated": other}
+
+    def _screen(self) -> Screen:
+        outcome, data = self.best.outcome, self.data
+        each = (effects_of(data, site, x) for site in outcome.sites for x in self.covariates)
+        offered = [x for effects in each for x in effects]
+        for x in [x for x in offered if x.form == "power"]:
+            unit = float(f"{2 * data.covariates[x.covariate].std():.1g}")
+            offered.append(x._replace(form="linear", unit=unit))
+        for x in [x for x in offered if x.form == "linear"]:
+            values = data.covariates[x.covariate].double()
+            if len(values.unique()) <= _MOST_GRADES and not (values % 1).any():
+                cuts = values.quantile(values.new_tensor([0.25, 0.5, 0.75]), interpolation="lower")
+                cuts = cuts[cuts > values.min()].unique().long().tolist()
+                offered += [x._replace(form="below", reference=cut) for cut in cuts]
+        return Screen(outcome, data, list(self.best.structure.effects), offered)
+
+    def additions(self) -> Iterator[_Change]:
+        if not (self.covariates and self.best.outcome.sites):
+            return
+        screen, now = self._screen(), self.best.structure.effects
+        likely = screen.forward(self.cost)
+        sets = [likely, likely[:1]] if likely else [[x] for x in screen.forward(self.cost / 2)[:2]]
+        for added in sets:
+            yield f"with {_listed(added)}", {"effects": tuple(sorted({*now, *added}, key=repr))}
+
+    def removals(self) -> Iterator[_Change]:
+        now = self.best.structure.effects
+        worth = self._screen().worth(self.best.outcome.values) if now else {}
+        for effect in (x for x in now if worth.get(x, 0) < _DOUBTFUL * self.cost / 2):
+            yield f"without {_listed([effect])}", {"effects": tuple(x for x in now if x != effect)}
+
+    def table(self, found: Fit) -> "DataFrame":
+        import pandas as pd
+
+        rows = [row | {"chosen": False} for row in self.rows]
+        assert found.likelihood is not None
+        for shape, row in found.likelihood.shapes.iterrows():
+            gap = row["bic"] - found.likelihood.bic
+            rows.append(
+                {"stage": "last fit", "parent": self.best.row, "change": shape}
+                | {"model": _described(self.best.structure, shape), **row}
+                | {"verdict": "chosen" if row["chosen"] else f"lost by {gap:.1f}"}
+            )
+        table = pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="row"))
+        return table.astype({"parent": "Int64", "parameters": "Int64"})
+
+
+def _listed(effects: Iterable[Effect]) -> str:
+    return ", ".join(x.name + " (linear)" * (x.form == "linear") for x in effects)
+
+
+def _described(structure: Structure, shape: bool | str) -> str:
+    shape = {True: "Gaussian, correlated", False: "Gaussian, independent"}.get(shape, shape)  # type: ignore[call-overload]
+    parts = [str(structure), f"{', '.join(structure.varying)} vary: {shape}"]
+    parts += [f"{', '.join(structure.occasions)} by occasion"] * bool(structure.occasions)
+    if size := structure.allometry:
+        parts.append(f"allometry by {size.covariate}, power {size.power:g}")
+    return "; ".join(filter(None, [*parts, _listed(structure.effects)]))
+
+
+def _remembered(
+    folder: Path | None,
+    model: Model,
+    data: Trajectories,
+    correlated: bool,
+    parent: Outcome,
+    bar: float,
+) -> Outcome:
+    """A file is named by all that its trial depends on, so another study's cannot be mistaken."""
+    if folder is None:
+        return attempt(model, data, correlated, parent, bar)
+    key = repr([Subjects.among((data,)).digest(), model.source, correlated, parent.covariance, bar])
+    path = folder / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    try:
+        return Outcome(**json.loads(path.read_text(encoding="utf-8")))
+    except (FileNotFoundError, ValueError, TypeError):
+        outcome = attempt(model, data, correlated, parent, bar)
+    folder.mkdir(parents=True, exist_ok=True)
+    atomically(path, lambda file: file.write(json.dumps(asdict(outcome)).encode()))
+    return outcome
