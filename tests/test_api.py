@@ -29,6 +29,8 @@ INTERNAL = {
         "errors",
         "estimated",
         "unrefined",
+        "known",
+        "steps",
         "headlines",
         "modellers_table",
     },
@@ -40,7 +42,8 @@ INTERNAL = {
     "Trained": {"kind", "networks"},
     "Estimator": {"stages"},
     "Posterior": {"as_guide"},
-    "PopulationGuide": {"adopt", "memory", "announce", "population", "prepare", "ready"},
+    "PopulationGuide": {"adopt", "memory", "announce", "population", "prepare", "ready"}
+    | {"standardised", "follow_hyperparameters"},
     "SimulationLoss": {
         "evaluate",
         "measure",

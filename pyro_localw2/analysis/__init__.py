@@ -14,6 +14,9 @@ from .figures.diagnostics import (
 from .figures.population import plot_individuals, plot_losses, plot_marginals, plot_pairs
 from .figures.report import report
 from .identification import Identifiability, identifiability
+from .inference.bayes import SharedPosterior, posterior
+from .inference.planning import BetterDesign, Power, evaluate_design, optimise_design, power
+from .inference.profiles import Profile, profile
 from .posteriors import Individuals, individuals
 from .scenarios import Cohort, Probability, probability, simulate
 from .selection import Selection, select_covariates
@@ -21,6 +24,7 @@ from .uncertainty import Bootstrap, bootstrap
 from .validation import CrossValidation, Score, cross_validate
 
 __all__ = [
+    "BetterDesign",
     "Bootstrap",
     "Cohort",
     "CrossValidation",
@@ -29,17 +33,22 @@ __all__ = [
     "Individuals",
     "Interval",
     "LikelihoodRatio",
+    "Power",
     "PredictiveCheck",
     "Probability",
+    "Profile",
     "Score",
     "Selection",
+    "SharedPosterior",
     "bootstrap",
     "criteria",
     "cross_validate",
+    "evaluate_design",
     "goodness_of_fit",
     "identifiability",
     "individuals",
     "likelihood_ratio",
+    "optimise_design",
     "plot_covariates",
     "plot_effects",
     "plot_individuals",
@@ -48,8 +57,11 @@ __all__ = [
     "plot_pairs",
     "plot_predictive_check",
     "plot_residuals",
+    "posterior",
+    "power",
     "predictive_check",
     "probability",
+    "profile",
     "report",
     "residuals",
     "select_covariates",

@@ -37,6 +37,8 @@ class Individuals:
     Attributes:
         ids: ``(N,)`` labels of the subjects.
         draws: Each per-subject site, ``(draws, N, ...)``, equally weighted.
+        modes: Each site's most probable value, ``(N, ...)``. It is the mode on the unconstrained
+            scale, as NONMEM's ETA is, in the site's units; with no likelihood, the median.
         predictions: ``(N, T, D)`` posterior means of the measurements, without noise.
         channels: The names along the last axis of ``predictions``.
         log_likelihood: ``(N,)`` log densities of the subjects' data under the population.
@@ -48,6 +50,7 @@ class Individuals:
 
     ids: np.ndarray
     draws: dict[str, Tensor]
+    modes: dict[str, Tensor]
     predictions: Tensor
     channels: tuple[str, ...]
     log_likelihood: Tensor
@@ -143,7 +146,7 @@ def individuals(
     """
     check_count("draws", draws, 32)
     with running(fit, data, seed) as fitted:
-        found, study = checked_posterior(fitted, draws, sampler), fitted.study()
+        found, study = checked_posterior(fitted, draws, sampler, True), fitted.study()
         means, parts = [], []
         for rows in torch.arange(len(study)).split(max(1, _AT_ONCE // draws // fitted.bound.size)):
             parts.append(
@@ -154,6 +157,7 @@ def individuals(
         return Individuals(
             ids=fitted.bound.subjects.ids,
             draws=values,
+            modes={k: x[0] for k, x in _predicted(fitted, found.modes).items() if k != _MEAN},
             predictions=torch.cat(means),
             channels=study.channels[0],
             log_likelihood=found.log_likelihood,
@@ -165,7 +169,7 @@ def individuals(
         )
 
 
-def _posterior(fitted: Fitted, draws: int, sampler: Any) -> tuple[Sampled, bool]:
+def _posterior(fitted: Fitted, draws: int, sampler: Any, modes: bool) -> tuple[Sampled, bool]:
     """The posteriors, and whether they had to do with draws from the population."""
     joint = None
     with suppress(OutOfReach):
@@ -181,13 +185,15 @@ def _posterior(fitted: Fitted, draws: int, sampler: Any) -> tuple[Sampled, bool]
     else:
         with default_device("cpu"):
             at = Parameters.fitted(joint, 16)
-            parts = [around_modes(at, rows.numpy(), draws, sampler) for rows in chunks]
+            parts = [around_modes(at, rows.numpy(), draws, sampler, modes) for rows in chunks]
     return joined(parts), joint is None
 
 
-def checked_posterior(fitted: Fitted, draws: int, sampler: Any = None) -> Sampled:
+def checked_posterior(
+    fitted: Fitted, draws: int, sampler: Any = None, modes: bool = False
+) -> Sampled:
     """The posteriors, with a warning that names the subjects for which they cannot be trusted."""
-    (found, blind), ids = _posterior(fitted, draws, sampler), fitted.bound.subjects.ids
+    (found, blind), ids = _posterior(fitted, draws, sampler, modes), fitted.bound.subjects.ids
     impossible = found.log_likelihood.isinf().cpu().numpy()
     if impossible.all():
         raise ValueError(

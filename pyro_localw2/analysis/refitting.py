@@ -99,7 +99,8 @@ class Refit:
         batches = Batches(self.subjects.take(rows), None, 1)
         task = Task(self.fit.model, guide, loss, batches, self.fit.kwargs, LEARNING_RATE)
         with pyro.get_param_store().scope():
-            plan = Plan(steps, False if self.fit.likelihood is None else None, warm=warm)
+            refine, known = None if self.fit.likelihood else False, self.fit.known
+            plan = Plan(steps, refine, warm=warm, known=replace(known, stated=False))
             found = run_stages(task, plan, None)
         memory = replace(self.fit.memory, measurements="")
         return replace(portable(whole(found)), model=None, memory=memory)

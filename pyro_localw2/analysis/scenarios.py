@@ -18,9 +18,10 @@ from ..data.stated import as_written
 from ..infer.result import Fit
 from ..model.run import Run, Values
 from ..model.study import join
-from ..model.subjects import Data
+from ..model.subjects import Data, Subjects
 from ..population.intervals import check_level, interval_of
 from .arguments import check_count, choose
+from .inference.bayes import SharedPosterior
 from .refitting import seeds
 from .running import Fitted, fit_of, running
 from .times import reported_times
@@ -51,6 +52,8 @@ class Cohort:
     times: Tensor
     _curves: Curves | None = None
     _windows: dict[Any, Exposure] = field(default_factory=dict)
+    _parts: tuple["Cohort", ...] = ()
+    """Of one whose subjects follow several draws of a posterior."""
 
     def auc(
         self,
@@ -89,6 +92,9 @@ class Cohort:
         return self._exposure(start, end, channel, occasion).trough
 
     def _exposure(self, start: float, end: float, channel: str | None, occasion: Any) -> Exposure:
+        if self._parts:
+            parts = (x._exposure(start, end, channel, occasion) for x in self._parts)  # noqa: SLF001
+            return Exposure(*map(torch.cat, zip(*parts, strict=True)))
         key = float(start), float(end), choose(self.channels, channel, "channel")[0], occasion
         if key not in self._windows:
             periods = self._periods(occasion, whole=key[:2] == (-inf, inf))
@@ -179,7 +185,7 @@ class Cohort:
 class Probability(NamedTuple):
     """The share of subjects with an event, counting those ``unsolved`` as having it.
 
-    ``low`` and ``high`` are NaN without a bootstrap. ``low`` counts no unsolved draw, so the
+    ``low`` and ``high`` are NaN for a plain fit. ``low`` counts no unsolved draw, so the
     interval holds whichever way they would have gone.
     """
 
@@ -189,16 +195,18 @@ class Probability(NamedTuple):
     unsolved: float
 
 
-def simulate(fit: Fit, design: Data, n: int | None = None, *, seed: int | None = None) -> Cohort:
+def simulate(
+    fit: Fit | SharedPosterior, design: Data, n: int | None = None, *, seed: int | None = None
+) -> Cohort:
     """New subjects from the fitted population, at the design's times, doses and covariates.
 
     Args:
-        fit: A fit that has its model.
+        fit: A fit that has its model. With a `posterior`, runs of subjects follow its draws.
         design: `Trajectories`, which need no values, or a tuple of the model's arguments.
         n: How many subjects. They take the design's in turn; by default there is one for each.
         seed: Makes the result repeatable.
     """
-    cohort = _cohort(fit, design, n, seed)
+    cohort = (_in_doubt if isinstance(fit, SharedPosterior) else _cohort)(fit, design, n, seed)
     if cohort.failed.any():
         warnings.warn(
             f"{int(cohort.failed.sum())} of {len(cohort.failed)} subjects could not be solved, and "
@@ -209,7 +217,7 @@ def simulate(fit: Fit, design: Data, n: int | None = None, *, seed: int | None =
 
 
 def probability(
-    fit: Fit | Bootstrap,
+    fit: Fit | Bootstrap | SharedPosterior,
     design: Data,
     event: Callable[[Cohort], Tensor],
     n: int = 10_000,
@@ -220,7 +228,7 @@ def probability(
     """The probability that a new subject has an event under this design.
 
     Args:
-        fit: A `Bootstrap` gives an interval too; a `Fit` only the estimate.
+        fit: A `Bootstrap` or a `posterior` gives an interval too; a `Fit` only the estimate.
         design: As for `simulate`.
         event: From a `Cohort` to ``(n,)`` booleans. State the adverse outcome, since a draw that
             cannot be solved counts as having it.
@@ -230,6 +238,13 @@ def probability(
     """
     check_count("n", n, 1)
     check_level(level)
+    if isinstance(fit, SharedPosterior):
+        same = seeds(seed, 1)[0]  # or the interval would have the simulations' error in it too
+        each = np.array([_counts(_cohort(x, design, n, same), event) for x in fit.fits]) / n
+        least, most = each[:, 0], each.sum(1)
+        _warn(most.mean(), each[:, 1].mean(), fit.fits[0])
+        ends = np.quantile(least, (1 - level) / 2), np.quantile(most, (1 + level) / 2)
+        return Probability(*map(float, (most.mean(), *ends, each[:, 1].mean())))
     fits = [fit.fit, *fit.refits] if isinstance(fit, Bootstrap) else [fit_of(fit, design)]
     counts = [
         _counts(_cohort(x, design, n, s), event)
@@ -237,18 +252,32 @@ def probability(
     ]
     (sure, unsolved), subjects = counts[0], fits[0].subjects
     estimate = (sure + unsolved) / n
-    _warn(estimate, unsolved / n, subjects)
+    _warn(estimate, unsolved / n, fits[0])
     if len(fits) == 1:
         return Probability(estimate, torch.nan, torch.nan, unsolved / n)
-    ends = []
+    bounds = []
     for weight in (0, 1):
         first, *others = ((x + weight * y + 0.5) / (n + 1) for x, y in counts)
-        ends.append(interval_of(first, others, subjects, level, "logit"))
-    low, high = min(ends[0].low, sure / n), max(ends[1].high, estimate)
+        bounds.append(interval_of(first, others, subjects, level, "logit"))
+    low, high = min(bounds[0].low, sure / n), max(bounds[1].high, estimate)
     return Probability(estimate, low, high, unsolved / n)
 
 
-def _cohort(fit: Fit, design: Data, n: int | None, seed: int | None) -> Cohort:
+def _in_doubt(posterior: Any, design: Data, n: int | None, seed: int | None) -> Cohort:
+    given = Subjects.of(design)
+    check_count("n", n := given.count if n is None else n, 1)
+    rows, count = torch.arange(n) % given.count, min(n, len(posterior.fits))
+    each = zip(posterior.fits, rows.tensor_split(count), seeds(seed, count), strict=False)
+    parts = [_cohort(fit, given.take(some), None, own) for fit, some, own in each]
+    names = "values", "predictions", "failed", "times"
+    whole: dict[str, Any] = {k: torch.cat([getattr(x, k) for x in parts]) for k in names}
+    sites = {k: torch.cat([x.parameters[k] for x in parts]) for k in parts[0].parameters}
+    return Cohort(
+        **whole, channels=parts[0].channels, parameters=sites, rows=rows, _parts=(*parts,)
+    )
+
+
+def _cohort(fit: Any, design: Data, n: int | None, seed: int | None) -> Cohort:
     if n is not None:
         check_count("n", n, 1)
     with running(fit, design, seed, design=True) as fitted:
@@ -297,14 +326,15 @@ def _counts(cohort: Cohort, event: Callable[[Cohort], Tensor]) -> tuple[int, int
     return int((happened.flatten().to(failed.device) & ~failed).sum()), int(failed.sum())
 
 
-def _warn(estimate: float, unsolved: float, subjects: int) -> None:
+def _warn(estimate: float, unsolved: float, fit: Fit) -> None:
+    subjects = round(fit.subjects + fit.known.subjects)
     if unsolved:
         warnings.warn(
             f"{unsolved:.2%} of the draws could not be solved, and count as having the event. If "
             "the event is a good outcome, ask for its opposite.",
             stacklevel=3,
         )
-    if min(estimate, 1 - estimate) < 1 / subjects:
+    if min(estimate, 1 - estimate) < 1 / subjects and not fit.known.stated:
         warnings.warn(
             f"A probability of {estimate:.4g} is extrapolation: a study of {subjects} subjects "
             f"says little of outcomes rarer than 1 in {subjects}. It rests on the tails that the "

@@ -16,6 +16,7 @@ from ..infer.loading import rebuild_guide
 from ..infer.memory.study import Memory
 from ..infer.notices import Notices
 from ..infer.refining.effects import Link, Search, Test
+from ..infer.refining.knowledge import Knowledge
 from ..infer.refining.stage import Refinement, quietly
 from ..infer.refining.starts import like_draws
 from ..infer.result import Fit
@@ -201,9 +202,11 @@ def _check_inputs(encoding: Encoding, data: Trajectories) -> None:
 
 
 def _search(fitted: Fitted, wide: Population, links: list[Link]) -> Search:
-    refinement = Refinement(
-        Joint.of(fitted.bound, [wide]).planned(), Notices(held=True), generators=False
-    )
+    joint, known = Joint.of(fitted.bound, [wide]).planned(), fitted.fit.known
+    if known.needs_likelihood:
+        learned = replace(fitted.fit.learned, populations=[wide])
+        joint = replace(joint, knowledge=Knowledge.of(known, learned, joint))
+    refinement = Refinement(joint, Notices(held=True), generators=False)
     refinement.climb(warm=True, placed=True, trained=True)
     found = refinement.ladder.best.fitted.marginal
     slopes = found.at.family.places[0]["slope"]
@@ -267,7 +270,7 @@ def _fit_with(fitted: Fitted, population: Population, params: dict[str, Any]) ->
     batches = Batches(fitted.bound.subjects.args, None, 1)
     task = Task(fit.model, guide, loss_of(fit, None), batches, fit.kwargs, LEARNING_RATE, fit.seed)
     with pyro.get_param_store().scope():
-        found = run_stages(task, Plan(refine=True, placed=True), 0)
+        found = run_stages(task, Plan(refine=True, placed=True, known=fit.known), 0)
     # A loaded fit has kept nothing of the candidates.
     memory = Memory.of(fit.model, batches.everyone, batches.everyone.args, fit.kwargs)
     memory = replace(memory, weights=fit.memory.weights, measurements=fitted.study().digest())

@@ -9,8 +9,10 @@ from typing import Any
 
 from pyro.infer import Trace_ELBO
 
+from ..analysis import posterior
 from ..infer import AutoSNN, LocalW2Loss, fit
 from ..model.run import Model
+from .applicability import NotApplicableError
 from .bnn import AutoBNN
 from .losses import MeanVarianceLoss, MMDLoss, MSELoss, TimeDecoupledW2Loss
 from .posterior import fit_bayesian
@@ -52,6 +54,13 @@ def _default(model: Model, data: Any, **settings: Any) -> Any:
     return fit(model, data, **usual | settings)
 
 
+def _posterior(model: Model, data: Any, *, draws: int = 1000, **settings: Any) -> Any:
+    found = _default(model, data, **settings)
+    if found.likelihood is None:
+        raise NotApplicableError(f"There is no likelihood, because {found.unrefined}.")
+    return posterior(found, data, draws=draws, seed=found.seed)
+
+
 def _with_loss(loss: Callable[..., Any], model: Model, data: Any, **settings: Any) -> Any:
     training = _taken(settings, (*_FIT_KEYWORDS, *_SITE_KEYWORDS))
     return _default(model, data, loss=loss(**settings), **training)
@@ -83,6 +92,7 @@ METHODS = {
         ],
     ),
     "bnn": Method(_bnn, _RATES),
+    "posterior": Method(_posterior),
     "pooled_elbo": _bayesian("pooled", "elbo"),
     "pooled_nuts": _bayesian("pooled", "nuts"),
     "hierarchical_elbo": _bayesian("hierarchical", "elbo"),

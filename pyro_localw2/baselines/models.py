@@ -86,7 +86,7 @@ def derive(
         raise ValueError(f"The derived model adds sites named {taken}. Rename the model's own.")
     if hierarchical:
         check_supports(found)
-        if any(with_covariates(found)):
+        if with_covariates(found):
             raise ValueError(
                 "A prior differs between subjects, as with a covariate, but this method would "
                 "replace it with one population for all. Move the covariate out of the prior, or "

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..analysis.arguments import check_count
+from ..analysis.inference.bayes import SharedPosterior
 from ..analysis.posteriors import checked_posterior
+from ..analysis.refitting import seeds
 from ..analysis.running import Fitted, running
 from ..analysis.scenarios import Cohort, cohort_of
 from ..data import Doses, Stepwise, Trajectories
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 Range = tuple[float | None, float | None]
-_POINTS = 97
+_POINTS, _DRAWS = 97, 32
 _UNLIKELY, _NEVER = 0.5, 0.01
 
 
@@ -141,11 +143,12 @@ def best_dose(
         own = checked_posterior(fitted, n).values
         if doses is None:  # the steady state is an occasion yet to come
             own = {k: x for k, x in own.items() if not is_occasion(fitted.bound.plain.nodes[k])}
-        return _regimens(fitted, own, n, target, (amounts, intervals), doses, route, None)
+        table = _regimens(fitted, own, n, target, (amounts, intervals), doses, route, None)
+    return _judged(table, target)
 
 
 def attainment(
-    fit: Fit,
+    fit: Fit | SharedPosterior,
     design: Data,
     target: Target,
     amounts: Sequence[float],
@@ -161,16 +164,26 @@ def attainment(
 
     The design's own times and doses are replaced, and a covariate that changes keeps its first
     value. ``per`` names a covariate that multiplies the
-    amounts, as for doses by weight. The other arguments are those of `best_dose`.
+    amounts, as for doses by weight. With a `posterior` for the fit, the table has the mean over 32
+    of its draws, and the probability's 90% interval from ``low`` to ``high``. The other arguments
+    are those of `best_dose`.
     """
     check_count("n", n, 32)
-    with running(fit, design, seed, design=True) as fitted:
-        count = len(fitted.bound)
-        copies = -(-n // count)
-        drawn = fitted.own(torch.arange(count), copies).values
-        own = {name: x.unflatten(0, (copies, count)) for name, x in drawn.items()}
-        grid = amounts, intervals
-        return _regimens(fitted, own, copies * count, target, grid, doses, route, per or "")
+    tables, seed = [], seeds(None, 1)[0] if seed is None else seed
+    for each in fit.fits[:_DRAWS] if isinstance(fit, SharedPosterior) else [fit]:
+        with running(each, design, seed, design=True) as fitted:
+            count, grid = len(fitted.bound), (amounts, intervals)
+            copies = -(-n // count)
+            drawn = fitted.own(torch.arange(count), copies).values
+            own = {name: x.unflatten(0, (copies, count)) for name, x in drawn.items()}
+            tables.append(
+                _regimens(fitted, own, copies * count, target, grid, doses, route, per or "")
+            )
+    if len(tables) == 1:
+        return _judged(tables[0], target)
+    low, high = np.quantile([x["probability"] for x in tables], [0.05, 0.95], 0, method="weibull")
+    mean = sum(tables[1:], tables[0]) / len(tables)
+    return _judged(mean.assign(**tables[0][["amount", "interval"]], low=low, high=high), target)
 
 
 def _regimens(
@@ -182,7 +195,7 @@ def _regimens(
     doses: int | None,
     route: dict[str, Any],
     per: str | None,
-) -> Regimens:
+) -> "DataFrame":
     """``per`` is None for a patient, whose history the regimen follows."""
     import pandas as pd
 
@@ -200,9 +213,7 @@ def _regimens(
         design = _design(data, amount * scale, interval, doses, route, history=per is None)
         cohort = cohort_of(fitted.under(subjects.with_table(design)), n, own)
         rows.append({"amount": amount, "interval": interval} | target.judge(cohort, interval))
-    found = Regimens(pd.DataFrame(rows))
-    _judge(found, target)
-    return found
+    return pd.DataFrame(rows)
 
 
 def _route(data: Trajectories, given: dict[str, Any]) -> dict[str, Any]:
@@ -253,8 +264,8 @@ def _held(covariate: Stepwise, index: int) -> Stepwise:
     return Stepwise(covariate.times[..., index, None], covariate.values[..., index, None])
 
 
-def _judge(found: Regimens, target: Target) -> None:
-    table, best = found.table, found.best
+def _judged(table: "DataFrame", target: Target) -> Regimens:
+    best = Regimens(table).best
     if table["unsolved"].min() == 1:
         raise ValueError(
             "No regimen could be solved. If a state only accumulates, there is no steady state: "
@@ -268,7 +279,7 @@ def _judge(found: Regimens, target: Target) -> None:
         message = (
             f"{unsolved:.1%} of the draws could not be solved, and count as missing the target."
         )
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=3)
     if best["probability"] < _UNLIKELY:
         names = [name for name in ("trough", "peak", "auc") if getattr(target, name) is not None]
         spans = "".join(
@@ -282,4 +293,5 @@ def _judge(found: Regimens, target: Target) -> None:
         )
         if best["probability"] < _NEVER:
             raise ValueError(message)
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=3)
+    return Regimens(table)

@@ -10,6 +10,7 @@ from .fitting import as_fit, fit
 from .loading import load
 from .losses.local import LocalKLLoss, LocalW2Loss
 from .result import Fit
+from .stated import from_model
 
 __all__ = [
     "AutoGaussianPopulation",
@@ -24,6 +25,7 @@ __all__ = [
     "as_fit",
     "by_occasion",
     "fit",
+    "from_model",
     "load",
     "observe",
 ]

@@ -1,7 +1,7 @@
 """`fit`, and `as_fit` for what was trained in another way."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ..model.subjects import Subjects
 from .autoguides import AutoSNN
 from .batches import Batches
 from .guide import population_guides
+from .known import Known, Row, fixed_rows
 from .losses.arms import ArmsLoss, arms_among
 from .losses.local import LocalW2Loss
 from .memory.fitted import trying
@@ -45,6 +46,8 @@ def fit(
     distributed: bool = False,
     kwargs: Mapping[str, Any] | None = None,
     refine: bool | None = None,
+    fixed: Mapping[Row, Any] | None = None,
+    priors: bool | Fit = False,
 ) -> Fit:
     """Learn the population of ``model(*args, **kwargs)``. Ctrl-C returns the fit so far.
 
@@ -71,6 +74,10 @@ def fit(
         kwargs: The model's keyword arguments.
         refine: Whether the likelihood finishes the fit. By default it does where it can, unless
             ``loss`` is given. True raises where it cannot.
+        fixed: Rows of `Fit.estimates` to hold, as in ``{("v", "median"): 25, "noise": 0.1}``. They
+            do not count as parameters.
+        priors: With True the shared sites' priors count, and the estimate is the posterior's mode.
+            An earlier `Fit` makes its estimates and their covariance the prior of the same rows.
     """
     if (steps is not None and steps < 1) or not learning_rate > 0:
         raise ValueError(f"steps={steps} and learning_rate={learning_rate} must be positive.")
@@ -87,7 +94,10 @@ def fit(
         torch.distributed.broadcast_object_list(agreed)
     if args and hasattr(type(model), "for_study"):  # the library's, which starts from the data
         model = model.for_study(args[0])  # type: ignore[attr-defined]
-    refine = False if refine is None and loss is not None else refine
+    known = _known(fixed, priors, getattr(loss, "prior_weight", 0.0))
+    if known.needs_likelihood and (refine is False or arms_among(args)):
+        raise ValueError("fixed= and priors= need the likelihood, so no refine=False or Summaries.")
+    refine = False if refine is None and loss is not None and not known.needs_likelihood else refine
     shown = progress and (ranks == 1 or torch.distributed.get_rank() == 0)
     guide, loss = (
         AutoSNN(model) if guide is None else guide,
@@ -98,7 +108,18 @@ def fit(
     forget_derived()
     batches = Batches(args, batch_size, ranks)
     task = Task(model, guide, loss, batches, dict(kwargs or {}), optim or learning_rate, seed)
-    return _run(task, Plan(steps, refine, path, shown), agreed[0])
+    return _run(task, Plan(steps, refine, path, shown, known=known), agreed[0])
+
+
+def _known(fixed: Mapping[Row, Any] | None, priors: bool | Fit, weight: float) -> Known:
+    if isinstance(priors, bool):
+        return Known(fixed_rows(fixed), priors, weight)
+    if not isinstance(priors, Fit):
+        raise TypeError(f"priors must be True, False or an earlier Fit, not {priors!r}.")
+    if not (priors.estimates()["se"] > 0).any():
+        raise ValueError("The earlier fit has no standard errors. Hold its values with fixed=.")
+    subjects = priors.subjects + priors.known.subjects
+    return Known(fixed_rows(fixed), False, weight, priors.estimated, subjects)
 
 
 def as_fit(trained: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Fit:
@@ -139,7 +160,7 @@ def _run(task: Task, plan: Plan, seed: int | None, memory: Memory | None = None)
     """Where the data are arms, the model first meets the subjects of one."""
     args = task.batches.everyone.args
     if not (arms := arms_among(args)):
-        return _remembering(task, plan, seed, memory)
+        return _staged(task, plan, seed, memory)
     if not isinstance(task.loss, LocalW2Loss):
         raise TypeError(f"Summaries need LocalW2Loss, not {type(task.loss).__name__}.")
     loss = ArmsLoss(arms, task.loss)
@@ -148,29 +169,43 @@ def _run(task: Task, plan: Plan, seed: int | None, memory: Memory | None = None)
     memory = Memory(
         statistics=first.statistics, keywords=first.keywords
     )  # one arm's ranges are not all
-    found = _remembering(
+    found = _staged(
         replace(task, loss=loss, batches=batches), replace(plan, refine=False), seed, memory
     )
     reason = "published summaries have no likelihood"
     return replace(found, loss=task.loss, subjects=sum(map(len, arms)), unrefined=reason)
 
 
-def _remembering(task: Task, plan: Plan, seed: int | None, memory: Memory | None) -> Fit:
+def _staged(task: Task, plan: Plan, seed: int | None, memory: Memory | None) -> Fit:
+    def make(model: Model, memory: Memory) -> Fit:
+        for part in population_guides(task.guide):
+            part.memory = memory
+        return run_stages(replace(task, model=model), plan, seed)
+
+    with ONE_AT_A_TIME, seeded(0):
+        some = task.batches.draw_from_all()
+    return remembering(make, task.model, task.batches.everyone, some, task.kwargs, memory)
+
+
+def remembering(
+    make: Callable[[Model, Memory], Fit],
+    model: Model,
+    everyone: Subjects,
+    some: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    memory: Memory | None = None,
+) -> Fit:
     """Fit with the model's statistics held at the study's, and keep what later data will need."""
-    everyone, notices = task.batches.everyone, Notices(held=True)
-    if memory is None:
-        with ONE_AT_A_TIME, seeded(0):
-            memory = Memory.of(task.model, everyone, task.batches.draw_from_all(), task.kwargs)
-    for part in population_guides(task.guide):
-        part.memory = memory
-    found = run_stages(replace(task, model=anchored(task.model, memory.statistics)), plan, seed)
-    found.memory = review(memory, found.learned, found.model, everyone, task.kwargs, notices)
+    with ONE_AT_A_TIME, seeded(0):
+        memory = memory or Memory.of(model, everyone, some, kwargs)
+    found, notices = make(anchored(model, memory.statistics), memory), Notices(held=True)
+    found.memory = review(memory, found.learned, found.model, everyone, kwargs, notices)
     if found.likelihood is not None:
-        with trying(found.learned, found.model, everyone.args, task.kwargs) as trial:
+        with trying(found.learned, found.model, everyone.args, kwargs) as trial:
             found.memory = replace(
                 found.memory, measurements=Study(trial.bound.plain.sites).digest()
             )
     found.model = anchored(found.model, found.memory.statistics)
-    found.notices += notices.release(stacklevel=4)
+    found.notices += notices.release(stacklevel=5)
     found.converged = False if found.memory.entangled else found.converged
     return found

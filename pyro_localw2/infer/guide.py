@@ -16,11 +16,11 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._process import seeded
-from ..model.decentring import eta_of
+from ..model.decentring import eta_of, is_gaussian
 from ..model.plates import Message, is_kept, is_latent
 from ..model.run import Recorder
 from ..model.subjects import Subjects
-from ..model.survey import check_supports, survey, with_covariates
+from ..model.survey import Survey, check_supports, survey, with_covariates, with_hyperparameters
 from ..population.covariates import Encoding, covariates_of
 from ..population.even import Even
 from ..population.learned import source_of
@@ -37,6 +37,8 @@ class PopulationGuide(AutoGuide):
 
     memory: Memory | None = None
     """Of the study that it was trained on."""
+    standardised: Sequence[str] = ()
+    """Sites that follow the model's own location and scale, so that only an eta is learned."""
 
     def __init__(
         self,
@@ -75,6 +77,30 @@ class PopulationGuide(AutoGuide):
         """Look at the model and start the population at its prior, unless that is done."""
         if self.ready:
             return
+        found = self._survey(args, kwargs)
+        latent = [name for name, site in found.nodes.items() if is_latent(site)]
+        if unknown := [name for name in self.keep_prior if name not in latent]:
+            raise ValueError(f"keep_prior names {unknown}, but the latent sites are {latent}.")
+        check_supports(found)
+        self.plate = found.plate
+        if names := [*self.standardised, *([] if self.covariates else with_covariates(found))]:
+            etas = [eta_of(name) for name in names if is_gaussian(found.nodes[name]["fn"])]
+            self.keep_prior += [name for name in names if eta_of(name) not in etas]
+            found = self._survey(args, kwargs, etas)
+        self.memory = self.memory or Memory.of(self._root(), Subjects.among(args), args, kwargs)
+        table = covariates_of(args, kwargs, self.covariates)
+        encoding = Encoding.of(table, self.covariates, self.options.get("covariates", {}))
+        values = [found.nodes[site.name]["value"] for site in found.sites]
+        like = next((value for value in values if value.is_floating_point()), torch.empty(0))
+        self.adopt(Population(found.sites, encoding, self.options).to(like.device, like.dtype))
+
+    def follow_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
+        """Let shared values place the sites whose priors they are in, as their own priors need."""
+        self.standardised = with_hyperparameters(self._survey(args, kwargs))
+        if self.ready and {*self.standardised} & {*self.population.sites}:
+            del self._modules["_population"]
+
+    def _survey(self, args: Any, kwargs: Any, etas: Sequence[str] = ()) -> Survey:
         visible = None
         if self.master is not None:
             with poutine.block(), torch.no_grad():
@@ -84,22 +110,7 @@ class PopulationGuide(AutoGuide):
             shown = visible is None or site["name"] in (*visible, *map(eta_of, visible))
             return shown and not is_kept(site, self.keep_prior)
 
-        found = survey(self._root(), args, kwargs, self.plate, learned)
-        latent = [name for name, site in found.nodes.items() if is_latent(site)]
-        if unknown := [name for name in self.keep_prior if name not in latent]:
-            raise ValueError(f"keep_prior names {unknown}, but the latent sites are {latent}.")
-        check_supports(found)
-        etas, others = ([], []) if self.covariates else with_covariates(found)
-        if etas or others:
-            self.keep_prior += others
-            found = survey(self._root(), args, kwargs, found.plate, learned, etas)
-        self.plate = found.plate
-        self.memory = self.memory or Memory.of(self._root(), Subjects.among(args), args, kwargs)
-        table = covariates_of(args, kwargs, self.covariates)
-        encoding = Encoding.of(table, self.covariates, self.options.get("covariates", {}))
-        values = [found.nodes[site.name]["value"] for site in found.sites]
-        like = next((value for value in values if value.is_floating_point()), torch.empty(0))
-        self.adopt(Population(found.sites, encoding, self.options).to(like.device, like.dtype))
+        return survey(self._root(), args, kwargs, self.plate, learned, etas)
 
     def announce(self) -> list[Tensor]:
         """Show the weights to ``SVI``. They replace whatever the param store has by that name."""

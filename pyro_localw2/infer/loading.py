@@ -16,6 +16,7 @@ from . import storage
 from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
 from .estimates import Estimate, Likelihood
 from .guide import PopulationGuide, population_guides
+from .known import Known
 from .memory.fitted import departure
 from .memory.statistics import anchored
 from .memory.study import Memory
@@ -48,6 +49,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
         memory=Memory(**header.get("memory", {"kept": False})),
         marks={name: groups[name] for name in ("example", "traits") if name in groups},
         steps=header.get("history", []),
+        known=Known.restore(header.get("known", {})),
     )
     if model is not None:
         literals = storage.literals(model)

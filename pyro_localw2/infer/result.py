@@ -16,6 +16,7 @@ from ..population.learned import Covariates, Learned
 from ..population.population import SUMMARY_DRAWS
 from . import storage
 from .estimates import Estimate, Likelihood, covariance_of, table_of
+from .known import Known
 from .memory.fitted import fingerprint
 from .memory.sampling import sample
 from .memory.study import Memory
@@ -65,6 +66,7 @@ class Fit:
     """Simulates ``estimated``, for a transport fit that has left it for later."""
     steps: list[dict[str, Any]] = field(default_factory=list)
     """The rows of `history`."""
+    known: Known = field(default_factory=Known)
 
     @property
     def history(self) -> "DataFrame":
@@ -157,9 +159,8 @@ class Fit:
                 f"This fit has no standard errors, because {reason}. bootstrap gives intervals "
                 "for any fit."
             )
-        return table_of(
-            self.estimated, (self.likelihood and self.likelihood.subjects) or self.subjects, level
-        )
+        subjects = (self.likelihood and self.likelihood.subjects) or self.subjects
+        return table_of(self.estimated, subjects + self.known.subjects, level)
 
     def covariance(self) -> "DataFrame":
         """Of the `estimates`, as a table over their rows. It is NaN where an error is unknown."""
@@ -197,6 +198,7 @@ class Fit:
             "unrefined": self.unrefined,
             "history": self.steps,
             "broad": learned.broad,
+            "known": vars(self.known),
             "seed": None if self.seed is None else int(self.seed),
         }
         storage.write(Path(path).expanduser(), header, groups)
@@ -232,6 +234,7 @@ class Fit:
         first = (
             f"Fit to {self.subjects} subjects in {len(self.losses)} steps, {states[self.converged]}"
         )
+        first = "A model as it was stated, with no fitting" if self.known.stated else first
         if (found := self.likelihood) is None:
             return [first] + [f"No likelihood stage: {self.unrefined}."] * bool(self.unrefined)
         criteria = f"OFV {found.ofv:.2f}, AIC {found.aic:.1f}, BIC {found.bic:.1f}"

@@ -1,6 +1,6 @@
 """The course of a fit: transport, then the likelihood where there is one, then the verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,11 +22,14 @@ from . import training
 from .checkpoints import Checkpoint
 from .derived import learn
 from .guide import population_guides
+from .known import Known
 from .losses.blind import detached
 from .losses.objective import SimulationLoss
 from .refining.hyperparameters import Hyperparameters
+from .refining.knowledge import Knowledge
 from .refining.reporting import estimate, record
-from .refining.stage import Refinement, joint_of, populations_at, quietly
+from .refining.rows import Rows, populations_at
+from .refining.stage import Refinement, joint_of, quietly
 from .result import Fit
 from .schedule import Schedule
 from .training import State, Task
@@ -45,6 +48,7 @@ class Plan:
     """A refit, which keeps the basin and the shape that it starts with, and needs no errors."""
     placed: bool = False
     """The guide's shape is in the right basin already, so there is nothing for transport to do."""
+    known: Known = field(default_factory=Known)
 
 
 def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
@@ -56,6 +60,8 @@ def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
         for part in population_guides(task.guide) if afresh else ():
             if part.ready:  # transport trains the generator, and the shape is chosen anew
                 part.population.set_shape(None)
+        for part in population_guides(task.guide) if plan.known.priors else ():
+            part.follow_hyperparameters(*task.batches.draw(), **task.kwargs)
         state = training.start(task, Schedule.of(plan.steps, task.batches.per_pass))
         with tqdm(disable=not plan.progress) as bar:
             return _Course(task, plan, state, bar).run()
@@ -116,6 +122,12 @@ class _Course:
         return self._fit(**ending, unrefined=reason)
 
     def _accept(self, error: OutOfReach) -> str:
+        if self.plan.known.needs_likelihood:
+            raise ValueError(
+                f"fixed= and priors= act in the likelihood stage, which does not apply: {error}. "
+                "For transport, hold a shared site with pyro.condition and a subject's with "
+                "keep_prior=, and pull towards the priors with LocalW2Loss(prior_weight=...)."
+            ) from None
         if self.plan.refine:
             said = self.state.loss.notices.by_kind.get("impossible", "")
             raise ValueError(
@@ -158,6 +170,10 @@ class _Course:
     def _refined(self, joint: Joint) -> Fit:
         state, warm, notices = self.state, self.plan.warm, self.state.loss.notices
         assert state.loss.study is not None
+        if self.plan.known.needs_likelihood or self.plan.known.weight:
+            learned = self._learn()
+            with quietly():
+                joint = replace(joint, knowledge=Knowledge.of(self.plan.known, learned, joint))
         comparable = bool(state.loss.study.mask.any())  # events alone are not
         shaped = (warm or self.plan.placed) and all(x.shape for x in state.populations)
         if comparable and not shaped:
@@ -191,8 +207,8 @@ class _Course:
             joint.shared.write(hyper.given(populations, at.shared))
             with default_device(joint.runner.device):
                 learned = self._learn(populations_at(at), at.joint.broad.share)
-            estimated = [] if warm else estimate(refinement, chosen, learned, hyper)
-            likelihood = record(refinement, chosen)
+            estimated = [] if warm else estimate(refinement, chosen, Rows.of(learned, joint, hyper))
+            likelihood = record(refinement.ladder.rungs, chosen)
             at.install(state.populations)
         if not chosen.fitted.converged:
             notices.say(
@@ -230,7 +246,7 @@ class _Course:
         return Fit(
             self.state.losses,
             converged,
-            loss.notices.release(stacklevel=6),
+            loss.notices.release(stacklevel=8),
             subjects,
             learned,
             **more,
@@ -239,4 +255,5 @@ class _Course:
             loss=task.loss,
             kwargs=task.kwargs,
             seed=task.seed,
+            known=self.plan.known,
         )

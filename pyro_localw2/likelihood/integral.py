@@ -259,7 +259,7 @@ class Integral:
         (shift, stretch), (_, mean, root, _) = self._response(step), self.patches
         return self.patches._replace(mean=mean + times(root, shift), root=root + root @ stretch / 2)
 
-    def moved(self, at: Parameters, step: Array) -> "Integral":
+    def moved(self, at: Parameters, step: Array, scored: bool = True) -> "Integral":
         """After any step. The patches follow as they would if all were Gaussian, or else climb."""
         (unit, mean, root, _), shared = self.patches, step[len(at.free) :]
         shift, stretch = self._response(shared)
@@ -293,6 +293,7 @@ class Integral:
             patches = patches._replace(log_mass=patches.log_mass.copy())
             for field, new in zip(patches, climb(at, patches.take(far), 8), strict=True):
                 field[far] = new
+        at = at if scored else replace(at, used=at.used[:0], pull=None)
         return Integral.of(at, patches, self.level, self.thin)
 
     def reweighed(self, at: Parameters) -> "Integral":

@@ -1,7 +1,7 @@
 """The one evaluation: ``log p(data | point, classes, shared)``, and its gradient in ``shared``."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ class Joint:
         weights: ``(N,)``, how often each subject counts: never, if nothing is known of it.
         moving: Which shared values are known to be moves, and whether any is ``stretching``.
         broad: The noise's broad component, which has no share unless there are mistakes.
+        knowledge: Whatever is known beside the data, which gives each point its `Pull`.
     """
 
     runner: Runner
@@ -53,6 +54,7 @@ class Joint:
     moving: Array
     stretching: bool = False
     broad: Broad = field(default_factory=Broad)
+    knowledge: Any = None
 
     @staticmethod
     def of(

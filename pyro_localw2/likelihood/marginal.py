@@ -80,8 +80,13 @@ class Marginal:
     @cached_property
     def objective(self) -> tuple[float, Array]:
         """The penalised log-likelihood and its gradient."""
-        penalty, slope, _ = self.at.penalty()
-        return self.log_likelihood - penalty, self.counts @ self.scores - slope
+        (penalty, slope, _), (cost, push) = self.at.penalty(), self.at.pulled
+        return self.log_likelihood - penalty - cost, self.counts @ self.scores - slope - push
+
+    @property
+    def merit(self) -> float:
+        """By which basins are compared: the log-likelihood, with what is known beside the data."""
+        return self.log_likelihood - self.at.pulled[0]
 
     @cached_property
     def noise(self) -> tuple[float, float]:
@@ -95,7 +100,7 @@ class Marginal:
         marginal = np.square(self.scores[:, len(self.at.free) :]).sum(0)
         step = SETTINGS.curvature_step[not self.at.joint.kernels] * (1 + whole * marginal) ** -0.25
         matrix = sum(x.information(step, whole > 3 * marginal) for x in self.parts)
-        return matrix + np.diag(self.at.penalty()[2])
+        return matrix + np.diag(self.at.penalty()[2]) + self.at.pull_curvature
 
     def scatter(self) -> Array:
         """Of the subjects' scores, which is the information too where the model is right."""

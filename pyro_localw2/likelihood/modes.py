@@ -22,6 +22,7 @@ NEGLIGIBLE = 12.0
 """Nats behind a unit's best mode: a weight that Laplace's error cannot raise to matter."""
 _LENGTHS, _REACH = np.array([2.5, 1.0, 1.0, 0.35, 0.1, 0.02]), np.array([2.0, 16, 2, 2, 2, 2])
 """Of the steps that a line search tries, once each is cut to its reach."""
+_POLISH = np.array([0.0, 2.0, 1.4, 1.0, 0.7, 0.4, 0.1])
 _AT_ONCE = 2**22
 
 
@@ -98,6 +99,28 @@ def climb(at: Parameters, start: Patches, steps: int, power: float = 1.0) -> Pat
         if not len(active := active[rose]):
             break
     return Patches(start.unit, point, roots, log_mass)
+
+
+@np.errstate(all="ignore")
+def polished(at: Parameters, modes: Patches) -> Array:
+    """The ``(R, d)`` summits, to a thousandth of a posterior SD where rounding allows."""
+    joint, (unit, point, root, _) = at.joint, modes
+    size, width = point.shape[1], SETTINGS.difference / (10 if joint.kernels else 3)
+
+    def height(points: Array) -> Array:
+        return np.nan_to_num(
+            joint.density(unit, points, at.shared) + at.log_prob(unit, points), nan=-np.inf
+        )
+
+    for _ in range(SETTINGS.most_steps if size else 0):
+        up, down = np.split(height(around(point, width * flipped(root))[:, 1:]), 2, 1)
+        white = _finite(up - down) / (2 * width)
+        trials = point[:, None] + _POLISH[:, None] * times(root, white)[:, None]
+        best = height(trials).argmax(1)
+        point = trials[np.arange(len(unit)), best]
+        if (_POLISH[best] * np.linalg.norm(white, axis=1)).max() < 3e-4:
+            break
+    return point
 
 
 def _expand(

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -32,6 +32,19 @@ class Pins(NamedTuple):
     @staticmethod
     def none(width: int) -> "Pins":
         return Pins(np.zeros(width, bool), np.zeros(width, bool), np.zeros((width, width), bool))
+
+
+class Pull(Protocol):
+    """A penalty from what is known beside the data, for the vectors that it `suits`."""
+
+    @property
+    def held(self) -> int: ...
+
+    def suits(self, at: "Parameters") -> bool: ...
+
+    def __call__(self, at: "Parameters", gradient: bool = True) -> tuple[float, Array]: ...
+
+    def curvature(self, at: "Parameters") -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +173,7 @@ class Parameters:
     shared: Array
     used: Array
     barrier: float = SETTINGS.barrier
+    pull: Pull | None = None
 
     @staticmethod
     def of(
@@ -201,7 +215,21 @@ class Parameters:
         weights, shared = self.weights.copy(), self.shared.copy()
         weights[self.free] += step[: len(self.free)]
         shared[self.used] += step[len(self.free) :]
-        return Parameters(self.family, weights, self.free, shared, self.used, self.barrier)
+        return replace(self, weights=weights, shared=shared)
+
+    @cached_property
+    def pulled(self) -> tuple[float, Array | float]:
+        """The value and gradient of the ``pull``."""
+        return self.pull(self) if self.pull and self.pull.suits(self) else (0.0, 0.0)
+
+    @cached_property
+    def pull_curvature(self) -> Array | float:
+        return self.pull.curvature(self) if self.pull and self.pull.suits(self) else 0.0
+
+    @property
+    def estimated(self) -> int:
+        """How many parameters the vector has, but for those that are held."""
+        return len(self.vector) - (self.pull.held if self.pull else 0)
 
     @cached_property
     def placed(self) -> Array:

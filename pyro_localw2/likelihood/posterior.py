@@ -18,7 +18,7 @@ from ..model.bound import BoundModel, as_far_as
 from ..model.run import Run, Source, Values
 from .integral import Integral, settled
 from .joint import IMPOSSIBLE, Joint
-from .modes import Patches, cholesky, distinct, firsts, flipped, search
+from .modes import Patches, cholesky, distinct, firsts, flipped, polished, search
 from .parameters import Parameters
 from .rules import sobol
 
@@ -39,6 +39,8 @@ class Sampled(NamedTuple):
     effective: Tensor
     from_population: Tensor
     """The share of the population's own draws that would have been effective."""
+    modes: Values
+    """``(1, N, ...)``, if they were asked for."""
 
 
 def solutions(at: Parameters, subjects: Array) -> Patches:
@@ -91,7 +93,9 @@ def draw_points(found: Integral, draws: int) -> tuple[Array, Array]:
     return found.points[patch, node], found.patches.unit[patch]
 
 
-def around_modes(at: Parameters, subjects: Array, draws: int, sampler: Any = None) -> Sampled:
+def around_modes(
+    at: Parameters, subjects: Array, draws: int, sampler: Any = None, with_modes: bool = False
+) -> Sampled:
     """Importance sampling around each subject's solutions, from which a ``sampler`` goes on."""
     joint, modes, parts = at.joint, solutions(at, subjects), []
     groups = weighed(at, modes, 2 ** math.ceil(math.log2(PROPOSALS * draws)))
@@ -109,7 +113,16 @@ def around_modes(at: Parameters, subjects: Array, draws: int, sampler: Any = Non
             sharpness = np.where(units[:, :32] == units[:, :1], np.exp(density.clip(max=700)), 1)
         numbers = np.where(possible, found.terms, -np.inf), effective, 1 / sharpness.mean(1)
         values = site_values(joint, found.subjects, points, units)
-        parts.append(Sampled(values, *map(torch.from_numpy, numbers)))
+        peaks = Values()
+        if with_modes:
+            best = modes.take(np.isin(modes.unit // joint.classes, found.subjects)).best(
+                joint.classes
+            )
+            peaks = site_values(
+                joint, found.subjects, polished(at, best)[:, None], best.unit[:, None]
+            )
+        evidence, effect, share = map(torch.from_numpy, numbers)
+        parts.append(Sampled(values, evidence, effect, share, peaks))
     return joined(parts, torch.from_numpy(np.concatenate([x.subjects for x in groups]).argsort()))
 
 
@@ -132,8 +145,12 @@ def site_values(joint: Joint, subjects: Array, points: Array, units: Array) -> V
 
 
 def joined(parts: list[Sampled], order: Tensor | slice = slice(None)) -> Sampled:
-    values = {k: torch.cat([x.values[k] for x in parts], 1)[:, order] for k in parts[0].values}
-    return Sampled(values, *(torch.cat(x)[order] for x in list(zip(*parts, strict=True))[1:]))
+    def whole(each: tuple[Any, ...]) -> Any:
+        if isinstance(each[0], Tensor):
+            return torch.cat(each)[order]
+        return {name: torch.cat([x[name] for x in each], 1)[:, order] for name in each[0]}
+
+    return Sampled(*map(whole, zip(*parts, strict=True)))
 
 
 def _resample(found: Integral, weights: Array, groups: int, count: int) -> tuple[Array, Array]:
@@ -215,4 +232,5 @@ def from_population(bound: BoundModel, shared: Values, own: Source, draws: int) 
     index = torch.from_numpy(_systematic(weights.numpy().ravel(), len(weights), draws).T % count)
     values = {name: x[index, torch.arange(len(bound))] for name, x in found.items()}
     evidence, effective = log_weights.logsumexp(1) - math.log(count), 1 / weights.square().sum(1)
-    return Sampled(values, evidence, effective, torch.ones_like(effective))
+    middle = {name: x.median(0, keepdim=True).values for name, x in values.items()}
+    return Sampled(values, evidence, effective, torch.ones_like(effective), middle)

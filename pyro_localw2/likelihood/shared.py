@@ -20,6 +20,7 @@ class Shared:
     """In SDs of the priors. A param has none: its unit is 1, or its size if it is unbounded.
 
     Attributes:
+        sites: How many of the elements, the first, belong to sites.
         leaves: The tensors behind the values, which an optimiser would train.
         names, logs, scales: Each element's label, whether it is a logarithm, and its unit.
     """
@@ -31,7 +32,7 @@ class Shared:
         self.names = [label for x in sites for label in labels(x.name, x.free_shape)]
         self.logs = [is_logarithmic(site.support) for site in sites for _ in site.loc]
         self.scales = [x for site in sites for x in site.scale]
-        units = [1.0] * len(self.names)
+        self.sites, units = len(self.names), [1.0] * len(self.names)
         for name in (name for name, x in nodes.items() if x["type"] == "param"):
             leaf, constraint = state["params"].get(name), state["constraints"].get(name)
             if leaf is None or not leaf.requires_grad:

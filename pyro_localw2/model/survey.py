@@ -9,7 +9,6 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from .decentring import eta_of, is_gaussian
 from .params import weights_in
 from .plates import (
     Message,
@@ -120,17 +119,19 @@ def check_supports(found: Survey) -> None:
             )
 
 
-def with_covariates(found: Survey) -> tuple[list[str], list[str]]:
-    """For priors that differ between subjects: the etas of the Gaussian ones, and the other sites.
-
-    One population for all cannot take their place. It can take that of an eta.
-    """
+def with_covariates(found: Survey) -> list[str]:
+    """The sites whose priors differ between subjects. One population cannot take their place."""
     leaves = [site["value"] for site in found.nodes.values() if is_latent(site)]
     leaves = [leaf for leaf in leaves + weights_in(found.nodes) if leaf.requires_grad]
     sites = [found.nodes[x.name] for x in found.sites if x.per_subject]
-    sites = [site for site in sites if _differs(site, found.plate, leaves)]
-    etas = [eta_of(site["name"]) for site in sites if is_gaussian(site["fn"])]
-    return etas, [site["name"] for site in sites if not is_gaussian(site["fn"])]
+    return [site["name"] for site in sites if _differs(site, found.plate, leaves)]
+
+
+@torch.enable_grad()
+def with_hyperparameters(found: Survey) -> list[str]:
+    """The per-subject sites whose priors depend on shared values."""
+    sites = [found.nodes[x.name] for x in found.sites if x.per_subject]
+    return [x["name"] for x in sites if x["fn"].log_prob(x["value"]).requires_grad]
 
 
 def _varies(values: Tensor) -> bool:

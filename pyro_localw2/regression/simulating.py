@@ -67,7 +67,7 @@ def sites_of(model: Model, design: Trajectories, plate: str | None) -> Survey:
             "Sample the parameters that vary by subject inside it."
         )
     check_supports(found)
-    if any(with_covariates(found)):
+    if with_covariates(found):
         raise ValueError(
             "The prior of a site differs between subjects, as with a covariate, so one median and "
             "one SD do not describe it. Move the covariate out of the prior, or use fit."

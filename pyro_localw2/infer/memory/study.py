@@ -125,7 +125,7 @@ class Memory:
         """Name the values, or lists of labels, of which the study can say nothing."""
         for name in (x for x in given if x in self.read or x in linked):
             known, x = self.covariates.get(name) or _of_encoding(linked.get(name, {})), given[name]
-            if "range" in known:
+            if "range" in known and not known.get("open"):
                 _check_range(
                     name, np.ravel(x.detach().cpu() if isinstance(x, Tensor) else x), known
                 )

@@ -102,7 +102,7 @@ def _flat(found: Marginal, information: Array) -> Array:
     An exact redundancy shows best in the scores, which are all perpendicular to it.
     """
     named, flat = np.array(names_of(found.at), object) != "", np.zeros((len(information), 0))
-    scatter = found.scores.T * found.counts @ found.scores
+    scatter = found.scores.T * found.counts @ found.scores + found.at.pull_curvature
     enough = len(found.subjects) > 2 * len(information)
     for matrix, share in [(scatter, 1e-5)] * enough + [(information, 3e-3)]:
         rest = np.linalg.svd(flat)[0][:, flat.shape[1] :] if flat.size else np.eye(len(matrix))

@@ -28,7 +28,11 @@ _WEIGHT = 1e3
 
 
 def wants_correlations(joint: Joint) -> bool:
-    """Whether the model itself gives a learned site a covariance matrix."""
+    """Whether the model gives a learned site a covariance matrix, or a correlation is known."""
+    if known := joint.knowledge and joint.knowledge.known:
+        given = [*known.fixed, *known.earlier]
+        if any(kind == "correlation" and value for _, kind, value, *_ in given):
+            return all(x.options.get("correlated", True) for x in joint.populations)
     sites = [
         x
         for each in joint.populations

@@ -14,7 +14,7 @@ from ...population.gaussians import Gaussians
 from ...population.mixture import fit_mixture
 from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
-from .maximum import Fitted, History, converge
+from .maximum import Fitted, History, converge, informed
 from .newton import HOPELESS, Maximum, maximise, positive
 from .spelling import Spelling
 from .starts import searched
@@ -25,6 +25,10 @@ class Rung(NamedTuple):
     name: str
     parameters: int
     fitted: Fitted
+
+    @property
+    def merit(self) -> float:
+        return self.fitted.value - self.fitted.marginal.at.pulled[0]
 
     def bic(self, value: float | None = None) -> float:
         subjects = self.fitted.marginal.counts.sum()
@@ -72,11 +76,9 @@ class Ladder:
 
     def ties(self, rung: Rung) -> bool:
         """A mirror image may need a correlation more or fewer, to be the same population."""
-        highest = max(x.fitted.value for x in self.contenders)
-        return (
-            self.best.bic() <= rung.bic() + 2 * SETTINGS.tie
-            or highest > rung.fitted.value - SETTINGS.tie
-        )
+        highest = max(x.merit for x in self.contenders)
+        near = self.best.bic(self.best.merit) <= rung.bic(rung.merit) + 2 * SETTINGS.tie
+        return near or highest > rung.merit - SETTINGS.tie
 
     def add(
         self,
@@ -87,8 +89,9 @@ class Ladder:
         sure: bool = False,
     ) -> None:
         """On its own nodes. It counts ``more`` parameters than it has."""
-        name, count = name or str(start.at.family.form), len(start.at.vector) + more
-        count += bool(start.at.joint.broad.share)
+        plain, start, name = start, informed(start), name or str(start.at.family.form)
+        count = start.at.estimated + more + bool(start.at.joint.broad.share)
+        information = information if start is plain else None
         least = self.best.bic() if self.contenders and not sure else math.inf
 
         def hopeless(here: Marginal, gain: float) -> bool:
@@ -130,6 +133,7 @@ class Ladder:
             give_up=strained,
         )
         count = len(pinned.free) + len(self.spelling.seen) + more + bool(at.joint.broad.share)
+        count -= len(nodes.at.vector) - nodes.at.estimated
         screened = Maximum(top.surface.marginal, *top[1:])
         rung = Rung(name, count, best.fitted._replace(top=screened._replace(gain=math.inf)))
         gain = screened.surface.log_likelihood - nodes.log_likelihood

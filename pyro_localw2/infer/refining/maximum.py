@@ -13,6 +13,7 @@ from ...likelihood.parameters import Parameters
 from ...settings import SETTINGS
 from .newton import HOPELESS, Maximum, maximise, positive
 
+_LINEARISATIONS = 8
 _LEFT = 0.5
 """The most that a finer rule leaves of an error. Sobol's has four times the nodes."""
 
@@ -77,12 +78,24 @@ class Fitted(NamedTuple):
         return bool(self.top.gain < 1 and max(off, self.drift) < SETTINGS.converged)
 
 
+def informed(found: Marginal) -> Marginal:
+    """With the pull of whatever is known beside the data, as it is around this point."""
+    knowledge = found.at.joint.knowledge
+    return found if knowledge is None or knowledge.holds(found.at) else knowledge.imposed(found)
+
+
 def climb_to_top(
     start: Marginal, tolerance: float, information: Array | None = None, **options: Any
 ) -> Maximum[Marginal]:
     # The information takes a pass over the nodes for each shared value that is no move.
     cost = ((~start.parts[0].moving).sum() - 1) / 2 + 2 * (start.work > SETTINGS.work / 4)
-    return maximise(start, tolerance, information, cost=cost, **options)
+    here = informed(start)
+    top = maximise(here, tolerance, information if here is start else None, cost=cost, **options)
+    for _ in range(_LINEARISATIONS):
+        if top.reason == HOPELESS or (here := informed(top.surface)) is top.surface:
+            break
+        top = maximise(here, tolerance, cost=cost, **options)
+    return top
 
 
 def converge(

@@ -1,39 +1,35 @@
 """What the likelihood stage hands to a fit: its record, and the table of estimates."""
 
 import zlib
-from collections.abc import Callable
-from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from numpy import ndarray as Array
 
-from ..._process import default_device, seeded
+from ..._process import seeded
+from ...likelihood.joint import Joint
 from ...likelihood.parameters import Parameters
 from ...model.columns import columns
 from ...model.decentring import is_gaussian
-from ...model.run import Values
-from ...model.study import join
+from ...model.study import Study, join
 from ...population.intervals import SCALES, SLOPES
-from ...population.learned import Learned, Statistic, positive_labels
-from ..derived import tabulate
+from ...population.learned import Statistic
 from ..estimates import Estimate, Likelihood
 from .errors import Doubt
-from .hyperparameters import Hyperparameters
 from .ladder import Rung
-from .stage import Refinement, populations_at
+from .rows import DRAWS, Rows
+from .stage import Refinement
 
-_DRAWS = 4096
 _SAMPLES, _SAMPLE = 80, 250
 _FIXED = 0.02
 """A statistic is one that the model fixes if its error is under this share of a sample's."""
 
 
-def record(refinement: Refinement, chosen: Rung) -> Likelihood:
-    study, joint = refinement.study, refinement.joint
+def record(rungs: list[Rung], chosen: Rung) -> Likelihood:
+    joint = chosen.fitted.marginal.at.joint
+    study = Study(joint.bound.plain.sites)
     values, counted = join([site.recorded for site in study.sites]), study.measured
     # Rounded sums ignore the order of the rows, and four digits give no value away.
     sums = (values[counted].double().asinh() ** torch.arange(1, 4)[:, None].to(values.device)).sum(
@@ -49,34 +45,37 @@ def record(refinement: Refinement, chosen: Rung) -> Likelihood:
     tried: list[dict[str, Any]] = [
         {"shape": x.name, "parameters": x.parameters, "log_likelihood": x.fitted.value}
         | {"bic": x.bic(), "chosen": x is chosen}
-        for x in refinement.ladder.rungs
+        for x in rungs
     ]
     measurements = float(joint.weights @ counted.sum((1, 2)).cpu().numpy())
     numbers = chosen.fitted.value, chosen.fitted.error, measurements
     return Likelihood(*numbers, tried, str(checksum), joint.route, float(joint.weights.sum()))
 
 
-def estimate(
-    refinement: Refinement, chosen: Rung, learned: Learned, hyper: Hyperparameters
-) -> list[Estimate]:
-    """Each statistic of ``learned`` that the model leaves free, with its standard error."""
-    conditional = any(x.encoding.width for x in learned.populations)
-    study = refinement.joint.bound.subjects.table if conditional else None
-    draws, subjects = learned.typical(study), float(refinement.joint.weights.sum())
-    logs = positive_labels(draws)
-    values = learned.statistics(draws, logs)
-    keys, scales = [*values], [learned.scale_of(key) for key in values]
-
-    @np.errstate(all="ignore")
-    def on_scale(draws: Values, of: Learned = learned) -> Array:
-        found = of.statistics(draws, logs, _smooth_median)
-        return np.array([SCALES[s][0](found[key]) for key, s in zip(keys, scales, strict=True)])
-
-    def statistics(at: Parameters) -> Array:
-        moved = _learned_at(at, learned, hyper)
-        return on_scale(moved.typical(study, _DRAWS), moved)
-
+def estimate(refinement: Refinement, chosen: Rung, statistics: Rows) -> list[Estimate]:
+    """Each statistic that the model leaves free, with its standard error."""
     doubt = Doubt.of(chosen.fitted.marginal, chosen.fitted.top.information, chosen.fitted.estimate)
+    if doubt.flat.size:
+        refinement.notices.withdraw("tie")
+        refinement.notices.say(
+            "singular",
+            "The information matrix is singular, so some rows have no standard error: moving "
+            f"{doubt.in_words()}, in SDs of their priors, hardly changes the likelihood. The data "
+            "do not pin that down. Fix one of them, or sample the combination that the model uses.",
+        )
+    subjects, knowledge = float(chosen.fitted.marginal.counts.sum()), refinement.joint.knowledge
+    absent = _absent_correlations(refinement, chosen, subjects)
+    return table(
+        statistics, doubt, subjects + (knowledge.known.subjects if knowledge else 0), absent
+    )
+
+
+def table(
+    statistics: Rows, doubt: Doubt, subjects: float, absent: dict[Statistic, tuple[float, float]]
+) -> list[Estimate]:
+    """By the delta method. An ``absent`` correlation has the given centre and error."""
+    values, keys, scales = statistics.values, statistics.keys, statistics.scales
+    held = doubt.at.joint.knowledge.held if doubt.at.joint.knowledge else {}
     centre = statistics(doubt.at)
     with np.errstate(all="ignore"):
         jacobian = doubt.slopes(statistics, centre, doubt.axes, 0.3)
@@ -88,14 +87,6 @@ def estimate(
         rises = [
             ((statistics(doubt.at.moved(step)) - centre), growth) for step, growth in doubt.edges
         ]
-    if doubt.flat.size:
-        refinement.notices.withdraw("tie")
-        refinement.notices.say(
-            "singular",
-            "The information matrix is singular, so some rows have no standard error: moving "
-            f"{doubt.in_words()}, in SDs of their priors, hardly changes the likelihood. The data "
-            "do not pin that down. Fix one of them, or sample the combination that the model uses.",
-        )
     at_zero: dict[int, tuple[Any, float]] = {}
     for rise, growth in rises:
         for index in np.flatnonzero(rise > 0.4 * growth).tolist():
@@ -103,18 +94,20 @@ def estimate(
                 power = "variance" if rise[index] > 0.75 * growth else "sd"
                 at_zero[index] = f"{power} at zero", values[keys[index]] * np.exp(rise[index])
         errors = np.hypot(errors, rise)
-    least, noise = _sampling_errors(learned, draws, keys, refinement)
+    least, noise = _sampling_errors(statistics, doubt.at.joint)
     fixed = ~unknown & ~(errors > np.maximum(_FIXED * least / subjects**0.5, 3 * noise))
     fixed |= np.array(
         [kind == "correlation" and abs(x) > 1 - 1e-6 for (_, kind), x in values.items()], bool
     )
     if doubt.at.family.form is None:
-        errors = np.maximum(errors, _shape_errors(learned, study, on_scale, subjects))
+        errors = np.maximum(errors, _shape_errors(statistics, subjects))
     errors = np.where(unknown | (errors < 1e-12), np.nan, np.hypot(errors, noise))
-    rows, absent = [], _absent_correlations(refinement, chosen, subjects)
+    rows = []
     for index, (key, scale, error) in enumerate(zip(keys, scales, errors, strict=True)):
         value = float(values[key])
-        if key in absent and fixed[index]:
+        if key in held:
+            rows.append(Estimate(*key, held[key], held[key], 0.0, "linear"))
+        elif key in absent and fixed[index]:
             rows.append(Estimate(*key, 0.0, *absent[key], scale))
         elif index in at_zero and not unknown[index]:
             rows.append(Estimate(*key, value, value, float(at_zero[index][1]), at_zero[index][0]))
@@ -124,18 +117,11 @@ def estimate(
     return rows
 
 
-def _smooth_median(draws: Array) -> float:
-    """The median of few draws jumps as they change places, which a difference would pick up."""
-    first, last = len(draws) * 9 // 20, len(draws) - len(draws) * 9 // 20
-    return float(np.partition(draws, (first, last - 1))[first:last].mean())
-
-
 @np.errstate(all="ignore")
-def _sampling_errors(
-    learned: Learned, draws: Values, keys: list[Statistic], refinement: Refinement
-) -> tuple[Array, Array]:
+def _sampling_errors(statistics: Rows, joint: Joint) -> tuple[Array, Array]:
     """Each statistic's error were it read off one subject, and the table's own random error."""
-    each, nodes = columns(learned.varying(draws)), refinement.joint.bound.plain.nodes
+    learned, draws, keys = statistics.learned, statistics.draws, statistics.keys
+    each, nodes = columns(learned.varying(draws)), joint.bound.plain.nodes
     least = np.array([kind in ("sd", "sd_log", "share", "correlation") for _, kind in keys], float)
     for index, (label, kind) in enumerate(keys):
         if kind == "median":
@@ -146,18 +132,18 @@ def _sampling_errors(
     ]
     drawn = [*columns({k: draws[k] for k in drawn if not is_gaussian(nodes[k]["fn"])})]
     rough = np.array([any(x in drawn for x in label.split(", ")) for label, _ in keys], bool)
-    return least, np.nan_to_num(least) * rough / _DRAWS**0.5
+    return least, np.nan_to_num(least) * rough / DRAWS**0.5
 
 
-def _shape_errors(
-    learned: Learned, study: Any, on_scale: Callable[[Values], Array], subjects: float
-) -> Array:
+def _shape_errors(statistics: Rows, subjects: float) -> Array:
     """A generator's shape is taken as known, but is at least as uncertain as a sample's is."""
-    size = int(min(subjects, _SAMPLE))
+    size, learned = int(min(subjects, _SAMPLE)), statistics.learned
     with seeded(0):
-        many = learned.typical(study, _SAMPLES * size)
+        many = learned.typical(statistics.study, _SAMPLES * size)
         order = torch.randperm(len(next(iter(many.values()))))[: _SAMPLES * size].view(_SAMPLES, -1)
-    samples = [on_scale({name: x[rows] for name, x in many.items()}) for rows in order]
+    samples = [
+        statistics.of_draws({k: x[rows] for k, x in many.items()}, learned) for rows in order
+    ]
     return np.std(samples, 0) * (size / subjects) ** 0.5
 
 
@@ -199,14 +185,3 @@ def _absent_correlations(
     ] = np.nan
     each = zip(pairs, np.tanh(centre).tolist(), errors.tolist(), strict=True)
     return {key: (r, error * (1 - r**2)) for (key, *_), r, error in each}
-
-
-def _learned_at(at: Parameters, learned: Learned, hyper: Hyperparameters) -> Learned:
-    joint, table = at.joint, learned.table
-    shared = hyper.given(populations_at(at), at.shared) if hyper.top else at.shared
-    with joint.shared.at(shared) as values, default_device(joint.runner.device), seeded(0):
-        populations = populations_at(at)
-        params = {name: pyro.get_param_store()[name].detach().clone() for name in learned.params}
-        if table:
-            table = tabulate(joint.bound, values, populations, learned.roles, _DRAWS)
-    return replace(learned, populations=populations, params=params, table=table)

@@ -74,15 +74,15 @@ class Spelling:
     @staticmethod
     def of(at: Parameters) -> "Spelling":
         joint, width = at.joint, at.joint.layout.width
-        every, probe = np.arange(len(joint.shared)), _Probe.of(at, len(joint))
-        gradient = joint.scored(probe.units, probe.points, at.shared, every)[1]
-        seen = every[gradient.any((0, 1))]
-        plain = Spelling(Pins.none(width), seen, seen[:0], seen[:0])
+        seen = counted = seen_by_data(at)
+        if joint.knowledge and joint.knowledge.known.priors:  # these see every shared site
+            counted = np.union1d(seen, np.arange(joint.shared.sites))
+        plain = Spelling(Pins.none(width), counted, seen[:0], seen[:0])
         if not (width and len(seen)):
             return plain
         probe, axes = _Probe.of(at, 1024), np.eye(joint.layout.size)
         pairs = [(i, j) for i, j in np.ndindex(width, width) if i == j or width <= _MOST_PAIRED]
-        shared = np.stack([probe.slope(0.0, step) for step in np.eye(len(every))[seen]], 1)
+        shared = np.stack([probe.slope(0.0, step) for step in np.eye(len(at.shared))[seen]], 1)
         shifts = np.stack([probe.slope(axis, 0.0) for axis in axes[:width]], 1)
         place = _places(probe)[:, :width]
         moves = np.hstack([shifts, *((shifts[:, i] * place[:, j])[:, None] for i, j in pairs)])
@@ -95,7 +95,7 @@ class Spelling:
         pair[tuple(np.transpose(pairs))] = pinned[width:]
         pins = Pins(pinned[:width], pair.diagonal().copy(), pair | pair.T)
         spare = qr(of_shared.T, mode="r", pivoting=True)[1][: of_shared.shape[1]]
-        return Spelling(pins, seen, seen[moving], seen[spare])
+        return Spelling(pins, counted, seen[moving], seen[spare])
 
     def loosened(self, at: Parameters) -> Parameters:
         """The same point, with the populations free to move in place of the spare values."""
@@ -116,6 +116,11 @@ class Spelling:
                 sd[0] ** self.pins.spread[own],
             )
         return replace(found, shared=absorbed(at, shift, stretch, self.moving))
+
+
+def seen_by_data(at: Parameters) -> Array:
+    every, probe = np.arange(len(at.shared)), _Probe.of(at, len(at.joint))
+    return every[at.joint.scored(probe.units, probe.points, at.shared, every)[1].any((0, 1))]
 
 
 def knowing_moves(at: Parameters, seen: Array) -> Parameters:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -121,7 +120,7 @@ class Refinement:
             found = self._basins(start)
         tolerance = SETTINGS.refit_tolerance if warm and not placed else SETTINGS.tolerance
         climbed = [self._ladder(*each, warm, tolerance) for each in found]
-        best = min((x[0].best for x in climbed), key=Rung.bic)
+        best = min((x[0].best for x in climbed), key=lambda x: x.bic(x.merit))
         tied = sorted((x for x in climbed if x[0].ties(best)), key=lambda x: -plausibility(x[2]))
         (self.ladder, self.unusual, centre), *others = tied
         self.joint = self.ladder.best.fitted.marginal.at.joint
@@ -159,13 +158,18 @@ class Refinement:
         apart = form is None or form.components > 1
         self.unusual.tell(self.study, self.notices, apart, bool(self.joint.broad.share))
         self.ladder.rungs[index] = rung
+        if knowledge := self.joint.knowledge:
+            knowledge.check(rung.fitted.estimate)
+            knowledge.name_conflicts(
+                rung.fitted.marginal, rung.fitted.top.information, self.notices
+            )
         return rung
 
     def _basins(self, start: Parameters) -> list[tuple[Marginal, np.ndarray | None]]:
         first, *others = find_basins(start, self.history)
         # Mirror images tie only once correlations are free, which is worth up to a nat a subject.
-        least = first.surface.log_likelihood - 5 - len(first.surface.subjects) / 2
-        rivals = [x for x in others[:1] if x.surface.log_likelihood > least]
+        least = first.surface.merit - 5 - len(first.surface.subjects) / 2
+        rivals = [x for x in others[:1] if x.surface.merit > least]
         settled = [settle(basin, self.history) for basin in (first, *rivals)]
         restored = with_spreads_restored(settled[0], start)
         return [(x.surface, x.information) for x in settled] + [(x, None) for x in restored]
@@ -261,10 +265,3 @@ def _medians(at: Parameters) -> str:
         pairs = zip(labels(name, value.shape), value.flatten().tolist(), strict=True)
         words += [f"{label} {x:.3g}" for label, x in pairs]
     return listed(words, 20)
-
-
-def populations_at(at: Parameters) -> list[Population]:
-    """Copies that draw from these weights, at the shared values that they now have."""
-    populations = deepcopy(at.joint.populations)
-    at.install(populations)
-    return populations

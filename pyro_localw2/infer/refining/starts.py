@@ -47,9 +47,7 @@ def find_basins(transported: Parameters, history: History) -> list[Basin]:
         top = _roughly(start, history.of(f"from {name}"), give_up=partial(_is_known, found))
         if top.reason != HOPELESS and not _is_known(found, top.surface, 0):
             found[:] = [x for x in found if not same_basin(x.surface.at, top.surface.at)] + [top]
-            found.sort(
-                key=lambda x: -x.surface.log_likelihood - max(plausibility(x.surface.at), -10)
-            )
+            found.sort(key=lambda x: -x.surface.merit - max(plausibility(x.surface.at), -10))
 
     for name, at in _starts(transported):
         follow(name, at)
@@ -93,11 +91,11 @@ def _roughly(start: Marginal, note: object, **options: Any) -> Basin:
 
 def _is_known(found: list[Basin], here: Marginal, gain: float) -> bool:
     """Whether it is in a basin that has been climbed, or has stopped far below one."""
-    value = here.log_likelihood
+    value = here.merit
     return any(
-        value < x.surface.log_likelihood + SETTINGS.tie
+        value < x.surface.merit + SETTINGS.tie
         and (
-            value + 20 * gain < x.surface.log_likelihood - len(here.subjects)
+            value + 20 * gain < x.surface.merit - len(here.subjects)
             or same_basin(x.surface.at, here.at)
         )
         for x in found
@@ -128,8 +126,7 @@ def same_basin(first: Parameters, second: Parameters) -> bool:
 def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
     joint, form = transported.joint, transported.family.form
     assert form is not None
-    # A param has no prior to go back to.
-    sites = np.arange(len(joint.shared)) < sum(len(x.loc) - x.width for x in joint.populations)
+    sites = np.arange(len(joint.shared)) < joint.shared.sites  # a param has no prior to go back to
     priors = transported.with_parts(
         [Shape(x.width, x.inputs, form).double() for x in joint.populations]
     )

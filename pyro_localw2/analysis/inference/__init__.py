@@ -1,0 +1,1 @@
+"""What the likelihood says beyond its maximum: profiles, posteriors, and the next study."""
