@@ -29,7 +29,7 @@ class Likelihood:
     _checksum: str = field(default="", repr=False)
     route: str = field(default="", repr=False)
     subjects: float = field(default=0.0, repr=False)
-    """How many it counts: those with measurements, by their weights."""
+    """How many independent draws it counts, by their weights: see `Joint.independent`."""
 
     def comparable(self, other: "Likelihood") -> bool:
         """Whether both are of the same measurements, as any comparison needs."""

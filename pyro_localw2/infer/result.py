@@ -241,5 +241,6 @@ class Fit:
         value = f"Log-likelihood {found.value:.2f} ± {found.error:.2f}"
         linked = (x.encoding for x in self.learned.populations if x.encoding.linked)
         at = ", ".join(f"{k}={x}" for each in linked for k, x in each.reference.items())
-        lines = [f"{first}. Population: {found.shape}", f"{value}, {criteria}"]
+        shape = found.shape if any(x.width for x in self.learned.populations) else "the model's own"
+        lines = [f"{first}. Population: {shape}", f"{value}, {criteria}"]
         return lines + [f"Medians are at {at}"] * bool(at)

@@ -72,6 +72,8 @@ def from_model(
             raise TypeError("Only a control stream's values come from a file. Pass them by name.")
         values = model.values_from(values)
     subjects, given, keywords = Subjects.of(data), dict(values or {}), dict(kwargs or {})
+    if hasattr(type(model), "for_study"):  # the library's, which starts from the data
+        model = model.for_study(subjects.args[0])  # type: ignore[attr-defined]
     measured = subjects.table is None or bool(subjects.table.mask.any())
     with ONE_AT_A_TIME, seeded(0), scoped_params(), poutine.block(), torch.no_grad():
         subjects = subjects if measured else filled(model, subjects, keywords)
@@ -95,7 +97,9 @@ def filled(model: Model, design: Subjects, kwargs: dict[str, Any]) -> Subjects:
     nodes = Recorder(None).record(model, design.args, kwargs)
     sites = [x for x in Run(nodes, (), "", []).measurements if x["cond_indep_stack"]]
     if not sites:
-        raise ValueError("The model measures nothing of a design. Use observe() in a subject plate.")
+        raise ValueError(
+            "The model measures nothing of a design. Use observe() in a subject plate."
+        )
     run = Run(nodes, (), sites[0]["cond_indep_stack"][0].name, [])
     channels = data.channels or Study(run.sites).channels[0]
     ones = torch.ones(*data.mask.shape[:2], len(channels)).to(run.sites[0].simulated)
@@ -112,7 +116,9 @@ def _stated(
     model: Model, subjects: Subjects, kwargs: dict[str, Any], given: dict[str, Any], measured: bool
 ) -> Fit:
     # What follows from a subject's sites shows only in how subjects differ.
-    several = Subjects.among(subjects.take(torch.zeros(2).long())) if subjects.count == 1 else subjects
+    several = (
+        Subjects.among(subjects.take(torch.zeros(2).long())) if subjects.count == 1 else subjects
+    )
     found = survey(model, several.args, kwargs, learned=lambda site: False)
     latent = [x for x in found.nodes.values() if is_latent(x) and not is_occasion(x)]
     own = [x["name"] for x in latent if frame_of(x, found.plate)]
@@ -124,10 +130,15 @@ def _stated(
             "follows its own distribution in the model."
         )
     supports = pyro.get_param_store().get_state()["constraints"]
-    write_params({k: _checked(k, given[k], x, supports[k]) for k, x in params.items() if k in given})
+    write_params(
+        {k: _checked(k, given[k], x, supports[k]) for k, x in params.items() if k in given}
+    )
     guide = AutoGaussianPopulation(model, correlated=False, plate=found.plate, keep_prior=own)
     guide.prepare(*several.args, **kwargs)
-    population, nodes = guide.population, _Medians(found.plate, given).record(model, several.args, kwargs)
+    population, nodes = (
+        guide.population,
+        _Medians(found.plate, given).record(model, several.args, kwargs),
+    )
     set_shared(population, {x.name: nodes[x.name]["value"] for x in population.common})
     source = source_of([population], None)
     bound = bind(model, several, kwargs, found.plate, *source)
@@ -136,7 +147,11 @@ def _stated(
     reason: str | None = "it was stated for a design, which has no measurements"
     if measured:
         try:
-            bound = bound if several is subjects else bind(model, subjects, kwargs, found.plate, *source)
+            bound = (
+                bound
+                if several is subjects
+                else bind(model, subjects, kwargs, found.plate, *source)
+            )
             likelihood, reason = _likelihood(bound, population), None
         except OutOfReach as error:
             reason = str(error)
@@ -172,11 +187,15 @@ class _Medians(Recorder):
 def _checked(name: str, given: Any, like: Tensor, support: Any) -> Tensor:
     value = torch.as_tensor(given).to(like)
     if value.numel() not in (1, like.numel()):
-        raise ValueError(f"values gives {name!r} {value.numel()} numbers, and it has {like.numel()}.")
+        raise ValueError(
+            f"values gives {name!r} {value.numel()} numbers, and it has {like.numel()}."
+        )
     value = value.reshape(like.shape) if value.numel() > 1 else value.reshape(()).expand(like.shape)
     inside = support.check(value) | support.check(value + torch.finfo(value.dtype).tiny)
     if not (inside.all() and value.isfinite().all()):
-        raise ValueError(f"values gives {name!r} {given!r}, which is outside its support, {support}.")
+        raise ValueError(
+            f"values gives {name!r} {given!r}, which is outside its support, {support}."
+        )
     return value
 
 

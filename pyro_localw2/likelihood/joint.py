@@ -104,6 +104,14 @@ class Joint:
         return bool(len(self.layout.others) or factors(self.bound.plain))
 
     @property
+    def independent(self) -> float:
+        """How many draws the study is of: its subjects, or its values if those have no sites."""
+        alike = not self.layout.size and self.classes == 1
+        return float(
+            self.weights @ self.measured.sum((1, 2)).clip(1) if alike else self.weights.sum()
+        )
+
+    @property
     def cost(self) -> int:
         """Of one point, in values or in steps of a filter."""
         return max(self.bound.size, self.runner.filter.work if self.runner.filter else 0)

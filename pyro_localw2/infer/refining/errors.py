@@ -58,8 +58,9 @@ class Doubt:
     ) -> Array:
         """``(directions, statistics)``, by steps of at most this share of each direction."""
         lengths = np.minimum(most, 0.2 / abs(directions).max(0, initial=1e-30))
-        moved = [statistics(self.at.moved(x)) - centre for x in (lengths * directions).T]
-        return np.reshape(moved, (len(lengths), len(centre))) / lengths[:, None]
+        steps = (lengths * directions).T
+        moved = [statistics(self.at.moved(x)) - statistics(self.at.moved(-x)) for x in steps]
+        return np.reshape(moved, (len(lengths), len(centre))) / (2 * lengths[:, None])
 
     def covariance(self, jacobian: Array, subjects: float) -> Array:
         """Of statistics with these slopes along the axes.

@@ -49,7 +49,7 @@ def record(rungs: list[Rung], chosen: Rung) -> Likelihood:
     ]
     measurements = float(joint.weights @ counted.sum((1, 2)).cpu().numpy())
     numbers = chosen.fitted.value, chosen.fitted.error, measurements
-    return Likelihood(*numbers, tried, str(checksum), joint.route, float(joint.weights.sum()))
+    return Likelihood(*numbers, tried, str(checksum), joint.route, joint.independent)
 
 
 def estimate(refinement: Refinement, chosen: Rung, statistics: Rows) -> list[Estimate]:
@@ -63,7 +63,7 @@ def estimate(refinement: Refinement, chosen: Rung, statistics: Rows) -> list[Est
             f"{doubt.in_words()}, in SDs of their priors, hardly changes the likelihood. The data "
             "do not pin that down. Fix one of them, or sample the combination that the model uses.",
         )
-    subjects, knowledge = float(chosen.fitted.marginal.counts.sum()), refinement.joint.knowledge
+    subjects, knowledge = chosen.fitted.marginal.at.joint.independent, refinement.joint.knowledge
     absent = _absent_correlations(refinement, chosen, subjects)
     return table(
         statistics, doubt, subjects + (knowledge.known.subjects if knowledge else 0), absent
@@ -99,10 +99,11 @@ def table(
     fixed |= np.array(
         [kind == "correlation" and abs(x) > 1 - 1e-6 for (_, kind), x in values.items()], bool
     )
+    fixed |= np.array([key in _standard(doubt.at) for key in keys], bool)
     if doubt.at.family.form is None:
         errors = np.maximum(errors, _shape_errors(statistics, subjects))
     errors = np.where(unknown | (errors < 1e-12), np.nan, np.hypot(errors, noise))
-    rows = []
+    rows, names = [], doubt.at.joint.shared.names
     for index, (key, scale, error) in enumerate(zip(keys, scales, errors, strict=True)):
         value = float(values[key])
         if key in held:
@@ -111,10 +112,28 @@ def table(
             rows.append(Estimate(*key, 0.0, *absent[key], scale))
         elif index in at_zero and not unknown[index]:
             rows.append(Estimate(*key, value, value, float(at_zero[index][1]), at_zero[index][0]))
-        elif not fixed[index] or key[1] == "value" or fixed.all():
+        elif not fixed[index] or (key[1] == "value" and key[0] in names) or fixed.all():
             error, loadings = float(error * SLOPES[scale](value)), np.nan_to_num(jacobian[:, index])
             rows.append(Estimate(*key, value, value, error, scale, loadings.round(12).tolist()))
     return rows
+
+
+def _standard(at: Parameters) -> set[Statistic]:
+    """The SDs that are pinned, and how an eta goes with its own site."""
+    labels = [label for each in at.joint.populations for label in each.labels]
+    pairs = {
+        (f"{x}, {x.replace(')', '', 1)[4:]}", "correlation") for x in labels if x[:4] == "eta("
+    }
+    return pairs | {
+        (x, "sd")
+        for x, pin in zip(labels, at.family.pins.spread, strict=True)
+        if pin and _is_real(at, x)
+    }
+
+
+def _is_real(at: Parameters, label: str) -> bool:
+    sites = {site.name: site for each in at.joint.populations for site in each.varying}
+    return sites[label if label in sites else label.rpartition("[")[0]].support["kind"] == "real"
 
 
 @np.errstate(all="ignore")

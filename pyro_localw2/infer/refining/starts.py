@@ -120,7 +120,7 @@ def same_basin(first: Parameters, second: Parameters) -> bool:
     close = abs(one - other) < 0.25 + 0.5 * np.minimum(sd, other_sd)
     # A logarithm that is far down in both is one that the data take to 0.
     low = np.array(first.joint.shared.logs, bool) & (np.maximum(first.shared, second.shared) < -2)
-    return bool(close.all() and ((abs(first.shared - second.shared) < 0.5) | low).all())
+    return bool(close.all() and ((abs(first.shared - second.shared) < 0.5) | low)[first.used].all())
 
 
 def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
