@@ -124,6 +124,9 @@ def mixture(count):
 NETWORKS = {
     "Published, 1 ELU layer": lambda width: _published([width]),
     "Published, 3 ELU layers": lambda width: _published([width] * 3),
+    "The same, with weights that start large": lambda width: PublishedNetwork(
+        1, 0, [width] * 3, "elu", False, width**-0.5, [0.0, 1.0], [0.0, 0.01]
+    ),
     "The default": lambda width: Network(1, 0, [width]),
 }
 

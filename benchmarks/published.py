@@ -1,9 +1,9 @@
 """Rerun the experiments of Xia et al., with their settings and with our transport stage.
 
-``python -m benchmarks.published`` resumes where it stopped, and writes ``docs/reproduction.md``.
+``python -m benchmarks.published`` resumes where it stopped, and writes ``docs/figures.md``.
 The published loss solves one problem for every subject and time, so one fit takes 3 minutes on
-Lotka-Volterra and 45 on the ocular model. Unless ``--exact`` is given, the fits to those two, and
-the sweeps, draw one neighbourhood in each step, which estimates the same loss without bias.
+Lotka-Volterra and 45 on the ocular model. Unless ``--exact`` is given, all fits but those to the
+headline jump-diffusion draw one neighbourhood in each step, which estimates that loss without bias.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import math
 import warnings
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,11 +21,11 @@ from matplotlib.figure import Figure
 
 import pyro_localw2 as lw
 from pyro_localw2 import baselines, problems
+from pyro_localw2.population import networks
 
-from .record import ROOT, remembered, table, write_section
+from .record import ROOT, remembered, span, table, write_section
 from .recovery import diffusion_error, middle, scores
 
-PAGE = "reproduction.md"
 FACTORS, SEEDS = (0.5, 1.0, 2.0), range(3)
 EXAMPLES = {
     "Lotka-Volterra": problems.lotka_volterra,
@@ -32,7 +33,7 @@ EXAMPLES = {
     "Jump-diffusion": problems.jump_diffusion,
     "Ocular": problems.ocular,
 }
-COSTLY = {"Lotka-Volterra", "Ocular"}
+COSTLY = {"Lotka-Volterra", "Parabolic PDE", "Ocular"}
 # Whether a weight's spread starts from a variance, and whether the weight decay is decoupled.
 READINGS = {
     "SD, Adam": (False, False),
@@ -40,6 +41,8 @@ READINGS = {
     "variance, Adam": (True, False),
     "variance, AdamW": (True, True),
 }
+# The paper's output biases in the other order, which is the truth.
+AT_THE_TRUTH = problems.parabolic_pde().published.network | {"output_bias": ([0.5, 1.5], 0.1**0.5)}
 PDE, JUMPS = {"c1_sd": 0.1, "c2_sd": 0.2}, {"jump_mean": 0.3}
 # The problem, its fixed settings, and the two that are swept with their middle values.
 SWEEPS = [
@@ -92,8 +95,11 @@ def one_neighbourhood(model, radius):
     return sampled
 
 
-def run(label, make, seed, reading=None, exact=True, loss=None, **changes):
-    """One fit, whose seed is also that of its data. Without a ``reading`` it is our transport."""
+def run(label, make, seed, reading=None, exact=True, loss=None, without=(), **changes):
+    """One fit, whose seed is also that of its data. Without a ``reading`` it is our transport.
+
+    ``changes`` are to the recipe, and ``without`` names its arguments that are left to `fit`.
+    """
 
     def measure():
         torch.manual_seed(seed)
@@ -108,7 +114,7 @@ def run(label, make, seed, reading=None, exact=True, loss=None, **changes):
             if not (exact or loss):
                 model = one_neighbourhood(model, recipe.radius)
                 recipe = replace(recipe, radius=math.inf)
-            options = recipe.arguments(model)
+            options = {k: x for k, x in recipe.arguments(model).items() if k not in without}
             if loss:
                 options |= {"loss": loss(), "batch_size": None if exact else 64}
         fit = lw.fit(model, data, seed=seed, progress=False, refine=False, **options)
@@ -120,6 +126,7 @@ def run(label, make, seed, reading=None, exact=True, loss=None, **changes):
             found = diffusion_error(problem, data, own, fitted, *make.args[:1])
             record["diffusion"] = float(found["diffusion"])
         record["spread"] = {name: float(fitted[name].std() / truth[name].std()) for name in own}
+        record["centre"] = {name: float(fitted[name].mean() / truth[name].mean()) for name in own}
         return record | {"draws": {name: fitted[name][:4000].tolist() for name in own}}
 
     how = f"{reading}-{'exact' if exact else 'sampled'}" if reading else "ours"
@@ -139,21 +146,16 @@ def headline(name, reading, exact):
     return [run(name, EXAMPLES[name], s, reading, exact or name not in COSTLY) for s in SEEDS]
 
 
-def span(values):
-    low, high = min(values), max(values)
-    return f"{np.median(values):.2g} ({low:.2g} to {high:.2g})"
-
-
 def readings(exact):
     rows = []
-    for name in EXAMPLES:
+    for name in ("Lotka-Volterra", "Jump-diffusion", "Ocular"):  # the PDE has no weight decay
         columns = [headline(name, reading, exact) for reading in READINGS]
         rows.append([name, "Published error"])
         rows[-1] += [span([x["published"] for x in records]) for records in columns]
         for site in columns[0][0]["spread"] if name != "Ocular" else ():
             rows.append(["", f"SD of `{site}`, fitted over true"])
             rows[-1] += [span([x["spread"][site] for x in records]) for records in columns]
-    write_section("readings", table(["", "", *READINGS], rows), PAGE)
+    write_section("readings", table(["", "", *READINGS], rows))
 
 
 def examples(exact):
@@ -182,14 +184,15 @@ def examples(exact):
         axes.locator_params(axis="x", nbins=4)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     picture = save(figure, "examples.png", "The true and fitted marginals of the four examples")
-    write_section("examples", table(["", *header], rows) + picture, PAGE)
+    write_section("examples", table(["", *header], rows) + picture)
 
 
 def sweep_cell(name, settings, reading, exact):
     settings = dict(settings)
     radius = settings.pop("radius", 0.1)
     key = f"{name}-{sorted(settings.items())}-{reading and radius}"
-    return run(key, partial(EXAMPLES[name], **settings), 0, reading, exact, radius=radius)["error"]
+    changes = {"radius": radius} | ({"network": AT_THE_TRUTH} if name == "Parabolic PDE" else {})
+    return run(key, partial(EXAMPLES[name], **settings), 0, reading, exact, **changes)["error"]
 
 
 def sweeps(exact):
@@ -214,7 +217,73 @@ def sweeps(exact):
             axes.set(xlabel=across, ylabel=down, title=f"{name}\n{label}")
     picture = save(figure, "sweeps.png", "The scaled error in each cell of the six sweeps")
     header = ["", "Swept", "Their settings: median", "worst", "Ours: median", "worst"]
-    write_section("sweeps", table(header, rows) + picture, PAGE)
+    write_section("sweeps", table(header, rows) + picture)
+
+
+def over_the_point_mass(theirs, record):
+    """The paper has no point mass, but its MSE fit is nearly one."""
+    ratios = theirs / OTHER_LOSSES["MSE"][1], record["published"] / record["point mass"]
+    return [float(f"{x:.2g}") for x in ratios]
+
+
+def drawn_weights(inputs, mean, sd, bias):
+    """A layer as the paper has it, with no floor under the variance of its output."""
+    weights = mean + sd * torch.randn(len(inputs), *sd.shape)
+    return (inputs[:, None] @ weights)[:, 0] + bias
+
+
+def scale(exact):
+    """The ocular model at the perturbation whose point mass scores as the paper's MSE fit does."""
+    make, zero = partial(problems.ocular, 0.032), {"hidden": (10,) * 3, "weight_sd": 0.0}
+    one = partial(run, make=make, seed=0, reading=chosen(make), exact=exact)
+    runs = {"Local W2": (1.10e-3, one("0.032"))}
+    for label in ("time-decoupled W2", "MSE"):
+        loss, theirs = OTHER_LOSSES[label]
+        runs[label[0].upper() + label[1:]] = theirs, one(f"0.032 {label}", loss=loss)
+    zero["bias"] = 0.0, 0.0
+    runs["Initial SD 0"] = 0.609, one("0.032 zero", network=zero)
+    with mock.patch.object(networks, "uncertain_linear", drawn_weights):
+        runs["The same, with no floor"] = 0.609, one("0.032 zero, drawn", network=zero)
+    rows = [(label, theirs, x["published"]) for label, (theirs, x) in runs.items()]
+    rows.append(("A point mass", "", runs["MSE"][1]["point mass"]))
+    write_section("scale", table(["", "In the paper", "Here"], rows))
+
+
+def moments_table(section, cases):
+    """From each label's records: their error, and each site's mean and SD over the true ones."""
+    rows, sites = [], list(next(iter(cases.values()))[0]["spread"])
+    for label, records in cases.items():
+        rows.append([label, span([x["error"] for x in records])])
+        for site in sites:
+            centre, spread = ([x[key][site] for x in records] for key in ("centre", "spread"))
+            rows[-1] += [f"{np.median(centre):.2f}", span(spread)]
+    header = [text for site in sites for text in (f"`{site}`: mean", "SD")]
+    write_section(section, table(["", "Scaled error", *header], rows))
+
+
+def starts(exact):
+    name, make = "Parabolic PDE", problems.parabolic_pde
+    near = [run(f"{name} near", make, s, chosen(make), exact, network=AT_THE_TRUTH) for s in SEEDS]
+    cases = {"As printed": headline(name, chosen(make), exact), "At the truth": near}
+    longer = [run(f"{name} longer", make, s, chosen(make), exact, steps=1600) for s in SEEDS]
+    moments_table("starts", cases | {"As printed, 4 times the steps": longer})
+
+
+def jumps(_):
+    """What the paper leaves out, one thing at a time; and then its parts, each beside ours."""
+    make, reading = problems.jump_diffusion, chosen(problems.jump_diffusion)
+    cases = {"Rate 1, five seeds": [run("Jump-diffusion", make, s, reading) for s in range(5)]}
+    for rate in (0.3, 3.0):
+        own = partial(make, rate=rate)
+        cases[f"Rate {rate:g}"] = [run(f"Jump rate {rate}", own, s, reading) for s in SEEDS]
+    changes = {
+        "3 times the steps": {"steps": 1200},
+        "Their loss, our network": {"without": ("guide", "optim")},
+        "Our loss, their network": {"without": ("loss",)},
+    }
+    for label, change in changes.items():
+        cases[label] = [run(f"Jump {label}", make, s, reading, **change) for s in SEEDS]
+    moments_table("published-jumps", cases)
 
 
 def architectures(exact):
@@ -226,18 +295,17 @@ def architectures(exact):
             "weight_sd": sd,
             "bias": (0.0, sd),
         }
-        label = f"{layers} x {width} {'residual' if residual else 'ELU'}, initial SD {sd:g}"
+        label = f"{layers} x {width} {'residual' if residual else 'ELU'}"
+        label += f", initial SD {sd:g}" * (sd != 0.03)
         usual = (width, layers, residual, sd) == (10, 3, False, 0.03)
         key = "Ocular" if usual else label
         record = run(key, problems.ocular, 0, reading, exact, network=network)
-        rows.append((label, "local W2", theirs, record["published"], record["error"]))
+        rows.append((label, *over_the_point_mass(theirs, record)))
     for label, (loss, theirs) in OTHER_LOSSES.items():
         record = run(label, problems.ocular, 0, reading, exact, loss)
-        rows.append(
-            ("3 x 10 ELU, initial SD 0.03", label, theirs, record["published"], record["error"])
-        )
-    header = ["Network", "Loss", "Published error: in the paper", "here", "Scaled error here"]
-    write_section("architectures", table(header, rows), PAGE)
+        rows.append((f"3 x 10 ELU, with {label}", *over_the_point_mass(theirs, record)))
+    header = ["Network", "In the paper", "Here"]
+    write_section("architectures", table(header, rows))
 
 
 def unknown_diffusion(_):
@@ -247,10 +315,11 @@ def unknown_diffusion(_):
         both = [run(f"unknown-{settings}", make, 0, reading) for reading in (chosen(make), None)]
         rows.append((*settings, *(x[key] for key in ("diffusion", "error") for x in both)))
     header = ["Diffusion: their settings", "ours", "Jump size: their settings", "ours"]
-    write_section("unknown-diffusion", table(["volatility", "jump_sd", *header], rows), PAGE)
+    write_section("unknown-diffusion", table(["volatility", "jump_sd", *header], rows))
 
 
-PARTS = {x.__name__: x for x in (readings, examples, unknown_diffusion, architectures, sweeps)}
+PARTS = readings, examples, starts, jumps, scale, unknown_diffusion, architectures, sweeps
+PARTS = {x.__name__: x for x in PARTS}
 
 
 def main():

@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyro
@@ -17,7 +18,6 @@ from . import stochastic_models as models
 from .record import remembered, table, write_section
 from .stochastic_models import as_written
 
-PAGE = "stochastic.md"
 SEEDS = 3
 
 
@@ -59,6 +59,44 @@ def lorenz(noise):
     return [noise, *errors.tolist()]
 
 
+def chaotic(size, noise, cycles, seed=0):
+    """A fit that is `models.chaos` itself, one subject's data, and its true states."""
+    torch.manual_seed(seed)
+    start = lw.solve_ode(models.lorenz_drift, 8 + torch.randn(size), [0.0, 5.0])[-1:]
+    design = lw.Trajectories(torch.arange(1, cycles + 1) * 0.05, initial=start)
+    nodes = pyro.poutine.trace(models.chaos).get_trace(design, noise).nodes
+    data = design.replace(values=nodes["y"]["value"])
+    few = data.replace(times=data.times[:2], values=data.values[:, :2])[[0, 0]]
+    fit = as_written(models.chaos, few, ["offset", "forcing"], noise=noise)
+    return fit, data, nodes["states"]["value"][0]
+
+
+def followed(size, noise, members, inflation, cycles=600):
+    """The error of the states in the second quarter of the cycles, and in the last."""
+    fit, data, truth = chaotic(size, noise, cycles)
+    try:
+        if members:
+            found = lw.assimilate(fit, data, members=members, inflation=inflation)
+        else:
+            found = lw.forecast(fit, data, data.times, draws=32)
+    except ValueError as error:
+        return [str(error)] * 2
+    return (found.mean[0] - truth).square().view(4, -1).mean(1).sqrt()[1::2].tolist()
+
+
+def inflated():
+    cases = [(40, 24, 1.0), (40, 24, 1.05), (40, 24, None), (100, 64, None)]
+    rows = []
+    for size, members, inflation in cases:
+        rows.append([size, members, {None: "chosen", 1: "none"}.get(inflation, inflation)])
+        for noise in (1.0, 0.3, 0.1):
+            case = size, noise, members, inflation
+            errors = remembered("stochastic", f"inflated {case}", partial(followed, *case))
+            rows[-1].append(", ".join(f"{x:.2g}" for x in errors))
+    header = ["States", "Members", "Inflation", "Noise 1", "0.3", "0.1"]
+    write_section("inflated", table(header, rows))
+
+
 def jumps(seed):
     problem = lw.problems.jump_diffusion()
     data, own = problem.generate(seed)
@@ -76,13 +114,13 @@ def jumps(seed):
 def filters():
     rows = [remembered("stochastic", f"panel {i}", partial(panel, i)) for i in range(SEEDS)]
     header = ["Seed", "Our error", "Repeating the last value", "90% bands cover", "Fit (s)"]
-    write_section("panel", table(header, rows), PAGE)
+    write_section("panel", table(header, rows))
     rows = [remembered("stochastic", f"lorenz {x}", partial(lorenz, x)) for x in (1.0, 0.3, 0.1)]
     header = ["Noise", "Cycles 1 to 250", "to 500", "to 750", "to 1,000"]
-    write_section("lorenz", table(header, rows), PAGE)
+    write_section("lorenz", table(header, rows))
     rows = [remembered("stochastic", f"jumps {i}", partial(jumps, i)) for i in range(SEEDS)]
     header = [f"{x}, {y}" for x in ("Transport", "Likelihood") for y in ("volatility", "jump")]
-    write_section("jumps", table(["Seed", *header, "90% intervals that cover"], rows), PAGE)
+    write_section("jumps", table(["Seed", *header, "90% intervals that cover"], rows))
 
 
 def normal_sites(data, size):
@@ -174,11 +212,11 @@ def rare():
     write_section("rare", table(header, rows), "decisions.md")
 
 
-def regulator(data):
+def regulator(data, noise=0.1):
     with pyro.plate("subjects", len(data)):
         drift, args = lambda t, x, u: 0.5 * x + u, (data.covariates["u"],)
         states = lw.solve_sde(drift, lambda t, x, u: 0.5, torch.ones(1), data.times, args=args)
-        return lw.observe("y", dist.Normal(states, 0.1), data)
+        return lw.observe("y", dist.Normal(states, noise), data)
 
 
 def riccati(horizon=2.0, effort=0.5):
@@ -271,17 +309,61 @@ def control_rows():
     ]
 
 
+def treated(fit, first, seed, visits=(0.0, 1.0, 3.0, 5.0, 8.0)):
+    """One subject's cost in three ways of dosing, with a rate that is held between its visits."""
+    design, costs = lw.Trajectories([0.0, 8.0], covariates={"rate": [0.5]}), []
+    schedule = first.simulate(seed=0)
+
+    def planned(times, levels, rates, until):
+        inside = (schedule.times[:-1] >= times[-1]) & (schedule.times[:-1] < until)
+        return schedule.inputs[:, inside].mean()
+
+    def fed_back(times, levels, rates, until):
+        return first(times[-1], levels[-1:])
+
+    def again(times, levels, rates, until):
+        past = {"rate": lw.Stepwise(times[:-1], rates)}
+        given = lw.Trajectories(times[1:], torch.tensor([levels])[..., None], varying=past)
+        options = {"given": given, "bounds": (0, 1.5), "particles": 400}
+        return lw.feedback_policy(fit, design, "rate", dosing_cost, **options).mean_input(until)
+
+    for way in (planned, fed_back, again):
+        random, level, cost, levels, rates = np.random.default_rng(seed), 0.0, 0.0, [], []
+        k, v = np.exp(random.normal([-1, 0], 0.3))
+        for index, (now, until) in enumerate(pairwise(visits), 1):
+            rate = way(visits[:index], levels, rates, until) if levels else first.mean_input(until)
+            rates.append(rate := float(rate))
+            for shock in random.normal(size=round((until - now) / 0.01)):
+                cost += 0.01 * ((level - 1) ** 2 + 0.05 * rate**2)
+                level += 0.01 * (rate / v - k * level) + 0.02 * level * shock
+            levels.append(float(level + random.normal(0, 0.1)))
+        costs.append(cost)
+    return costs
+
+
+def receding(subjects=16):
+    torch.manual_seed(0)
+    design = lw.Trajectories([0.0, 8.0], covariates={"rate": [0.5, 0.5]})
+    fit = as_written(infusion, design.replace(values=infusion(design)), ["k", "v"])
+    first = lw.feedback_policy(fit, design, "rate", dosing_cost, bounds=(0, 1.5), particles=400)
+    each = [partial(treated, fit, first, seed) for seed in range(subjects)]
+    costs = np.array([remembered("stochastic", f"receding {i}", x) for i, x in enumerate(each)]).T
+    names = "Planned once", "Planned once, and fed each measured level", "Planned again"
+    excess = [f"{x.mean():.2f} ± {stats.sem(x):.2f}" for x in costs[:2] - costs[2]]
+    rows = zip(names, costs.mean(1).tolist(), [*excess, ""], strict=True)
+    write_section("receding", table(["Dosing", "Mean cost", "Excess"], rows))
+
+
 def control():
     write_section(
         "control",
         table(["Problem", "Result"], remembered("stochastic", "control", control_rows)),
-        PAGE,
     )
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    parts = {"control": control, "rare": rare, "filters": filters}
+    parts = {x.__name__: x for x in (control, receding, rare, filters, inflated)}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -80,3 +80,19 @@ def lorenz(data, noise):
         )
         pyro.deterministic("states", states)
         return lw.observe("y", dist.Normal(states, noise), data)
+
+
+def forced_lorenz(t, x, forcing):
+    return lorenz_drift(t, x) + forcing - 8
+
+
+def chaos(data, noise):
+    """Lorenz 96 with no process noise, from a start and with a forcing that are roughly known."""
+    with pyro.plate("runs", len(data)):
+        offset = pyro.sample("offset", dist.Normal(0 * data.initial, noise).to_event(1))
+        args = (pyro.sample("forcing", dist.Normal(8.0, 0.3)),)
+        states = lw.solve_sde(
+            forced_lorenz, None, data.initial + offset, data.times, args=args, t0=0.0, dt=0.005
+        )
+        pyro.deterministic("states", states)
+        return lw.observe("y", dist.Normal(states, noise), data)

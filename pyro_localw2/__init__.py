@@ -34,7 +34,15 @@ from .analysis import (
 )
 from .baselines import compare
 from .data import Doses, Stepwise, Trajectories, read_table
-from .decisions import Target, attainment, best_dose, feedback_policy, forecast, rare_probability
+from .decisions import (
+    Target,
+    assimilate,
+    attainment,
+    best_dose,
+    feedback_policy,
+    forecast,
+    rare_probability,
+)
 from .dynamics import HermiteBasis, SineBasis, UntracedWarning, solve_ode, solve_sde
 from .infer import (
     AutoGaussianPopulation,
@@ -90,6 +98,7 @@ __all__ = [
     "UntracedWarning",
     "analysis",
     "as_fit",
+    "assimilate",
     "attainment",
     "baselines",
     "best_dose",

@@ -1,5 +1,6 @@
-"""What to do next: doses, forecasts, rare failures and feedback control."""
+"""What to do next: doses, forecasts, filters, rare failures and feedback control."""
 
+from .assimilating import assimilate
 from .control import Policy, Rollout, feedback_policy
 from .dosing import Regimens, Target, attainment, best_dose
 from .forecasting import Forecast, forecast
@@ -12,6 +13,7 @@ __all__ = [
     "Regimens",
     "Rollout",
     "Target",
+    "assimilate",
     "attainment",
     "best_dose",
     "feedback_policy",

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,17 +11,21 @@ from torch import Tensor
 from .._process import seeded
 from ..analysis.arguments import check_count
 from ..analysis.running import Fitted, running
+from ..data import Trajectories
+from ..data.clocks import last_measured
 from ..dynamics.eager import Batched
 from ..dynamics.sde.increments import count_noises
-from ..dynamics.sde.scheme import SDE
 from ..infer.result import Fit
 from ..likelihood.applicability import OutOfReach
 from ..likelihood.filters.sensing import Sensor
 from ..model.subjects import Data
 from .costates import Control, Law, Rule
+from .receding import Belief, Posed, filtered, past_inputs
 from .sweeps import check_finite, solve
 
 Running = Callable[[float, Tensor, Tensor], Tensor]
+_POOL = 10
+"""A subject's measurements weigh so many times more particles than its policy is made with."""
 
 
 class Rollout(NamedTuple):
@@ -44,7 +49,9 @@ class Policy:
     cost: float
     error: float
     _law: Law = field(repr=False)
-    _problem: Callable[[int, int | None], Control] = field(repr=False)
+    _problem: Callable[[int, int | None], Posed] = field(repr=False)
+    _planned: Tensor = field(repr=False)
+    """``(steps, U)`` mean inputs."""
 
     def __call__(self, t: float, states: Any) -> Tensor:
         states, clock = torch.as_tensor(states), self._law.clock
@@ -57,6 +64,16 @@ class Policy:
         inputs = self._law(float(t), states.reshape(-1, size).double())
         return inputs.reshape(*states.shape[:-1], -1).to(torch.result_type(states, 1.0))
 
+    def mean_input(self, until: float) -> Tensor:
+        """``(U,)`` inputs to hold from the plan's start until the next measurement."""
+        clock = self._law.clock
+        if not clock[0] < until <= clock[-1] + 1e-6:
+            raise ValueError(
+                f"until={until:g} must be after {clock[0]:g}, and {clock[-1]:g} at most."
+            )
+        shares = clock.clamp(max=until).diff()
+        return (shares @ self._planned / shares.sum()).to(torch.get_default_dtype())
+
     @torch.no_grad()
     def simulate(
         self, n: int = 1000, *, rule: Rule | None = None, seed: int | None = None
@@ -64,7 +81,7 @@ class Policy:
         """New subjects under the policy, or under another ``rule(t, states)`` to compare with."""
         check_count("n", n, 1)
         with seeded(seed):
-            problem, clock = self._problem(n + n % 2, None), self._law.clock
+            problem, clock = self._problem(n + n % 2, None).control, self._law.clock
             states, inputs, costs = problem.forward(rule or self._law, clock, problem.initial)
         return Rollout(clock, states.transpose(0, 1)[:n], inputs.transpose(0, 1)[:n], costs[:n])
 
@@ -79,6 +96,7 @@ def feedback_policy(
     running_cost: Running,
     final_cost: Callable[[Tensor], Tensor] | None = None,
     *,
+    given: Trajectories | None = None,
     bounds: tuple[Any, Any] = (-torch.inf, torch.inf),
     particles: int = 2000,
     seed: int | None = 0,
@@ -94,6 +112,8 @@ def feedback_policy(
             ``args``, alone or times a parameter. Their values in the design are the first guess.
         running_cost: From a time, ``(n, S)`` states and ``(n, U)`` inputs to ``(n,)`` rates.
         final_cost: From the last states to ``(n,)`` costs.
+        given: One subject's measurements so far, with its past inputs as covariates or as
+            ``varying`` ones. The policy is then that subject's, from its last measurement on.
         bounds: The least and the greatest input, or ``(U,)`` of each.
         particles: The subjects that the policy is made with.
         seed: Of those subjects.
@@ -104,17 +124,62 @@ def feedback_policy(
     if not (low < high).all():
         raise ValueError(f"bounds={bounds!r} must be the least and then the greatest input.")
 
-    def problem(count: int, seed: int | None) -> Control:
-        with running(fit, design, seed, design=True) as fitted:
-            return _pose(fitted, names, count, running_cost, final_cost, (low, high))[0]
+    data, belief, span = design, None, None
+
+    def problem(count: int, seed: int | None) -> Posed:
+        with running(fit, data, seed, design=True) as fitted:
+            pool = belief or _population(fitted, count // 2)
+            own = (
+                pool.take(torch.randint(_POOL * particles // 2, (count // 2,))) if belief else pool
+            )
+            return pose(fitted, count, own)
+
+    def pose(fitted: Fitted, count: int, own: Belief) -> Posed:
+        return _pose(fitted, names, count, running_cost, final_cost, (low, high), own)
 
     with seeded(seed), torch.no_grad():
-        with running(fit, design, None, design=True) as fitted:
-            posed = _pose(fitted, names, particles // 2 * 2, running_cost, final_cost, (low, high))
-        law, fresh = solve(*posed), problem(4 * (particles // 2), None)
-        costs = fresh.forward(law, law.clock, fresh.initial)[2].view(2, -1).mean(0)
-    check_finite(costs)
-    return Policy(float(costs.mean()), float(costs.std()) / len(costs) ** 0.5, law, problem)
+        if given is not None:
+            past, (data, span) = past_inputs(given, names), _so_far(given, design, names)
+            with running(fit, data, None) as fitted:
+                pool, times = _POOL * particles // 2 * 2, data.times.flatten()
+                start = _population(fitted, pool // 2)
+                belief = filtered(partial(pose, fitted, pool), start, times[times <= span[0]], past)
+        first = problem(particles // 2 * 2, None)
+        span = span or first.span
+        if not span[0] < span[1]:
+            raise ValueError(
+                f"The design has no time after {span[0]:g}, where the plan begins. Give it the "
+                "last time, and start= for a new subject."
+            )
+        law, fresh = solve(first.control, span, first.guess), problem(4 * (particles // 2), None)
+        _, planned, costs = fresh.control.forward(law, law.clock, fresh.control.initial)
+    check_finite(costs := costs.view(2, -1).mean(0))
+    error = float(costs.std()) / len(costs) ** 0.5
+    return Policy(float(costs.mean()), error, law, problem, planned.mean(1))
+
+
+def _so_far(
+    given: Trajectories, design: Data, names: list[str]
+) -> tuple[Trajectories, tuple[float, float]]:
+    """The subject with the design's inputs in place of its own, and the span that is left."""
+    if not isinstance(design, Trajectories) or not set(names) <= set(design.covariates):
+        raise ValueError(
+            f"design must be Trajectories, with a first guess of {names} as covariates."
+        )
+    own = {k: x for k, x in given.covariates.items() if k not in names}
+    data = given.replace(
+        covariates=design[0].covariates | own,
+        varying={k: x for k, x in given.varying.items() if k not in names},
+    )
+    return data, (float(last_measured(given)), float(design.times.max()))
+
+
+def _population(fitted: Fitted, count: int) -> Belief:
+    some = fitted.on(torch.arange(count) % len(fitted.bound))
+    run = some.bound.run(some.shared, some.own)
+    if some.bound.subjects.table is None or not run.stochastic:
+        raise ValueError("A policy needs a model that calls solve_sde, and Trajectories as design.")
+    return Belief({x["name"]: run.value_of(x)[0] for x in run.latent(True)})
 
 
 def _pose(
@@ -124,33 +189,27 @@ def _pose(
     running_cost: Running,
     final_cost: Callable[[Tensor], Tensor] | None,
     bounds: tuple[Tensor, Tensor],
-) -> tuple[Control, tuple[float, float], Tensor]:
-    """The problem for ``count`` subjects in pairs, its span of time, and the first inputs."""
+    belief: Belief,
+) -> Posed:
+    """The problem for ``count`` subjects: the belief's draws, twice."""
     some = fitted.on(torch.arange(count // 2) % len(fitted.bound))
-    data, run = some.bound.subjects.table, some.bound.run(some.shared, some.own)
-    if data is None or not run.stochastic:
-        raise ValueError("A policy needs a model that calls solve_sde, and Trajectories as design.")
-    own = {
-        x["name"]: run.value_of(x).expand(2, -1, *run.value_of(x).shape[2:])
-        for x in run.latent(True)
-    }
+    data = cast(Trajectories, some.bound.subjects.table)
+    own = {name: x.expand(2, *x.shape) for name, x in belief.own.items()}
     guess = (
         torch.stack([data.covariates[name] for name in names], 1).double().mean(0).clamp(*bounds)
     )
 
-    def at(values: Tensor) -> SDE:
+    def at(values: Tensor) -> Sensor:
         given = {name: x.expand(len(data)) for name, x in zip(names, values, strict=True)}
         subjects = some.bound.subjects.with_table(data.replace(covariates=data.covariates | given))
-        try:
-            return Sensor.of(
-                some.bound.given(subjects.args, some.bound.kwargs), some.shared, own, 2
-            ).posed[0]
-        except OutOfReach as error:
-            raise ValueError(f"This model cannot be controlled: {error}.") from None
+        return Sensor.of(some.bound.given(subjects.args, some.bound.kwargs), some.shared, own, 2)
 
-    sde, units = at(guess), torch.eye(len(names), dtype=torch.float64)
+    try:
+        sde, units = (sensor := at(guess)).posed[0], torch.eye(len(names), dtype=torch.float64)
+    except OutOfReach as error:
+        raise ValueError(f"This model cannot be controlled: {error}.") from None
     problem, terms, base = sde.problem, sde.terms, sde.problem.flat_args()
-    *moved, far = (at(guess + x).problem.flat_args() for x in (*units, 3 * units.sum(0)))
+    *moved, far = (at(guess + x).posed[0].problem.flat_args() for x in (*units, 3 * units.sum(0)))
     slopes = [torch.stack([x[i] - arg for x in moved], 1) for i, arg in enumerate(base)]
     straight = all(
         torch.allclose(a + 3 * b.sum(1), c, 1e-4) for a, b, c in zip(base, slopes, far, strict=True)
@@ -165,6 +224,7 @@ def _pose(
         problem.flat(problem.initial.double(), problem.size),
         problem.flat(sde.rate.double()),
     )
+    initial = initial if belief.states is None else belief.states.repeat(2, 1)
     clock = initial.new_zeros(count)
     shapes = [None if x is None else x(clock, initial, base).shape[1:] for x in functions]
     noises = count_noises(shapes, problem.size)
@@ -205,11 +265,7 @@ def _pose(
     traits = traits[:, traits.std(0) > 1e-9 * traits.abs().mean(0)].unique(dim=1)
     traits = torch.where((traits > 0).all(0), traits.log(), traits)
     span = float(sde.start.min()), float(problem.times.max())
-    if not span[0] < span[1]:
-        raise ValueError(
-            "The design has no time after its start. Give it start= and the last time."
-        )
-    return Control(step, final, draw, initial, traits, bounds), span, guess
+    return Posed(Control(step, final, draw, initial, traits, bounds), span, guess, sensor)
 
 
 def _each(cost: Tensor, count: int) -> Tensor:

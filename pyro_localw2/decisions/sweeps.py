@@ -25,7 +25,7 @@ def solve(problem: Control, span: tuple[float, float], guess: Tensor) -> Law:
     steps = _FIRST_STEPS
     for _ in range(4):
         clock = torch.linspace(*span, steps + 1, dtype=torch.float64)
-        needed = _steps_for(problem, rule, clock)
+        needed = steps_for(problem, rule, clock)
         if rule is not first and min(needed, _MOST_STEPS) < 1.3 * steps:
             break
         # Ten times coarser is still stable, and brings the fine sweeps near their end.
@@ -34,7 +34,7 @@ def solve(problem: Control, span: tuple[float, float], guess: Tensor) -> Law:
     return rule
 
 
-def _steps_for(problem: Control, rule: Rule, clock: Tensor) -> int:
+def steps_for(problem: Control, rule: Rule, clock: Tensor) -> int:
     """From how fast a small push of the states dies or grows."""
     states, dt, paces = problem.forward(rule, clock, problem.initial)[0], float(clock.diff()[0]), []
     states = states.nan_to_num(0, 0, 0)

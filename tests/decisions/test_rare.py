@@ -3,6 +3,7 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
+from benchmarks import epidemic
 from benchmarks.stochastic import limit_state, normal_sites
 from benchmarks.stochastic_models import as_written, kalman, panel, relaxing
 
@@ -33,6 +34,13 @@ def test_one_subject_given_its_data():
     assert close(found, stats.norm.sf(4, 0.25, 0.5**0.5))
     with pytest.raises(ValueError, match="given has 8 subjects"):
         lw.rare_probability(fit, [0.0], lambda c: c.predictions, given=data)
+
+
+def test_an_epidemics_rare_peak_given_its_data_has_the_probability_that_quadrature_gives():
+    axes = torch.linspace(-1.75, -1.35, 150), torch.linspace(-0.25, 0.2, 60)
+    density, peak = epidemic.evaluate(1, torch.cartesian_prod(*axes).double())
+    exact, found = float(density.softmax(0)[peak > 78].sum()), epidemic.by_trains(1, 78, 0, 40_000)
+    assert exact < 1e-4 and found["estimate"] == pytest.approx(exact, rel=0.05)
 
 
 def test_the_noise_of_an_sde_is_steered_too():

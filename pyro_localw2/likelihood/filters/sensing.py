@@ -11,7 +11,7 @@ from torch.distributions import LogNormal, Normal
 
 from ...data.trajectories import at_columns
 from ...dynamics.sde.scheme import SDE, standing_in
-from ...model.bound import BoundModel
+from ...model.bound import BoundModel, Own
 from ...model.run import Run, Values
 from ...model.study import join
 from ..applicability import OutOfReach
@@ -23,7 +23,7 @@ class Sensor:
 
     bound: BoundModel
     shared: Values
-    own: Values
+    own: Own
 
     @staticmethod
     def of(bound: BoundModel, shared: Values, own: Values, count: int) -> "Sensor":
@@ -71,19 +71,16 @@ class Sensor:
 
     def is_linear(self, states: Tensor) -> bool:
         """Whether `linear` holds at these states. Raises if a value needs another time's state."""
-        run = self.posed[1]
-        seen = join([site.measured for site in run.sites], False)
-        if any(site.measured.shape[1] != states.shape[1] for site in run.sites):
-            raise OutOfReach("a filter needs solve_sde's times to be those of the measurements")
-
-        def same(first: Tensor, second: Tensor, where: Tensor) -> bool:
-            slack = 1e-6 * float(first[where & first.isfinite()].abs().sum() / where.sum().clamp(1))
-            return bool((first.isclose(second, 1e-5, slack, equal_nan=True) | ~where).all())
-
+        run, seen = self.posed[1], self._seen(states)
         (gap, scale), (zero, noise, slopes) = self.read(states), self.linear
         line = zero + (states[:, :, None] @ slopes)[:, :, 0]
-        if is_gaussian(run) and same(gap, line, seen) and same(scale, noise, seen):
+        if is_gaussian(run) and _same(gap, line, seen) and _same(scale, noise, seen):
             return True
+        self.check_own_times(states)
+        return False
+
+    def check_own_times(self, states: Tensor) -> None:
+        seen, (gap, scale) = self._seen(states), self.read(states)
         reason = "a filter needs each value to follow from the state at its own time in data.times"
         for column in {0, states.shape[1] // 2, states.shape[1] - 1}:
             try:
@@ -91,9 +88,19 @@ class Sensor:
             except Exception as error:  # whatever a model raises on other times than its own
                 raise OutOfReach(reason) from error
             pairs = zip((gap, scale), alone, strict=True)
-            if not all(same(a[:, column], b[:, -1], seen[:, column]) for a, b in pairs):
+            if not all(_same(a[:, column], b[:, -1], seen[:, column]) for a, b in pairs):
                 raise OutOfReach(reason)
-        return False
+
+    def _seen(self, states: Tensor) -> Tensor:
+        sites = self.posed[1].sites
+        if any(site.measured.shape[1] != states.shape[1] for site in sites):
+            raise OutOfReach("a filter needs solve_sde's times to be those of the measurements")
+        return join([site.measured for site in sites], False)
+
+
+def _same(first: Tensor, second: Tensor, where: Tensor) -> bool:
+    slack = 1e-6 * float(first[where & first.isfinite()].abs().sum() / where.sum().clamp(1))
+    return bool((first.isclose(second, 1e-5, slack, equal_nan=True) | ~where).all())
 
 
 def gaps_of(run: Run) -> tuple[Tensor, Tensor]:
