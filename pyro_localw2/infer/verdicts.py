@@ -1,6 +1,7 @@
 """What a user should know about how a fit ended."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,15 @@ def finish_transport(
     task: Task, state: State, train: Callable[[], None], learn: Callable[[], Learned]
 ) -> dict[str, Any]:
     """The fields of a transport fit's `Fit`. One of a fixed length leaves its errors for later."""
-    loss, errors = state.loss, _Errors(task, state.loss, learn())
+    loss = state.loss
+
+    def ended() -> _Errors:
+        for x in (loss, *loss.arms):
+            if x.blind and x.blind.refusal and x.bound:  # the last step is still untried
+                x.blind.step_back(shared_scalars(state.populations, x.bound.plain.nodes))
+        return _Errors(task, loss, learn())
+
+    errors = ended()
     default = type(task.loss) is LocalW2Loss or bool(loss.arms)
     if state.schedule.settled is None or not default:
         return {"learned": errors.learned, "converged": judge_transport(state), "errors": errors}
@@ -43,7 +52,7 @@ def finish_transport(
         if held[0] and not loss.held:
             loss.held, state.schedule.hold = held[0], len(state.losses) + SETTINGS.drift_window
             train()
-            errors = _Errors(task, loss, learn())
+            errors = ended()
             linearised, estimated = errors.find()
         # Without a gradient transport creeps along a ridge, where Gauss and Newton step.
         unshaped = all(x.shape is None for x in state.populations)
@@ -55,8 +64,10 @@ def finish_transport(
             before = [(x, x.detach().clone()) for x in (*state.weights, *buffers)]
             nodes = loss.bound.plain.nodes if loss.bound else {}
             linearised.moves.take(step, state.populations, shared_scalars(state.populations, nodes))
-            after = _Errors(task, loss, learn())
-            if (tried := after.find())[0].newton()[1] > gain:
+            tried = None
+            with suppress(Exception):  # the model may raise out there
+                tried = (after := _Errors(task, loss, learn())).find()
+            if tried is None or tried[0].newton()[1] > gain:
                 for tensor, value in before:
                     tensor.data.copy_(value)
                 break
@@ -132,6 +143,8 @@ def judge_transport(state: State) -> bool | None:
     if loss.failed > 0.01 * loss.drawn:
         message = f"{loss.failed:,} of the {loss.drawn:,} simulated subjects failed or diverged."
         loss.notices.say("failures", message)
+    for blind in (x.blind for x in (loss, *loss.arms) if x.blind):
+        blind.name_failures(loss.notices)
     if not state.losses:
         return None
     loss.name_adapted_doses(loss.notices)

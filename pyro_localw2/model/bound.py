@@ -25,6 +25,8 @@ Own = Values | Source | None
 
 _VALUES_PER_RUN = 400_000
 """More than this saves no overhead, and leaves the processor's cache."""
+_RUNS_DESPITE = 8
+"""A simulator may also raise by chance, and so again once the culprits are replaced."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,14 +106,17 @@ class BoundModel:
             )
 
         rows, typical = torch.arange(count), _typical(values)
-        if raises(rows[:2], typical.repeat(2)[: min(count, 2)]):
+        if all(raises(rows[:2], typical.repeat(2)[: min(count, 2)]) for _ in range(3)):
             raise error  # it is no fault of some draws
-        failed = torch.tensor(
-            [x for half in rows.chunk(2) for x in culprits(half)], dtype=torch.long
-        )
-        others = {name: x[rows.index_put((failed,), typical)] for name, x in values.items()}
-        run = strict.run(shared, lambda *_: Draw(others, draw.log_weight), copies)
-        return replace(run, raised=(failed, f"{type(error).__name__}: {error}"))
+        failed = torch.zeros(count, dtype=torch.bool)
+        for _ in range(_RUNS_DESPITE):
+            failed[[x for half in rows[~failed].chunk(2) for x in culprits(half)]] = True
+            others = {name: x[torch.where(failed, typical, rows)] for name, x in values.items()}
+            with suppress(Exception):
+                run = strict.run(shared, partial(_drawn, Draw(others, draw.log_weight)), copies)
+                return replace(run, raised=(rows[failed], f"{type(error).__name__}: {error}"))
+        error.add_note("If the model raises by chance, catch that and give the subject NaN.")
+        raise error
 
     @pyro.validation_enabled(False)
     def simulate(
@@ -231,6 +236,10 @@ def _typical(values: Values) -> Tensor:
     """``(1,)``: the one of the ``(count, size)`` draws that is nearest to their middle."""
     ranks = torch.cat([x.argsort(0).argsort(0).cpu() for x in values.values()], 1)
     return (ranks - len(ranks) / 2).abs().amax(1).argmin()[None]
+
+
+def _drawn(draw: Draw, *_: Any) -> Draw:
+    return draw
 
 
 def _alike(values: Values, rows: Tensor, copies: int, *, subjects: int) -> Draw:

@@ -33,7 +33,7 @@ def test_deterministic_and_factor_sites_are_no_observations():
 
     with pytest.raises(ValueError, match="no observed site"):
         step(model, None)
-    with pytest.warns(UserWarning, match=r"factors \['penalty'\] are ignored"):
+    with pytest.warns(UserWarning, match=r"Transport ignores the factors \['penalty'\]"):
         step(model, Y)
 
 

@@ -25,11 +25,13 @@ from ...data import Trajectories
 from ...model.bound import BoundModel
 from ...model.decentring import eta_of
 from ...model.plates import Message
-from ...model.run import Model, Run, Simulation, Values
+from ...model.run import Model, Run, Simulation
 from ...population.gate import Gate
 from ...population.moves import Scalar, moved_source, nudged, shared_scalars
 from ...population.population import Population, Standard
 from ..moments.settings import SIMULATED
+from ..notices import Notices
+from .chance import rerun_failed
 from .terms import gradient_only
 from .workers import outcomes_on_workers
 
@@ -50,6 +52,31 @@ class Blind:
     slopes: dict[str, float] = field(default_factory=dict)
     """The last slope of each. They take turns, so that a step costs three simulations."""
     turn: int = 0
+    drawn: int = 0
+    rerun: int = 0
+    """How many of the draws failed by chance."""
+    allowed: dict[str, float] = field(default_factory=dict)
+    """The last shared values on which the model ran."""
+    refusal: str = ""
+    """What it raised on others."""
+
+    def step_back(self, scalars: list[Scalar]) -> None:
+        for x in (x for x in scalars if x.label in self.allowed):
+            x.leaf.data.view(-1)[x.position] = self.allowed[x.label]
+
+    def name_failures(self, notices: Notices) -> None:
+        if self.rerun:
+            notices.say(
+                "rerun",
+                f"{self.rerun:,} of the {self.drawn:,} simulated subjects failed by chance, and "
+                "were run again. The population is that of the subjects who do not fail.",
+            )
+        if self.refusal:
+            notices.say(
+                "refusal",
+                f"The model raised on some values of the shared {list(self.allowed)} "
+                f"({self.refusal}), and the fit kept away from those.",
+            )
 
 
 class _Detached(Messenger):
@@ -103,16 +130,27 @@ class Simulator:
         some = self.bound.on(torch.arange(min(len(self.bound), _FEW)))
         return replace(self, bound=some, like=None, drawn=[]).run(blind.sites)
 
-    def simulate(self, blind: Blind) -> tuple[Values, Run]:
+    def simulate(self, blind: Blind) -> Simulation:
         with seeded(int(torch.randint(2**62, ()))):  # NumPy's numbers then follow torch's
-            if not blind.remote:
+            if not self.bound.divisible:
                 run = self.run(blind.sites)
-                return run.outcomes(), run
-            if self.like is None:
-                self.like = torch.no_grad()(replace(self, drawn=[]).run)(())
+                return Simulation.of(run.outcomes(), [run])
+            bound = detached(self.bound, blind.sites)
             shared, own = moved_source(self.populations, self.data, partial(self._keep, (), 0.0))
-            draw = own(torch.arange(len(self.bound)), 1)
-            return outcomes_on_workers(self.bound, shared, lambda *_: draw), self.like
+            draw = own(torch.arange(len(bound)), 1)
+            if blind.remote:
+                run = self.like or torch.no_grad()(replace(self, drawn=[]).run)(())
+                outcomes = outcomes_on_workers(self.bound, shared, lambda *_: draw)
+            else:
+                run = bound.run(shared, lambda *_: draw, like=self.like)
+                outcomes = run.outcomes()
+                # A run that passed at a later try had one failure at least, of an unknown draw.
+                blind.rerun += run.raised is not None and not len(run.raised[0])
+            self.like, first = self.like or run, Simulation.of(outcomes, [run])
+            mended = rerun_failed(bound, shared, draw.values, first, bool(blind.rerun))
+            blind.rerun += first.failures - mended.failures
+            blind.drawn += len(bound)
+            return mended
 
     def _keep(self, shift: Collection[str], by: float, index: int, drawn: Standard) -> Tensor:
         points = self.gates[index](drawn.points)
@@ -208,21 +246,39 @@ class Step:
         self.moved = self.scalars[blind.turn % len(self.scalars)] if self.scalars else None
         self.rows: list[int] = []
         """The simulations whose draws are trained."""
-        each: list[tuple[Values, Run]] = []
+        each: list[Simulation] = []
         for _ in range(pairs):
             self.rows += [len(each), len(each) + (1 if self.moved is None else 2)]
             if self.moved is None:
                 each += [simulator.simulate(blind) for _ in range(2)]
                 continue
-            count = len(simulator.drawn)
-            with torch.no_grad():
-                b = simulator.simulate(blind)
+            count, b = len(simulator.drawn), self._here()
             del simulator.drawn[count:]
             each += [self._beside(self.moved, 1.0), b, self._beside(self.moved, -1.0), b]
-        outcomes = {name: torch.cat([x[name] for x, _ in each]) for name in each[0][0]}
-        self.simulation = Simulation.of(outcomes, [run for _, run in each])
+        lasts = [x.last for x in each if x.last is not None]
+        self.simulation = Simulation(
+            torch.cat([x.values for x in each]),
+            torch.cat([x.failed for x in each]),
+            torch.cat(lasts) if lasts else None,
+            [x.runs[0] for x in each],
+        )
 
-    def _beside(self, scalar: Scalar, side: float) -> tuple[Values, Run]:
+    @torch.no_grad()
+    def _here(self) -> Simulation:
+        """At the present shared values, or back at the last ones if the model raises on these."""
+        blind = self.blind
+        try:
+            simulation = self.simulator.simulate(blind)
+        except Exception as error:
+            if not blind.allowed:
+                raise
+            blind.step_back(self.scalars)
+            simulation = self.simulator.simulate(blind)
+            blind.refusal = f"{type(error).__name__}: {error}"
+        blind.allowed = {x.label: float(x.leaf.view(-1)[x.position]) for x in self.scalars}
+        return simulation
+
+    def _beside(self, scalar: Scalar, side: float) -> Simulation:
         width, count = self.blind.widths.setdefault(scalar.label, 0.1), len(self.simulator.drawn)
         try:
             with nudged([scalar], [side * width]):

@@ -109,8 +109,9 @@ def check_sites(run: Run, notices: Notices) -> list[str]:
     if scaled := [x["name"] for x in run.measurements if torch.as_tensor(x["scale"]).numel() > 1]:
         notices.say(
             "scale",
-            f"The weights that poutine.scale gives to {scaled} are ignored, and every subject "
-            "counts the same. Leave subjects out with poutine.mask, or repeat them in the data.",
+            f"Transport ignores the weights that poutine.scale gives to {scaled}, and counts every "
+            "subject the same. Only the likelihood stage of fit uses them. For transport alone, "
+            "leave subjects out with poutine.mask, or repeat them in the data.",
         )
     factors = [
         n
@@ -120,8 +121,9 @@ def check_sites(run: Run, notices: Notices) -> list[str]:
     if factors:
         notices.say(
             "factor",
-            f"The factors {factors} are ignored, because this loss compares simulations and uses "
-            "no log density. Add a penalty to differentiable_loss instead.",
+            f"Transport ignores the factors {factors}, because it compares simulations and uses no "
+            "log density. Only the likelihood stage of fit counts them. For transport alone, add "
+            "a penalty to differentiable_loss.",
         )
     return idle
 

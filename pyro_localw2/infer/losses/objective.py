@@ -36,6 +36,7 @@ from ..moments.settings import SIMULATED
 from ..notices import Notices
 from .arguments import Place, design_places
 from .blind import Blind, Simulator, Step, effective, misleading, refusing, trained_sites
+from .chance import check_seeding
 from .checks import check_sites, check_study
 from .signs import name_adapted_doses
 from .terms import (
@@ -388,6 +389,7 @@ def _first_look(
         idle = check_sites(simulation.runs[0], state.notices)
     state.hierarchical = isinstance(hyperparameter_term(simulation.runs[0]), Tensor)
     if able and (idle or sites):
+        check_seeding(bound)
         simulator = state.simulator(bound)
         sites = list(dict.fromkeys(sites + effective(simulator, idle)))
         if remote := bool(sites) and workers(bound) > 1 and not has_modules(bound.plain.nodes):

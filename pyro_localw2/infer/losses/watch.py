@@ -38,6 +38,8 @@ class Watch:
             return
         losses, chances = zip(*self.recent, strict=True)
         name_misfit([*losses], [*chances], state.notices)
+        for blind in (x.blind for x in (state, *state.arms) if x.blind):
+            blind.name_failures(state.notices)
         if self.noise is not None:
             self.noise.name_misfit(state.subjects, state.notices)
         if self.steps in (_FIRST_REVIEW, 4 * _FIRST_REVIEW) and state.direct:

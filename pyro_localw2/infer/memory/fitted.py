@@ -51,10 +51,17 @@ class Trial:
             for k, x in own.items()
         }
         first, second = self.traits(own), self.traits(nudged)
-        return {
-            k: x.masked_fill(differs(x, second[k], 1e-4).any(1, True), torch.nan)
-            for k, x in first.items()
-        }
+        unsure = {k: differs(x, second[k], 1e-4).any(1, True) for k, x in first.items()}
+        if self.bound.divisible and any(
+            x.any() or not (first[k] % 1).nan_to_num().any()
+            for k, x in unsure.items()
+            if "mean" in k
+        ):  # random counts are often the same twice, but not in so many subjects
+            rows = torch.arange(len(self.bound)).repeat(8)
+            many, copies = self.on(rows), {k: x[:, rows] for k, x in own.items()}
+            one, other = many.traits(copies), many.traits(copies)
+            unsure = {k: x | differs(one[k], other[k], 1e-4).any() for k, x in unsure.items()}
+        return {k: x.masked_fill(unsure[k], torch.nan) for k, x in first.items()}
 
     def on(self, rows: Tensor) -> "Trial":
         return replace(self, bound=self.bound.on(rows))

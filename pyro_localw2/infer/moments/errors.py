@@ -46,10 +46,11 @@ def estimates_of(learned: Learned, linearised: Linearised, arm: Arm) -> list[Est
         with np.errstate(all="ignore"):
             return np.array([SCALES[x][0](found[k]) for k, x in zip(values, scales, strict=True)])
 
-    centre, squares = statistics(torch.zeros_like(moves.sizes)), np.zeros(len(values))
+    centre, loadings = statistics(torch.zeros_like(moves.sizes)), []
     for direction in [*linearised.root.T, linearised.step]:
         length = min(1.0, 0.2 / float((direction / moves.sizes).abs().max().clamp(min=1e-30)))
-        squares += ((statistics(length * direction) - centre) / length) ** 2
+        loadings.append((statistics(length * direction) - centre) / length)
+    squares = np.square(loadings).sum(0)
     if any(x.width and x.options.get("hidden") != [] for x in learned.populations):
         # A free shape follows its sample, and is known no better than if that had been seen.
         size = min(linearised.subjects, _SAMPLE)
@@ -58,9 +59,10 @@ def estimates_of(learned: Learned, linearised: Linearised, arm: Arm) -> list[Est
         variances = np.var([on_scale(x, np.median) for x in samples], 0)
         squares = np.fmax(squares, variances * size / linearised.subjects)
     errors = np.sqrt(np.where(squares > 1e-20, squares, np.nan))  # a hyperparameter has none
+    rows = zip(values.items(), errors, scales, np.nan_to_num(loadings).T.round(12), strict=True)
     return [
-        Estimate(*key, float(x), float(x), float(error * SLOPES[scale](x)), scale)
-        for (key, x), error, scale in zip(values.items(), errors, scales, strict=True)
+        Estimate(*key, float(x), float(x), float(error * SLOPES[scale](x)), scale, along.tolist())
+        for (key, x), error, scale, along in rows
     ]
 
 

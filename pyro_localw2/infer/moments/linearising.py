@@ -17,11 +17,12 @@ from ..._process import seeded
 from ...data import Trajectories
 from ...data.summaries import Summaries
 from ...model.bound import BoundModel
-from ...model.run import Run, Simulation, Source, Values
+from ...model.run import Draw, Run, Simulation, Source, Values
 from ...model.study import Study
 from ...population.learned import source_of
 from ...population.moves import Scalar, has_modules, nudged, shared_scalars
 from ...population.population import Population
+from ..losses.chance import rerun_failed
 from ..losses.workers import outcomes_on_workers, workers
 from .features import Features
 from .flat import Information
@@ -29,7 +30,7 @@ from .moves import Moves
 from .published import Statistics
 from .settings import SIMULATED
 
-_CHUNK = 4096
+_CHUNK, _HALVINGS = 4096, 6
 
 
 class Arm(NamedTuple):
@@ -85,12 +86,19 @@ def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
 
     def slopes(steps: Tensor) -> Tensor:
         """``(count, F)``: both sides of each step share their random numbers."""
-        rows = []
-        for step in steps:
-            seed = int(torch.randint(2**62, ()))
-            up, down = (torch.cat([x.mean(moves, s, seed) for x in parts]) for s in (step, -step))
-            rows.append((up - down) / 2)
-        return torch.stack(rows)
+        return torch.stack([difference(x, int(torch.randint(2**62, ()))) for x in steps])
+
+    def difference(step: Tensor, seed: int) -> Tensor:
+        """A step that leaves the values on which the model runs is shortened, in place."""
+        for _ in range(_HALVINGS):
+            try:
+                up, down = (
+                    torch.cat([x.mean(moves, s, seed) for x in parts]) for s in (step, -step)
+                )
+                return (up - down) / 2
+            except Exception as error:
+                step, reason = step.div_(2), f"{type(error).__name__}: {error}"
+        raise Unreachable(f"the model fails beside the fit ({reason})")
 
     # The first round only finds how long a step each direction needs.
     root = torch.diag(0.3 * moves.sizes / count**0.5)
@@ -123,16 +131,34 @@ def _positive(matrix: Tensor) -> Tensor:
     return axes * values.clamp(min=0) @ axes.T
 
 
-def _simulate(arm: Arm, shared: Values, own: Source, count: int) -> Simulation:
-    bound = arm.bound
+def _simulate(
+    arm: Arm, shared: Values, own: Source, count: int, rows: Tensor | slice = slice(None)
+) -> Simulation:
+    """Of an arm whose model is bound to these ``rows`` of its study."""
+    bound, draws = arm.bound, list[Values]()
+
+    def kept(subjects: Tensor, copies: int) -> Draw:
+        draws.append((draw := own(subjects, copies)).values)
+        return draw
+
     if arm.remote and workers(bound) > 1:
-        each = [outcomes_on_workers(bound, shared, own) for _ in range(count)]
-        outcomes = {name: torch.cat([x[name] for x in each]) for name in each[0]}
+        each = [outcomes_on_workers(bound, shared, kept) for _ in range(count)]
     else:
-        outcomes = bound.map(Run.outcomes, shared, own, count)
+        try:
+            each = [bound.map(Run.outcomes, shared, kept, count)]
+        except Exception:  # one that raises by chance may never pass on so many subjects
+            draws.clear()
+            each = [bound.map(Run.outcomes, shared, kept, 1) for _ in range(count)]
+    outcomes = {name: torch.cat([x[name] for x in each]) for name in each[0]}
     values, finite = outcomes["values"], outcomes["values"].isfinite()
-    failed = outcomes["failed"] | ~finite.any(-1).any(-1)
-    return Simulation(torch.where(finite, values, 0.0), failed, outcomes.get("last"), [])
+    failed = outcomes["failed"] | (arm.study.mask[rows] & ~finite).flatten(2).any(2)
+    simulation = Simulation(torch.where(finite, values, 0.0), failed, outcomes.get("last"), [])
+    if failed.all():
+        raise Unreachable("every simulated subject fails")
+    if not simulation.failures:
+        return simulation
+    drawn = {name: torch.cat([x[name] for x in draws]) for name in draws[0]}
+    return rerun_failed(bound, shared, drawn, simulation, seen=False)
 
 
 class _Individual:
@@ -148,7 +174,7 @@ class _Individual:
         for rows in reversed(chunks):
             some, data = bound.on(rows) if bound.divisible else bound, arm.data and arm.data[rows]
             self.rows, self.arm = rows, arm._replace(bound=some, data=data)
-            simulation = _simulate(self.arm, *source_of(populations, data), many)
+            simulation = _simulate(self.arm, *source_of(populations, data), many, rows)
             features = self.features.of(simulation, rows)
             gap = gap + (self.features.of_data(rows)[0] - features.mean(0)).sum(0)
         offsets = (features - features.mean(0)).flatten(0, 1)
@@ -164,7 +190,7 @@ class _Individual:
     def mean(self, moves: Moves, step: Tensor, seed: int) -> Tensor:
         copies = max(1, (256 if self.arm.bound.batchable else 128) // len(self.rows))
         with seeded(seed), moves.at(step, self.arm.data, symmetric=True) as values:
-            simulation = _simulate(self.arm, *values, copies)
+            simulation = _simulate(self.arm, *values, copies, self.rows)
         return (self.features.of(simulation, self.rows).mean((0, 1)) @ self.whitening).cpu()
 
 

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..._process import seeded
 from ...data import Trajectories
 from ...model.run import Source, Values
 from ...model.supports import is_logarithmic
@@ -64,9 +65,11 @@ class Moves:
         for population, own, shift, change in each:
             now = own.covariance.diagonal()
             factor = (1 + change * now.clamp(min=1) / now).clamp(0.25, 4).sqrt()
-            parts = factor, shift + (1 - factor) * own.mean, (1 - factor) * own.slope
-            if population.generator is not None:
-                population.generator.adjust(*(x.to(population.loc) for x in parts))
+            if (generator := population.generator) is not None:
+                wanted, factor = _centre(population) + shift, factor.to(population.loc)
+                slope = (1 - factor) * own.slope.to(factor)
+                generator.adjust(factor, 0 * factor, slope)
+                generator.adjust(factor**0, (wanted - _centre(population)).to(factor), 0 * slope)
 
     @contextmanager
     def at(
@@ -88,6 +91,8 @@ class _Own:
     """One population's draws, about their regression on its inputs."""
 
     mean: Tensor
+    inputs: Tensor
+    """Their mean. A slope turns about it, or those of all classes together would be a shift."""
     slope: Tensor
     covariance: Tensor
     pairs: Tensor
@@ -105,6 +110,7 @@ class _Own:
         covariance = offsets.T @ offsets / _DRAWS + 1e-12 * torch.eye(width)
         return _Own(
             weights[0],
+            inputs[:, 1:].mean(0),
             weights[1:],
             covariance,
             pairs,
@@ -137,7 +143,14 @@ class _Own:
             narrowed = SIMULATED.peak * peak * offsets * (bump - 0.5**1.5)
             offsets = offsets + SIMULATED.skew * skew * sd * (bump - 0.5**0.5) + narrowed
         offsets = offsets @ linear
-        return (typical + shifts[0] + inputs @ shifts[1:] + offsets).to(drawn.points)
+        return (typical + shifts[0] + (inputs - self.inputs) @ shifts[1:] + offsets).to(
+            drawn.points
+        )
+
+
+def _centre(population: Population) -> Tensor:
+    with seeded(0):
+        return population.standard(_DRAWS).points.mean(0).cpu().double()
 
 
 def _power(matrix: Tensor, power: float) -> Tensor:

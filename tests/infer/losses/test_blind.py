@@ -106,6 +106,56 @@ def test_a_draw_that_raises_is_counted_and_a_bug_is_not(decays, quick):
         quick(model_of(lambda level, k: 1 / 0), decays, steps=1)
 
 
+@pytest.mark.parametrize(("how", "share"), [("NaN", 0.1), ("raises", 0.003)])
+def test_a_draw_that_fails_by_chance_is_run_again_and_not_penalised(decays, quick, how, share):
+    def flaky(level, k):
+        failed = np.random.rand(len(k)) < share
+        if how == "raises" and failed.any():
+            raise OSError("crashed")
+        return decay(level, k).masked_fill(torch.tensor(failed)[:, None], torch.nan)
+
+    with pytest.warns(UserWarning, match="failed by chance, and were run again"):
+        fit = quick(model_of(flaky), decays, steps=8)
+    assert not any("penalised" in x for x in fit.notices)
+    counted = next(x for x in fit.notices if "by chance" in x).replace(",", "").split()
+    assert int(counted[0]) / int(counted[3]) == pytest.approx(
+        share, rel=0.25 if how == "NaN" else 0.9
+    )
+
+
+def test_a_shared_value_steps_back_from_where_the_model_raises(decays, quick):
+    def bounded(level, k):
+        if level > 7.6:
+            raise ValueError("no table here")
+        return decay(level, k)
+
+    with pytest.warns(UserWarning, match=r"shared \['level'\] \(ValueError: no table here"):
+        fit = quick(model_of(bounded), decays, steps=15)
+    assert 7.4 < fit.summary().loc["level", "median"] <= 7.6  # from 7.39, towards 10
+
+
+def test_a_simulator_that_seeds_itself_is_refused(decays, quick):
+    def seeding(level, k):
+        np.random.seed(0)
+        return decay(level, k)
+
+    with pytest.raises(ValueError, match="same random numbers in every run"):
+        quick(model_of(seeding), decays, steps=1)
+
+
+def test_rare_counts_are_not_taken_for_another_model(quick, tmp_path):
+    def model(data):
+        with pyro.plate("cells", len(data)):
+            counts = np.random.poisson(pyro.sample("k", dist.LogNormal(-1.0, 0.3)).numpy())
+            lw.observe("x", dist.Delta(torch.tensor(counts)[:, None]), data)
+
+    data = lw.Trajectories([1.0], torch.poisson(torch.full((40, 1, 1), 0.4)))
+    for seed in range(3):
+        fit = quick(model, data, steps=1, seed=seed)
+        fit.save(tmp_path / "counts.fit")
+        assert not fit.memory.entangled and lw.load(tmp_path / "counts.fit", model).subjects == 40
+
+
 def test_the_seed_repeats_numpys_numbers_and_leaves_them_alone(decays, quick):
     before = np.random.get_state()[1].copy()
     first = quick(model_of(decay), decays, steps=3).losses

@@ -31,8 +31,25 @@ def test_errors_are_those_of_the_analysis_of_variance(levels, quick, tmp_path):
     total = 0.5**2 + 0.3**2 / 4
     expected = [0.3 / (2 * 200 * 3) ** 0.5, (total / 200) ** 0.5, total / 0.5 / (2 * 200) ** 0.5]
     assert fit.estimates()["se"].tolist() == pytest.approx(expected, rel=0.3)
+    covariance = fit.covariance().to_numpy()
+    assert covariance.diagonal() ** 0.5 == pytest.approx(fit.estimates()["se"].to_numpy())
+    assert abs(covariance[0, 1]) < 0.4 * expected[0] * expected[1]
     fit.save(tmp_path / "levels.fit")
     assert lw.load(tmp_path / "levels.fit").estimates().equals(fit.estimates())
+
+
+def test_a_site_beside_a_class_is_not_flat_and_the_shares_covary(quick):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            x, z = pyro.sample("x", dist.Normal(0.0, 0.5)), pyro.sample("z", dist.Bernoulli(0.5))
+            return lw.observe("y", dist.Delta((x + 5 * z)[..., None]), data)
+
+    design = lw.Trajectories([0.0], subjects=100)
+    data = design.replace(values=model(design))
+    fit = quick(model, data, steps=30)
+    assert not lw.identifiability(fit, data).groups
+    shares = fit.covariance().xs("share", level=1).xs("share", level=1, axis=1).to_numpy()
+    assert shares[0, 1] == pytest.approx(-shares[0, 0], rel=0.05)
 
 
 def test_a_fit_that_stopped_early_has_intervals_that_still_cover(levels, quick):
