@@ -79,9 +79,7 @@ class SharedPosterior:
             ["mean", "sd", "median", "low", "high"],
         )
 
-    def sample(
-        self, n: int, *, covariates: Any = None, seed: int | None = None
-    ) -> dict[str, Tensor]:
+    def sample(self, n: int, *, covariates: Any = None, seed: int | None = None) -> dict[str, Tensor]:
         """New subjects, as `Fit.sample` gives them, with the doubt about their population."""
         check_count("n", n, 1)
         each = zip(self.fits, np.array_split(np.arange(n), _FITS), seeds(seed, _FITS), strict=False)
@@ -114,9 +112,7 @@ def _some(covariates: Any, rows: np.ndarray) -> Any:
     return covariates and covariates[torch.from_numpy(rows % len(covariates))]
 
 
-def posterior(
-    fit: Fit, data: Data, *, draws: int = 1000, seed: int | None = None
-) -> SharedPosterior:
+def posterior(fit: Fit, data: Data, *, draws: int = 1000, seed: int | None = None) -> SharedPosterior:
     """The posterior of the shared values and the population, with the subjects integrated out.
 
     Shared sites have the model's priors. A subject's site that shared values place and spread, as
@@ -137,9 +133,7 @@ def posterior(
         with quietly():
             top, refinement = summit(joint)
             if not len(top.marginal.at.vector):
-                raise ValueError(
-                    "The model has no shared value, and no population to be unsure of."
-                )
+                raise ValueError("The model has no shared value, and no population to be unsure of.")
             torch.manual_seed(own_seed)
             axes = np.linalg.inv(np.linalg.cholesky(positive(top.top.information))).T
             density = _Density(top.marginal)
@@ -151,10 +145,7 @@ def posterior(
             found = {k: x[order] for k, x in _rows_at(points, rows, doubt).items()}
             each = [rows.learned_at(points[index], 2 * _POINTS) for index in order[:_FITS]]
     notices, tail = refinement.notices, weighted.pareto_k
-    if not (
-        converged := weighted.effective > draws / 4
-        and (tail < _HEAVY or weighted.effective > len(weighted.weights) / 2)
-    ):
+    if not (converged := weighted.effective > draws / 4 and (tail < _HEAVY or weighted.effective > len(weighted.weights) / 2)):
         notices.say(
             "weights",
             f"The posterior's draws are not reliable: {weighted.effective:.0f} are effective, and "
@@ -178,14 +169,10 @@ def _as_written(fitted: Fitted) -> tuple[Learned, Joint]:
     pinned = np.split(pins.centre & pins.spread, np.cumsum([len(x.loc) for x in sites]))
     standard = {site.name for site, own in zip(sites, pinned, strict=False) if own.all()}
     names = [x for x in bound.plain.nodes if {x, eta_of(x)} & standard and x[:4] != "eta("]
-    hanging = with_hyperparameters(
-        survey(bound.model, bound.subjects.args, bound.kwargs, bound.plate)
-    )
+    hanging = with_hyperparameters(survey(bound.model, bound.subjects.args, bound.kwargs, bound.plate))
     if not (names := names + [name for name in hanging if name in learned.owned]):
         return learned, joint
-    names += [
-        k for k, role in learned.roles.items() if role == "population" and k not in learned.owned
-    ]
+    names += [k for k, role in learned.roles.items() if role == "population" and k not in learned.owned]
     learned = respelled(fitted, names, (), Form(bool(at.family.form and at.family.form.correlated)))
     return learned, joint_with(fitted, learned, known, bayesian=True)
 
@@ -195,9 +182,7 @@ class _Density:
 
     def __init__(self, top: Marginal) -> None:
         finest = top.parts[-1]
-        self.base = Integral.of(
-            replace(top.at, barrier=0.0), top.patches, finest.level, finest.thin
-        )
+        self.base = Integral.of(replace(top.at, barrier=0.0), top.patches, finest.level, finest.thin)
         self.least = SETTINGS.efficient * min(1.0, float(np.median(self.base.efficiency)))
 
     @np.errstate(all="ignore")

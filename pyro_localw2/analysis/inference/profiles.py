@@ -88,9 +88,7 @@ def profile(fit: Fit, data: Data, row: Row, level: float = 0.9) -> Profile:
         table = fitted.fit.estimated
         check_rows([key], [x[:2] for x in table if x.se != 0], "row")
         for each in learned.populations if key[1] == "correlation" else ():
-            each.set_shape(
-                each.shape and each.shape.with_form(replace(each.shape.form, correlated=True))
-            )
+            each.set_shape(each.shape and each.shape.with_form(replace(each.shape.form, correlated=True)))
         joint = joint_with(fitted, learned, known)
         with quietly():
             top = climb_to_top(summit(joint)[0].marginal, _TOLERANCE)
@@ -118,9 +116,7 @@ class _Path:
         self.held, self.top, self.best = held, top, top.merit
         pull: Any = informed(self._holding(top, 0.0)).at.pull
         if not len(pull.used) or pull.used[0]:
-            raise ValueError(
-                f"The model fixes {row_of(held.rows.keys[0])!r}, so it has no profile."
-            )
+            raise ValueError(f"The model fixes {row_of(held.rows.keys[0])!r}, so it has no profile.")
         self.centre, slope = float(pull.offset[0]), pull.jacobian[0]
         self.error = float(slope @ np.linalg.solve(positive(information), slope)) ** 0.5
         self.points = [(self.centre, self.best, top.log_likelihood)]

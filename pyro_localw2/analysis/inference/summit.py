@@ -107,9 +107,7 @@ def estimable(fit: Any, data: Data) -> Fit:
         bound, subjects = fitted.bound, fitted.bound.subjects
         if subjects.table is not None and subjects.table.values is None:
             subjects = filled(bound.model, subjects, bound.kwargs)
-        hanging = with_hyperparameters(
-            survey(bound.model, subjects.args, bound.kwargs, bound.plate)
-        )
+        hanging = with_hyperparameters(survey(bound.model, subjects.args, bound.kwargs, bound.plate))
         sites = [x for x in bound.plain.latent(True) if not (is_kept(x) or is_occasion(x))]
         odds = {x["name"]: class_probabilities(unwrapped(x["fn"])) for x in sites}
         free = [k for k, x in odds.items() if x is not None and (x == x[:1]).all()]
