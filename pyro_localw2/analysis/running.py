@@ -13,7 +13,10 @@ from torch import Tensor
 from .._process import ONE_AT_A_TIME, seeded
 from ..data.start import Start, start_of
 from ..infer.fitting import as_fit
-from ..infer.memory.study import ENTANGLED
+from ..infer.memory.review import review
+from ..infer.memory.statistics import anchored
+from ..infer.memory.study import ENTANGLED, Memory
+from ..infer.notices import Notices
 from ..infer.result import Fit
 from ..likelihood.applicability import OutOfReach, missing_likelihood
 from ..likelihood.joint import Joint
@@ -68,6 +71,12 @@ class Fitted:
         """The data as a loss reads them."""
         return Study(self.bound.plain.sites, times, context, len(self.bound))
 
+    def is_the_study(self) -> bool:
+        """Whether these are the fitted measurements and designs, as far as the fit knows them."""
+        memory, table = self.fit.memory, self.bound.subjects.table
+        own = self.study().digest(), memory.design_of(table)
+        return not memory.measurements or (memory.measurements, memory.design) == own
+
     def replicate(self, count: int) -> tuple[Simulation, Tensor]:
         """``count`` simulations of the subjects, and their noise-free means."""
         found = self.map(lambda run: run.outcomes() | {"mean": run.moment("mean")}, count)
@@ -93,6 +102,7 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
             "This fit was loaded without its model, so it can be sampled but not simulated. "
             "Open it with load(path, model)."
         )
+    fit = fit if fit.memory.kept else _with_statistics(fit, subjects)
     if fit.memory.entangled:
         raise ValueError(ENTANGLED)
     if missing := [name for name in fit.memory.keywords if name not in fit.kwargs]:
@@ -121,6 +131,24 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
                     "len(data)), and subsample with fit(batch_size=...)."
                 )
             yield Fitted(fit, bound, shared, own)
+
+
+def _with_statistics(fit: Fit, subjects: Subjects) -> Fit:
+    """A file of format 1 or 2 has none, so a model that takes any can only run on its study."""
+    study = subjects.count == fit.subjects
+    some = subjects if study else Subjects.among(subjects.take(torch.arange(2) % subjects.count))
+    with ONE_AT_A_TIME, seeded(0):
+        memory = Memory.of(fit.model, some, some.args, fit.kwargs)
+    model = anchored(fit.model, memory.statistics)
+    memory = review(memory, fit.learned, model, some, fit.kwargs, Notices(held=True))
+    if memory.statistics and not study:
+        raise ValueError(
+            "The model takes a statistic of its subjects, such as a median, and this file does not "
+            "hold the study's. Write it into the model as a number; or fit the study again, with "
+            "guide=fit.guide, and save that."
+        )
+    known = replace(fit.memory, statistics=memory.statistics, entangled=memory.entangled)
+    return replace(fit, model=anchored(model, memory.statistics), memory=known)
 
 
 def _as_the_study(fit: Fit, subjects: Subjects, design: bool) -> Subjects:

@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from math import inf
+from functools import partial
+from math import inf, isnan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..data import Trajectories
 from ..data.clocks import origins, own_occasions, restarts, without_later_periods
+from ..data.doses import unroll
 from ..data.stated import as_written
 from ..infer.result import Fit
 from ..model.run import Run, Values
@@ -26,7 +28,7 @@ from .refitting import seeds
 from .running import Fitted, fit_of, running
 from .times import reported_times
 from .uncertainty import Bootstrap
-from .windows import Curves, Exposure, OnlyAtItsTimes, on_the_grid
+from .windows import Curves, Exposure, OnlyAtItsTimes, joined, on_the_grid
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,30 +53,32 @@ class Cohort:
     failed: Tensor
     times: Tensor
     _curves: Curves | None = None
+    _design: Trajectories | None = None
     _windows: dict[Any, Exposure] = field(default_factory=dict)
     _parts: tuple["Cohort", ...] = ()
     """Of one whose subjects follow several draws of a posterior."""
 
     def auc(
         self,
-        start: float = -inf,
-        end: float = inf,
+        start: float | None = None,
+        end: float | None = None,
         channel: str | None = None,
         occasion: Any = None,
     ) -> Tensor:
         """``(n,)`` areas under the predictions, by default over the span of the design's times.
 
         The model is solved again over the window, so the design's times do not matter. A dose at
-        ``start`` counts, and one at ``end`` does not. The channel is by default the first. Where
-        the clock restarts, name the ``occasion``. An SDE's path, or a model that only runs at the
-        design's times, is joined by straight lines between those.
+        ``start`` counts, and one at ``end`` does not; ``end=math.inf`` follows the curve until it
+        has vanished. The channel is by default the first. Where the clock restarts, name the
+        ``occasion``. An SDE's path, or a model that only runs at the design's times, is joined by
+        straight lines between those.
         """
         return self._exposure(start, end, channel, occasion).auc
 
     def peak(
         self,
-        start: float = -inf,
-        end: float = inf,
+        start: float | None = None,
+        end: float | None = None,
         channel: str | None = None,
         occasion: Any = None,
     ) -> Tensor:
@@ -83,34 +87,33 @@ class Cohort:
 
     def trough(
         self,
-        start: float = -inf,
-        end: float = inf,
+        start: float | None = None,
+        end: float | None = None,
         channel: str | None = None,
         occasion: Any = None,
     ) -> Tensor:
         """``(n,)`` lowest predictions in a window, which is as for `auc`."""
         return self._exposure(start, end, channel, occasion).trough
 
-    def _exposure(self, start: float, end: float, channel: str | None, occasion: Any) -> Exposure:
+    def _exposure(
+        self, start: float | None, end: float | None, channel: str | None, occasion: Any
+    ) -> Exposure:
         if self._parts:
             parts = (x._exposure(start, end, channel, occasion) for x in self._parts)  # noqa: SLF001
             return Exposure(*map(torch.cat, zip(*parts, strict=True)))
-        key = float(start), float(end), choose(self.channels, channel, "channel")[0], occasion
+        start, end = (None if x in (None, -inf) else float(x) for x in (start, end))
+        if start == inf or any(x is not None and isnan(x) for x in (start, end)):
+            raise ValueError(
+                f"start={start} and end={end} must be times, or None for the design's."
+            )
+        key = start, end, choose(self.channels, channel, "channel")[0], occasion
         if key not in self._windows:
-            periods = self._periods(occasion, whole=key[:2] == (-inf, inf))
-            each = [self._within(*key[:3], period) for period in periods]
-            auc, peak, trough = map(torch.stack, zip(*each, strict=True))
-            found = auc[0], peak[0], trough[0]
-            if len(each) > 1:  # a subject need not have every period
-                found = auc.nansum(0), reduce(torch.fmax, peak), reduce(torch.fmin, trough)
+            periods = self._periods(occasion, whole=key[:2] == (None, None))
+            found = joined([self._within(*key[:3], period) for period in periods])
             self._windows[key] = Exposure(
                 *(x.to(self.predictions).masked_fill(self.failed, torch.nan) for x in found)
             )
         return Exposure(*(x.clone() for x in self._windows[key]))
-
-    @property
-    def _design(self) -> Trajectories | None:
-        return None if self._curves is None else self._curves.fitted.bound.subjects.table
 
     def _periods(self, occasion: Any, whole: bool) -> list[Tensor | None]:
         """For each run of the clock that is asked for, which of the design's times belong to it."""
@@ -128,13 +131,15 @@ class Cohort:
             return [torch.from_numpy(labels == occasion)]
         return [origins(design) == x for x in origins(design).unique()]
 
-    def _within(self, start: float, end: float, channel: int, period: Tensor | None) -> Exposure:
+    def _within(
+        self, start: float | None, end: float | None, channel: int, period: Tensor | None
+    ) -> Exposure:
         design, curves, known = (
             self._design,
             self._curves,
             self.predictions[..., channel].cpu().double(),
         )
-        if design is None or curves is None or design.times.shape[-1] != known.shape[1]:
+        if design is None or design.times.shape[-1] != known.shape[1]:
             design, times, rows = None, self.times.cpu(), torch.arange(len(known))
         else:
             times, rows = as_written(design.times).expand(len(design), -1), self.rows.cpu()
@@ -145,13 +150,10 @@ class Cohort:
         origin = (
             0 * first if design is None else origins(design, last[:, None].to(design.times))[:, 0]
         )
-        low, high = (
-            own if abs(x) == inf else origin + x for x, own in ((start, first), (end, last))
-        )
+        low, high = (own if x is None else origin + x for x, own in ((start, first), (end, last)))
+        window = " ".join(f"{k} {x:g}" for k, x in (("from", start), ("to", end)) if x is not None)
         if (low > high).any():
-            raise ValueError(
-                f"The design has no time from {start:g} to {end:g}. Give both ends, in order."
-            )
+            raise ValueError(f"The design has no time {window}. Give both ends, in order.")
         outside, found = ((low < first) | (high > last)).any(), None
         if (
             design
@@ -167,8 +169,13 @@ class Cohort:
                 )
         if found is None and outside:
             raise ValueError(
-                f"The window from {start:g} to {end:g} is not within the design's times, and this "
+                f"The window {window} is not within the design's times, and this "
                 "model gives no curve beyond them. Give the design times that span it."
+            )
+        if found is None and design and end is not None and _dosed_at(design, high, low):
+            raise ValueError(
+                f"The prediction at {end:g} has a dose that the window leaves out, and there is no "
+                "curve to take the one before it from. Give the doses observed_first=True."
             )
         found = found or on_the_grid(times[rows], known, low[rows], high[rows])
         return Exposure(*(x.masked_fill(absent[rows], torch.nan) for x in found))
@@ -280,6 +287,9 @@ def _in_doubt(posterior: Any, design: Data, n: int | None, seed: int | None) -> 
 def _cohort(fit: Any, design: Data, n: int | None, seed: int | None) -> Cohort:
     if n is not None:
         check_count("n", n, 1)
+    if isinstance(design, Trajectories):
+        with suppress(RuntimeError):  # torch copies no tensor that is part of a graph
+            design = deepcopy(design)  # a window is solved later, when this may have been changed
     with running(fit, design, seed, design=True) as fitted:
         return cohort_of(fitted, n or len(fitted.bound))
 
@@ -311,7 +321,19 @@ def as_cohort(fitted: Fitted, found: Values, rows: Tensor) -> Cohort:
     sites = {k.removeprefix("site "): x for k, x in found.items() if k.startswith("site ")}
     times = reported_times(study)[..., 0][rows].to(values.device)
     own = {x["name"]: sites[x["name"]] for x in fitted.bound.plain.latent(per_subject=True)}
-    return Cohort(values, means, channels, sites, rows, failed, times, Curves(fitted, rows, own))
+    again = Curves(fitted, rows, own), fitted.bound.subjects.table
+    return Cohort(values, means, channels, sites, rows, failed, times, *again)
+
+
+def _dosed_at(design: Trajectories, end: Tensor, start: Tensor) -> bool:
+    """Whether some window's last prediction comes just after a dose."""
+    if design.doses is None:
+        return False
+    events = unroll(design.doses.to("cpu"), float(end.max()) * (1 + 1e-6))
+    seen = (events.amounts > 0) & (events.rate == 0) & ~events.observed_first
+    return bool(
+        (seen & torch.isclose(events.times, end[:, None], 1e-6) & (end > start)[:, None]).any()
+    )
 
 
 def _counts(cohort: Cohort, event: Callable[[Cohort], Tensor]) -> tuple[int, int]:

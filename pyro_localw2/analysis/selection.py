@@ -103,7 +103,7 @@ def select_covariates(
             search.at.install([wide])
         params = {name: pyro.param(name).detach().clone() for name in fit.params}
         _name_rivals(wide, table, search.chosen, {name for _, name in links})
-        if not search.chosen:
+        if not search.chosen and fitted.is_the_study():
             return Selection(found, fit)
         final = _fit_with(fitted, _narrowed(base, wide, search.chosen), params)
     estimates = final.estimates()

@@ -139,14 +139,14 @@ def bootstrap(
     check_count("n", n, 3)
     check_count("steps", steps, 1)
     with running(fit, data, 0) as fitted:
-        fit, subjects, digest = fitted.fit, fitted.bound.subjects, fitted.study().digest()
+        fit, subjects, same = fitted.fit, fitted.bound.subjects, fitted.is_the_study()
     if subjects.count != fit.subjects:
         raise ValueError(
             f"The fit is of {fit.subjects} subjects, but data has {subjects.count}. Pass the data "
             "that was fitted."
         )
-    if fit.memory.measurements not in ("", digest):
-        raise ValueError("The fit is of other measurements than data has. Fit these first.")
+    if not same:
+        raise ValueError("The fit is of other measurements or designs than these. Fit them first.")
     refit = Refit.of(fit, subjects, loss)
     folder = (
         None

@@ -8,6 +8,7 @@ until they resolve the curve.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import inf
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from .._process import ONE_AT_A_TIME, aside
 from ..data import Trajectories
-from ..data.clocks import breaks_of
+from ..data.clocks import breaks_of, last_record
 from ..model.params import holding_params, scoped_params
 from ..model.run import Values
 from .running import Fitted
@@ -40,6 +41,13 @@ class Exposure(NamedTuple):
     trough: Tensor
 
 
+def joined(parts: list[Exposure]) -> Exposure:
+    """Of several windows, not all of which a subject need have."""
+    auc, peak, trough = map(torch.stack, zip(*parts, strict=True))
+    area = auc.nansum(0).masked_fill(auc.isnan().all(0), torch.nan)
+    return Exposure(area, reduce(torch.fmax, peak), reduce(torch.fmin, trough))
+
+
 class OnlyAtItsTimes(Exception):
     """The model does not give the same curve at other times."""
 
@@ -56,6 +64,8 @@ class Curves:
         self, design: Trajectories, column: int, start: Tensor, end: Tensor, known: Tensor
     ) -> Exposure:
         """Between ``(N,)`` times. ``known`` are ``(n, T)`` predictions to reproduce, or NaN."""
+        if end.isinf().any():
+            return self._to_the_end(design, column, start, known)
         with _resumed(self.fitted):
             try:
                 return self._exposure(design, column, start, end, known, shared=False)
@@ -63,6 +73,23 @@ class Curves:
                 if design.times.dim() > 1 or start.std(correction=0) or end.std(correction=0):
                     raise
                 return self._exposure(design, column, start, end, known, shared=True)
+
+    def _to_the_end(
+        self, design: Trajectories, column: int, start: Tensor, known: Tensor
+    ) -> Exposure:
+        """Past the last dose, and then in ever longer windows until they add nothing."""
+        last = max(float(start.max()), float(last_record(design).max()))
+        length, parts = (last - float(design.start.min())) or 1.0, list[Exposure]()
+        for turn in range(_ROUNDS + 2):
+            end = torch.full_like(start, last + length * 4**turn)
+            parts.append(self.exposure(design, column, start, end, known))
+            start, whole = end, joined(parts)
+            if turn and not (parts[-1].auc.abs() > 5 * _AREA * whole.auc.abs()).any():
+                return whole._replace(auc=torch.stack([x.auc for x in parts]).sum(0))
+        raise ValueError(
+            f"The curve has not vanished by time {float(end[0]):.3g}, so its window cannot be "
+            "infinite. Give an end, or leave it out for the design's last time."
+        )
 
     def _exposure(
         self,

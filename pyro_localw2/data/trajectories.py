@@ -197,7 +197,9 @@ class Trajectories:
             kept["channels"] = self.channels if changes["values"] is None else None
         if "covariates" in changes:
             names = changes["covariates"] or {}
-            kept["levels"] = {name: x for name, x in self.levels.items() if name in names}
+            kept["levels"] = {
+                k: _widened(x, names[k]) for k, x in self.levels.items() if k in names
+            }
         if "varying" in changes and self.occasion not in (changes["varying"] or {}):
             kept["occasion"] = None
         for name in ("lower", "upper"):
@@ -318,6 +320,12 @@ def _covariates_and_levels(
         "covariates": _Named({name: tensor for name, (tensor, _) in pairs.items()}),
         "levels": {name: labels for name, (_, labels) in pairs.items() if labels is not None},
     }
+
+
+def _widened(levels: tuple[Any, ...], given: ArrayLike) -> tuple[Any, ...]:
+    """With any new text after the labels that there are, so that those keep their codes."""
+    labels = () if isinstance(given, Tensor) else np.ravel(np.asarray(given, dtype=object))
+    return (*levels, *sorted({x for x in labels if isinstance(x, str)} - {*levels}))
 
 
 def _squeeze_constant_axes(limit: Tensor | None) -> Tensor | None:

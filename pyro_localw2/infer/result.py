@@ -174,7 +174,7 @@ class Fit:
         learned = self.learned
         groups = {"params": learned.params, "table": learned.table}
         groups |= {f"population{i}": x.state_dict() for i, x in enumerate(learned.populations)}
-        memory = self.memory.to_save(learned.populations, self.subjects)
+        memory = self.memory.to_save(learned.populations)
         kwargs = {
             k: x for k, x in self.kwargs.items() if isinstance(x, bool | int | float | str | None)
         }

@@ -128,6 +128,45 @@ def test_values_that_are_known_to_lie_in_an_interval(flat):
     assert max(tests) > 0.2
 
 
+OUTCOMES = {
+    "counts": (lambda x: dist.Poisson(x.exp()), {}),
+    "capped counts": (lambda x: dist.Poisson(x.exp()), {"upper": 3.0}),
+    "yes or no": (lambda x: dist.Bernoulli(logits=x), {}),
+    "grades": (lambda x: dist.OrderedLogistic(x, torch.tensor([-1.0, 0.5, 2.0])), {}),
+    "heavy tails": (lambda x: dist.StudentT(5.0, x, 0.5), {"lower": 0.0}),
+    "Laplace": (lambda x: dist.Laplace(x, 0.4), {"lower": 0.0}),
+    "skewed": (lambda x: dist.Gamma(2.0, 2 / x.exp()), {"lower": 1.0}),
+}
+
+
+def outcome(noise):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            own = pyro.sample("own", dist.Normal(1.0, 0.5), infer={"keep_prior": True})
+            return lw.observe("y", noise(own[..., None] - 0.3 * data.times), data)
+
+    return model, lw.Trajectories(torch.arange(5.0), subjects=400)
+
+
+@pytest.mark.filterwarnings("ignore:There is no ipred")
+@pytest.mark.parametrize("kind", OUTCOMES)
+def test_residuals_of_every_outcome_are_standard(at_prior, kind):
+    model, design = outcome(OUTCOMES[kind][0])
+    data = design.replace(values=model(design), **OUTCOMES[kind][1])
+    found = lw.residuals(at_prior(model, data[:20]), data, n=100)
+    for values in (found[x] for x in ("npde", "cwres") if found[x].notna().any()):
+        assert abs(values.mean()) < 0.07 and abs(values.std() - 1) < 0.07  # 3 standard errors
+
+
+def test_dropout_that_the_model_does_not_state_is_named(at_prior):
+    model, design = outcome(lambda x: dist.Normal(x, 0.4))
+    values = model(design)
+    left = (values < 0).cumsum(1) - (values < 0) * 1 > 0
+    data = design.replace(values=values.masked_fill(left, torch.nan))
+    with pytest.warns(UserWarning, match="percentiles are of those who stayed"):
+        lw.predictive_check(at_prior(model, data[:20]), data, 20)
+
+
 def test_residuals_of_a_long_record_are_white(flat):
     values = 1 + 0.5 * torch.randn(1, 1, 1).sign() + torch.randn(1, 700, 1)
     found = lw.residuals(flat, lw.Trajectories(torch.arange(700.0), values))

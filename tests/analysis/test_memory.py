@@ -3,15 +3,18 @@
 import ast
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 
 import pyro_localw2 as lw
+from pyro_localw2.infer.memory.study import Memory
 
 WEIGHTS = torch.tensor([41.37, 52.91, 60.13, 66.67, 71.19, 83.53, 90.71, 118.43])
 
@@ -39,6 +42,7 @@ STATISTICS = {
     "z": lambda d: (weights(d).log() - weights(d).log().mean(0)) / float(weights(d).log().std()),
     "pair": lambda d: weights(d) / torch.std_mean(weights(d))[1] + weights(d).max(0).values,
     "quantile": lambda d: 1.0 * (weights(d) > torch.quantile(weights(d), 0.3)),
+    "of a group": lambda d: weights(d) / weights(d)[d.covariates["site"] == 1].mean(),
     "classes": lambda d: (
         torch.nn.functional.one_hot(d.covariates["site"]) @ torch.arange(3)[:, None]
     ),
@@ -67,6 +71,12 @@ def test_a_statistic_of_the_study_stays_the_studys(quick, name, tmp_path):
         )
 
 
+def test_doses_that_are_as_many_as_the_times_are_no_statistic(at_prior):
+    model = scaled_by(lambda d: d.doses.amounts.mean())
+    fit = at_prior(model, study(doses=lw.Doses([0, 1, 2], 5.0)))
+    assert lw.simulate(fit, study(doses=lw.Doses(0, 9.0))).predictions.round().unique() == 9
+
+
 def test_a_guide_of_plain_svi_remembers_too():
     model, data = scaled_by(STATISTICS["median"]), study()
     guide = lw.AutoSNN(model)
@@ -76,11 +86,17 @@ def test_a_guide_of_plain_svi_remembers_too():
 
 
 @pytest.mark.parametrize(
-    "factor", [lambda d: weights(d) / np.median(weights(d)), lambda d: weights(d) / weights(d)[0]]
+    "factor",
+    [
+        lambda d: weights(d) / np.median(weights(d)),
+        lambda d: weights(d) / weights(d)[0],
+        lambda d: (weights(d) - weights(d).numpy().mean()) / weights(d).numpy().std(),
+        lambda d: weights(d).clamp(max=np.quantile(weights(d), 0.9)),
+    ],
 )
 def test_what_cannot_be_held_is_refused_with_the_rewrite(quick, factor):
     with pytest.warns(UserWarning, match="depend on which other subjects"):
-        fit = quick(scaled_by(factor), study(), steps=1)
+        fit = quick(scaled_by(factor), study()[[1, 7, 0, 2, 3, 4, 5, 6]], steps=1)
     assert fit.converged is False
     with pytest.raises(ValueError, match="once, outside the model"):
         lw.simulate(fit, study()[:2])
@@ -107,6 +123,58 @@ def test_a_category_keeps_its_code_and_a_new_one_is_named(coded):
         level("C")
 
 
+def test_labels_that_a_new_table_reads_as_numbers_keep_their_codes(at_prior, coded):
+    data = study().replace(covariates={"site": ["10", "20", "20b", "30"] * 2}, levels={})
+    fit = at_prior(scaled_by(lambda d: d.covariates["site"][:, None]), data)
+    design = lw.Trajectories([1.0], covariates={"site": [30, 10], "wt": [60, 60]})
+    assert lw.simulate(fit, design).predictions.flatten().round().tolist() == [3, 0]
+    with pytest.raises(ValueError, match="is the number 30, but the study has the categories"):
+        lw.simulate(coded, design)
+    one = lw.Trajectories([1.0], covariates={"site": ["a"], "wt": [60]})
+    other = one.replace(covariates={"site": ["c"], "wt": [60]})
+    assert float(lw.simulate(coded, other).predictions) == pytest.approx(62, abs=0.01)
+
+
+def test_an_occasion_keeps_its_code_in_a_table_that_lacks_the_first(at_prior):
+    rows = [(i, period, t, 1.0) for i in range(3) for period in "AB" for t in (0, 1)]
+    table = pd.DataFrame(rows, columns=["ID", "OCC", "TIME", "DV"])
+    model = scaled_by(lambda d: 5 * d.varying["OCC"].at(d.times))
+    fit = at_prior(model, lw.read_table(table, occasion="OCC"))
+    found = lw.residuals(fit, lw.read_table(table[table.OCC == "B"], occasion="OCC"), n=100)
+    assert set(found.pred.round()) == {5} and set(found.occasion) == {"B"}
+
+
+def test_a_file_without_a_memory_runs_a_statistic_only_on_its_study(at_prior):
+    def forgetful(factor):
+        model = scaled_by(factor)
+        return replace(at_prior(model, study()), model=model, memory=Memory(kept=False))
+
+    old = forgetful(STATISTICS["median"])
+    assert lw.simulate(old, study(), 2).predictions[1, 0] == pytest.approx(52.91 / 66.67, abs=0.01)
+    with pytest.raises(ValueError, match="this file does not hold the study's"):
+        lw.simulate(old, study()[0])
+    assert lw.simulate(forgetful(weights), study()[0]).predictions[0, 0].round() == 41
+
+
+def test_what_rests_on_the_fitted_data_notices_a_corrected_design():
+    def model(data, weight=1.0):
+        with pyro.plate("subjects", len(data)), pyro.poutine.scale(scale=weight):
+            own = pyro.sample("own", dist.Normal(0.0, 1.0))[..., None]
+            lw.observe("y", dist.Normal(own + weights(data) / 10 + 0 * data.times, 1.0), data)
+
+    data, options = study(), {"seed": 0, "progress": False}
+    data = data.replace(values=data.values + weights(data)[..., None] / 10 + torch.randn(8, 1, 1))
+    fit = lw.fit(model, data, guide=lw.AutoGaussianPopulation(model), **options)
+    with pytest.raises(ValueError, match="same measurements"):
+        lw.criteria([fit, lw.fit(model, data, guide=fit.guide, kwargs={"weight": 2.0}, **options)])
+    data = data.replace(covariates=data.covariates | {"wt": WEIGHTS + 10})
+    with pytest.raises(ValueError, match="other measurements or designs"):
+        lw.bootstrap(fit, data)
+    selection = lw.select_covariates(fit, data, ["site"])
+    moved = selection.fit.summary()["median"]["own"] - fit.summary()["median"]["own"]
+    assert not selection.table.selected.any() and moved == pytest.approx(-1, abs=0.05)
+
+
 def test_a_covariate_far_outside_the_study_is_named(coded):
     with pytest.warns(UserWarning, match="wt=3.5 is far outside the study"):
         lw.simulate(coded, study().replace(covariates={"wt": [3.5] * 8, "site": ["a"] * 8}))
@@ -131,7 +199,11 @@ def test_an_edited_model_is_refused_and_a_rewritten_one_is_not(at_prior, tmp_pat
         path := tmp_path / "a.fit"
     )
     lw.load(path, scaled_by(lambda d: (0.75 * (weights(d) / 70).log()).exp()))
-    for edited in (lambda d: weights(d) / 70, lambda d: d.covariates["age"][:, None]):
+    for edited in (
+        lambda d: weights(d) / 70,
+        lambda d: d.covariates["age"][:, None],
+        lambda d: (weights(d) / 70) ** 0.75 + ((weights(d) - 95).abs() < 3),
+    ):
         with pytest.raises(ValueError, match="was fitted with another model"):
             lw.load(path, scaled_by(edited))
 
@@ -206,6 +278,30 @@ def test_a_subject_who_lost_a_dose_row_is_named_and_not_saved(at_prior, lost, tm
     fit.save(tmp_path / "study.fit")
     assert b"MRN" not in (tmp_path / "study.fit").read_bytes()
     assert any("lost dose row" in x for x in lw.load(tmp_path / "study.fit").notices)
+
+
+@pytest.mark.parametrize("mistake", ["lost", "late"])
+def test_a_dose_is_missed_among_those_followed_as_long(at_prior, mistake):
+    counts = torch.tensor([1, 2, 3] * 4)[:, None]
+    times, amounts = torch.tensor([0.0, 12, 24]).repeat(12, 1), 100.0 * (torch.arange(3) < counts)
+    design = lw.Trajectories(
+        12 * counts - torch.tensor([11.0, 6, 1]), doses=lw.Doses(times, amounts)
+    )
+    values = bolus(design)
+    assert not any("lost dose" in x for x in at_prior(bolus, design.replace(values=values)).notices)
+    if mistake == "lost":
+        amounts[3, 0] = amounts[5, 2] = 0
+    else:
+        times[3] += 100
+    fit = at_prior(bolus, design.replace(values=values, doses=lw.Doses(times, amounts)))
+    (notice,) = [x for x in fit.notices if "lost dose row" in x]
+    assert notice.subjects == ((3, 5) if mistake == "lost" else (3,))
+
+
+def test_a_dose_row_that_was_entered_twice_is_named():
+    rows = [(i, *row) for i in "abc" for row in [(0, 100, None), (1, 0, 5.0)]]
+    with pytest.warns(UserWarning, match="subject b has this very dose on another row"):
+        lw.read_table(pd.DataFrame(rows[:3] + rows[2:], columns=["ID", "TIME", "AMT", "DV"]))
 
 
 def test_a_saved_fit_holds_no_subjects_covariate(at_prior, tmp_path):

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyro_localw2 as lw
+from pyro_localw2.analysis.running import running
 
 
 def bolus(data, lagged=False):
@@ -61,6 +62,33 @@ def test_a_dose_that_arrives_at_each_subjects_own_time(at_prior):
     k = cohort.parameters["k"].double()
     assert cohort.auc(0, 500).numpy() == close(100 / k)
     assert cohort.peak().numpy() == close([100] * 30)
+
+
+def test_a_window_without_an_end_follows_the_curve_until_it_vanishes(fit, at_prior):
+    design = lw.Trajectories([1.0], doses=lw.Doses([0.0, 90.0], [100.0, 300.0]), subjects=1)
+    cohort = lw.simulate(fit, design, 4, seed=0)
+    design.doses.amounts.mul_(2)  # a cohort is of the design as it was
+    assert cohort.auc(0, math.inf).numpy() == close(400 / cohort.parameters["k"])
+    assert cohort.peak(0, math.inf).numpy() == close([300] * 4)
+    with pytest.raises(ValueError, match="must be times"):
+        cohort.auc(math.nan, 3)
+
+    def level(data):
+        with pyro.plate("subjects", len(data)):
+            own = pyro.sample("own", dist.LogNormal(0.0, 0.3))[..., None]
+            lw.observe("y", dist.Normal(own + 0 * data.times, 0.1), data)
+
+    data = lw.Trajectories([0.0, 2.0], torch.ones(2, 2, 1))
+    with pytest.raises(ValueError, match="has not vanished"):
+        lw.simulate(at_prior(level, data), data).auc(0, math.inf)
+
+
+def test_a_cohort_without_its_model_does_not_count_the_next_dose(fit):
+    design = lw.Trajectories(torch.arange(25.0), doses=lw.Doses([0.0, 12.0], 100.0), subjects=1)
+    cohort = pickle.loads(pickle.dumps(lw.simulate(fit, design, 4, seed=0)))
+    assert cohort.peak(0, 11).numpy() == close([100] * 4)
+    with pytest.raises(ValueError, match="at 12 has a dose that the window leaves out"):
+        cohort.trough(0, 12)
 
 
 def test_a_model_of_shared_times_has_its_peak_between_them(at_prior):
@@ -128,6 +156,13 @@ def test_one_subjects_doses_do_not_decide_what_anothers_replace(fit):
     design = lw.Trajectories([10.0], doses=lw.Doses([[5.0], [0.0]], 10.0), ids=["b", "a"])
     means = lw.forecast(fit, data.replace(ids=["a", "b"]), design, draws=32).mean.flatten()
     assert means.numpy() == close([10 / math.e**2, 100 / math.e**2 + 10 / math.e])
+    with pytest.raises(ValueError, match="Subject a has another row in the design"):
+        lw.forecast(fit, data.replace(ids=["a", "c"]), design)
+
+
+def test_a_value_is_named_by_the_tables_own_time(fit, crossover):
+    with running(fit, crossover, 0) as fitted:
+        assert fitted.study().locate(0, 2, 0).endswith("subject 7 at time 2.1 of occasion b")
 
 
 @pytest.mark.parametrize("hold", ["previous", "next"])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...data.clocks import doses_before, own_occasions, restarts
 from ...infer.result import Fit
+from ...model.dropout import informative_dropout
 from ...model.outcomes import class_probabilities
 from ...model.study import Intervals, Study, before_stop
 from ...model.subjects import Data
@@ -123,6 +124,13 @@ def predictive_check(
                     shares += [
                         (channel, label, 0, t, "no event", *_band(x, levels)) for t, x in rows
                     ]
+    if study.last is None and informative_dropout(study.times, study.observed, study.mask):
+        warnings.warn(
+            "A subject's last value predicts that it stops being observed, and the model does not "
+            "say why. So the data's later percentiles are of those who stayed, and the bands of "
+            "everyone. State the rule, as in observe(..., until=), or model leaving as a Hazard.",
+            stacklevel=2,
+        )
     if unsolved:
         warnings.warn(
             f"{unsolved} of {n * len(study)} simulated subjects could not be solved and "

@@ -6,13 +6,14 @@ Pharm. Res. 23 (2006) 2036.
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import LogNormal
+from torch.distributions import LogNormal, Normal
 
 from ..._process import default_device
 from ...data.clocks import doses_before, own_occasions
@@ -23,7 +24,7 @@ from ...likelihood.parameters import Parameters
 from ...likelihood.posterior import around_modes
 from ...likelihood.terms import WHILE_SEARCHING, unsupported
 from ...model.observations import Observation
-from ...model.run import Values
+from ...model.run import Run, Values
 from ...model.study import Study, join
 from ...model.subjects import Data
 from ...settings import SETTINGS
@@ -35,7 +36,7 @@ from .decorrelating import BLOCK, FACTORS, in_turn, whitened
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_AT_ONCE = 2**23
+_AT_ONCE, _TRIES = 2**23, 100
 _COLUMNS = ("dv", "pred", "ipred", "iwres", "cwres", "npde")
 
 
@@ -114,7 +115,7 @@ def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, 
     found, value = dict.fromkeys(_COLUMNS, torch.full_like(dv, torch.nan)), dv
     if at is None:
         found["pred"] = means.nanmedian(0).values.cpu().double()
-        compared = compared & (side == 0)
+        simulated = fitted.study().censored(simulated)  # and the ties are broken at random
     else:
         possible = seen & ~of_sites(unsupported).bool()
         with default_device("cpu"):
@@ -123,7 +124,7 @@ def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, 
             value = _beyond_limits(fitted, at, rows, (dv, study.far[rows].cpu()), side, logs)
         with default_device("cpu"):
             moved = torch.where(logs, (value / dv).log(), value - dv).nan_to_num(0, 0, 0)
-            found |= _linearised(at, modes, moved, compared & possible)
+            found |= _linearised(at, modes, moved, compared & possible, of_sites(_sd_per_scale))
         for name in ("pred", "ipred"):
             found[name] = torch.where(logs, dv * found[name].exp(), dv + found[name])
         found = {name: x.masked_fill(~possible, torch.nan) for name, x in found.items()}
@@ -150,10 +151,27 @@ def _beyond_limits(
     low, high = (torch.special.ndtr((x - side * gap) / scale) for x in (-room, 0))
     share = low.lerp(high, torch.rand_like(gap)).clamp(min=1e-300)
     move = side * (side * gap + scale * torch.special.ndtri(share)).clamp(-room, 0 * side)
-    return torch.where(side == 0, dv, torch.where(logs, dv * move.exp(), dv + move))
+    value = torch.where(side == 0, dv, torch.where(logs, dv * move.exp(), dv + move))
+    if run.stochastic or all(isinstance(x.base, Normal | LogNormal) for x in run.sites):
+        return value
+    # Other noise is drawn until it falls there. Where it hardly ever does, the Normal stands in.
+    own = {name: x[:1].expand(_TRIES, *x.shape[1:]) for name, x in drawn.items()}
+    tries = fitted.map(Run.outcomes, _TRIES, own)["values"].cpu().double()
+    within = (side * (tries - dv) <= 0) & ~(side * (tries - far) < 0) & (side != 0)
+    return torch.where(within.any(0), tries.gather(0, within.byte().argmax(0, True))[0], value)
 
 
-def _linearised(at: Parameters, modes: Patches, moved: Tensor, compared: Tensor) -> Values:
+def _sd_per_scale(site: Observation) -> Tensor:
+    """Of noise such as Student's, whose ``scale`` is not its SD; 1 if it has no SD."""
+    if hasattr(site.base, "loc") and not isinstance(site.base, Normal | LogNormal):
+        with suppress(NotImplementedError, AttributeError):
+            return site.tidy(site.base.stddev / site.base.scale)[0].nan_to_num(1, 1)
+    return torch.ones_like(site.measured, dtype=torch.float32)
+
+
+def _linearised(
+    at: Parameters, modes: Patches, moved: Tensor, compared: Tensor, widening: Tensor
+) -> Values:
     """The residuals, and the predictions less the values, which have ``moved`` if censored."""
 
     def read(points: np.ndarray) -> list[Tensor]:
@@ -171,7 +189,11 @@ def _linearised(at: Parameters, modes: Patches, moved: Tensor, compared: Tensor)
     slopes = torch.from_numpy(np.linalg.inv(2 * moves)) @ (
         gap[:, 1 : 1 + size] - gap[:, 1 + size :]
     )
-    slopes, own, scale = slopes.nan_to_num(0, 0, 0) * seen[:, None], gap[:, 0], scales[:, 0]
+    slopes, own, scale = (
+        slopes.nan_to_num(0, 0, 0) * seen[:, None],
+        gap[:, 0],
+        scales[:, 0] * widening.flatten(1),
+    )
     typical = read(modes.mean[:, None] - offset.numpy())[0][:, 0]
     residual, spread = moved.flatten(1) - own, slopes.mT @ prior.root[:, 0]
     variance = torch.where(seen, scale.square(), 1.0).nan_to_num(1, 1)

@@ -14,7 +14,7 @@ from ..stated import Stated
 from ..trajectories import Trajectories, with_stated
 from . import cells, covariates, packing, timeline
 from .clock import find_date, read_times
-from .events import read_events, with_closures
+from .events import NO_DOSE, read_events, with_closures
 from .layout import CHANNELS, Layout
 from .measurements import Limit, read_measurements
 from .subjects import split_reused_ids
@@ -62,6 +62,7 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     _check_measurements(layout, measured, dtype)
     occasion = table.choose(request.occasion, "occasion", ())
     records = timeline.order_records(table, layout.time, with_closures(records), ids, occasion)
+    _notice_repeated_doses(layout, records, ids)
     records, time_dtype = _settle_times(records, dtype)
 
     rows = records["row"].to_numpy()
@@ -96,6 +97,19 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     return with_stated(
         data, Stated(laid.expand_as(times), times, last.to(time_dtype).double(), restarts, labels)
     )
+
+
+def _notice_repeated_doses(layout: Layout, records: pd.DataFrame, ids: np.ndarray) -> None:
+    """Unless most subjects have them, as when each tablet has its row."""
+    doses = records[records["amounts"] > 0]
+    again = doses[doses.duplicated(["subject", "time", "compartment", *NO_DOSE])]
+    if 0 < again["subject"].nunique() <= max(1, doses["subject"].nunique() // 2):
+        layout.table.notice(
+            layout.time,
+            np.isin(np.arange(len(layout.table)), again["row"]),
+            f"subject {ids[again['subject'].iloc[0]]} has this very dose on another row too, and "
+            "gets both. Delete one if it was entered twice.",
+        )
 
 
 def _find_start(records: pd.DataFrame) -> Start:

@@ -17,7 +17,7 @@ from ...model.subjects import Subjects
 from ...population.learned import Learned
 from .study import Memory
 
-_MADE_UP = 9
+_MADE_UP = 48
 
 
 @dataclass(frozen=True)

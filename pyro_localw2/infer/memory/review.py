@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ...data import Trajectories
+from ...data.clocks import last_measured
+from ...data.doses import dosing_span
 from ...model.run import Model, Run, Values
 from ...model.study import Study
 from ...model.subjects import Subjects
@@ -31,14 +33,17 @@ def review(
     notices: Notices,
 ) -> Memory:
     """The memory without the statistics that it needs not, and with what is to be said."""
-    rows = torch.linspace(0, everyone.count - 1, min(_TRIED, everyone.count), device="cpu").long()
+    rows, apart = _telling(everyone, memory.read)
+    memory = replace(memory, design=memory.design_of(everyone.table))
     # A model that cannot be run on a part of its study is refused by each analysis.
     with suppress(Exception), trying(learned, model, everyone.take(rows), kwargs) as trial:
         if trial.bound.divisible:
             own = trial.draw()
             traits = trial.repeatable(own)
             needed = _needed(memory.statistics, trial, own, traits)
-            memory = replace(memory, statistics=needed, entangled=_entangled(trial, own, traits))
+            memory = replace(
+                memory, statistics=needed, entangled=_entangled(trial, own, traits, apart)
+            )
     if memory.entangled:
         notices.say("entangled", ENTANGLED)
     elif (data := everyone.table) is not None and (lacking := _fewer_doses(data)) is not None:
@@ -50,12 +55,29 @@ def review(
     return memory
 
 
-def _entangled(trial: Trial, own: Values, traits: Values) -> bool:
-    for row in (0, len(trial.bound) - 1):
-        twice = torch.tensor([row, row])  # a lone subject may be squeezed
-        alone = trial.on(twice).traits({name: x[:, twice] for name, x in own.items()})
-        if any(differs(x[twice], alone[name]).any() for name, x in traits.items()):
-            return True
+def _telling(everyone: Subjects, read: list[str]) -> tuple[Tensor, int]:
+    """Some subjects. So many of the first are extremes, in whom a tie to the others would show."""
+    columns = [x for x in everyone.rowwise if isinstance(x, Tensor) and x.dim() == 1]
+    if (data := everyone.table) is not None:
+        columns += [x for name, x in data.covariates.items() if name in read]
+        columns += [x.values[..., 0] for name, x in data.varying.items() if name in read]
+    ends = [int(end(x.double())) for x in columns for end in (torch.argmin, torch.argmax)]
+    ends = [*dict.fromkeys([0, everyone.count - 1, *ends])][: 2 * _TRIED]
+    others = torch.linspace(0, everyone.count - 1, _TRIED, device="cpu").long().tolist()
+    return torch.tensor([*dict.fromkeys(ends + others)], device="cpu"), len(ends)
+
+
+def _entangled(trial: Trial, own: Values, traits: Values, count: int) -> bool:
+    """Whether any of the first ``count`` subjects is another without the rest."""
+    for row in range(count):
+        # A lone subject may be squeezed, and two alike have an SD of 0.
+        for pair in torch.tensor([[row, row], [row, (row + 1) % len(trial.bound)]], device="cpu"):
+            with suppress(ValueError, RuntimeError, IndexError, ArithmeticError):
+                apart = trial.on(pair).traits({name: x[:, pair] for name, x in own.items()})
+                if any(differs(x[pair], apart[name]).any() for name, x in traits.items()):
+                    return True
+                if all(x.isfinite().all() for x in apart.values()):
+                    break
     return False
 
 
@@ -78,20 +100,29 @@ def _needed(statistics: Statistics, trial: Trial, own: Values, traits: Values) -
 
 
 def _fewer_doses(data: Trajectories) -> tuple[Tensor, Tensor] | None:
-    """The measured subjects who have fewer doses than most do, and for each a usual subject."""
-    if data.doses is None or data.doses.subjects is None:
+    """The measured subjects who have fewer doses than their peers, and for each a usual peer.
+
+    Peers are the whole study or, where its regimens differ, those followed for just as long.
+    """
+    if (doses := data.doses) is None or doses.subjects is None:
         return None
-    counts = ((data.doses.amounts > 0) * (1 + data.doses.additional)).sum(1).cpu()
-    usual = int(counts.mode().values)
-    regular = usual > 0 and 2 * int((counts == usual).sum()) >= len(counts)
-    fewer = (counts < (usual if regular else 1)) & data.mask.flatten(1).any(1).cpu()
-    donors = (counts == usual if regular else counts > 0).nonzero()[:, 0]
-    if not fewer.any() or not len(donors):
-        return None
-    donor = donors[data.doses.amounts.sum(1).cpu()[donors].median(0).indices]
-    suspects = fewer.nonzero()[:_SUSPECTS, 0]
+    last, totals = last_measured(data).cpu(), doses.amounts.sum(1).cpu()
+    counts = ((doses.amounts > 0) * (1 + doses.additional)).sum(1).cpu()
+    counts *= dosing_span(doses)[0].cpu() < last  # else they were never seen after any
+    ends, sizes = last.unique(return_counts=True)
+    groups = [last == x for x in ends[sizes > 2][:_SUSPECTS]]
+    donors, everyone = torch.full_like(counts, -1), torch.ones_like(counts).bool()
+    for peers in (*groups, everyone):
+        usual = peers & (counts == counts[peers].mode().values) & (counts > 0)
+        if 2 * usual.sum() < peers.sum():  # then only one with no dose at all stands out
+            usual = (counts > 0) & (peers is everyone)
+            peers = counts == 0
+        if usual.any():
+            donor = usual.nonzero()[totals[usual].median(0).indices, 0]
+            donors[peers & (counts < counts[donor]) & (donors < 0)] = donor
+    suspects = ((donors >= 0) & data.mask.flatten(1).any(1).cpu()).nonzero()[:_SUSPECTS, 0]
     suspects = suspects.repeat(2) if len(suspects) == 1 else suspects
-    return suspects, donor.expand(len(suspects))
+    return (suspects, donors[suspects]) if len(suspects) else None
 
 
 def _name_lost_doses(trial: Trial, usual: Trajectories, notices: Notices) -> None:
@@ -117,7 +148,8 @@ def _name_lost_doses(trial: Trial, usual: Trajectories, notices: Notices) -> Non
         notices.say(
             "undosed",
             "Subject(s) {subjects} have fewer doses than the others, yet their values are those of "
-            "a subject who had them all, and they pull the fit. Look for a lost dose row.",
+            "a subject who had them all, and they pull the fit. Look for a lost dose row, or for "
+            "one with a wrong time.",
             subjects=dict.fromkeys(lost),
         )
 

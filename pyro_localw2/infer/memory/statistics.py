@@ -114,6 +114,7 @@ class _Watch(_Calls):
         self.data = {id(x): x for argument in arguments for x in _tensors_of(argument)}
         grids = (x.times if isinstance(x, Trajectories) else x for x in arguments)
         self.grids = [x for x in grids if isinstance(x, Tensor) and x.dim() == 1]
+        self.timed = set(map(id, self.grids))
         self.read: set[int] = set()
         self.weights: dict[str, Tensor] = {}
         self.reductions: dict[str, _Reduction] = {}
@@ -126,6 +127,7 @@ class _Watch(_Calls):
             return result
         self.read |= given
         self.data |= {id(x): x for x in _flat([result])}
+        self.timed |= set(map(id, _flat([result] if given & self.timed else [])))
         if key is None or not args or not isinstance(args[0], Tensor) or args[0].requires_grad:
             return result
         parts = list(_flat([result]))
@@ -133,10 +135,11 @@ class _Watch(_Calls):
             if (args[1:2] or [(kwargs or {}).get("num_classes", -1)])[0] == -1:
                 held = {"values": result.shape[-1], "form": "classes"}
                 self.reductions[key] = _Reduction(args[0].shape, False, held)
-        elif parts and parts[0].numel() < min(args[0].numel(), _LARGEST):
+        elif parts and (not parts[0].dim() or parts[0].numel() < min(args[0].numel(), _LARGEST)):
             held = {"values": [x.tolist() for x in parts], "form": type(result).__name__}
             of_times = parts[0].numel() == 1 and any(len(x) == args[0].numel() for x in self.grids)
-            self.reductions[key] = _Reduction(args[0].shape, of_times and name in _SUMMARIES, held)
+            of_times = of_times and name in _SUMMARIES and id(args[0]) in self.timed
+            self.reductions[key] = _Reduction(args[0].shape, of_times, held)
         return result
 
 
@@ -198,8 +201,8 @@ def habits_of(
 
 
 def _statistics(model: Model, everyone: Subjects, kwargs: dict[str, Any]) -> Statistics:
-    """The reductions with the same value under other draws, and shape with one more subject."""
-    more = everyone.take(torch.arange(everyone.count + 1) % everyone.count)
+    """The reductions with the same value under other draws, and shape with each subject twice."""
+    more = everyone.take(torch.arange(everyone.count).repeat(2))
     runs = (everyone.args, 1), (everyone.args, 2), (more, 3)
     whole, again, larger = (_watched(model, x, kwargs, seed).reductions for x, seed in runs)
     found = Statistics()

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...data import Doses, Stepwise, Trajectories
+from ...data.trajectories import stated_of, with_stated
 from ...model.run import Model
 from ...model.subjects import Subjects
 from ...population.covariates import measured_subjects, plain_label
@@ -23,6 +25,8 @@ ENTANGLED = (
     "keep the study's values. Compute anything else once, outside the model, as in "
     "centre = float(np.median(weights)), or give it to the data as a covariate."
 )
+_STEPS, _SHARES = 24, (0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0)
+"""The values of a made-up covariate, and the made-up times, as shares of the study's."""
 _BEYOND = 0.25
 """How far past its range, as a share of that, a covariate is no longer near the study's."""
 
@@ -32,7 +36,10 @@ class Memory:
     """All but the ``weights`` is plain data, and is saved with the fit."""
 
     covariates: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each has a ``range``; or ``labels`` in the order of their codes, and those ``measured``."""
+    """Each has a ``range``; or ``labels`` in the order of their codes, and those ``measured``.
+
+    The column of occasions has the labels of its codes as ``occasions``.
+    """
     read: list[str] = field(default_factory=list)
     """The covariates that the model itself reads."""
     statistics: Statistics = field(default_factory=dict)
@@ -43,6 +50,8 @@ class Memory:
     """The names of the model's keyword arguments."""
     measurements: str = ""
     """`Study.digest`, if it is known."""
+    design: str = ""
+    """`design_of` the study."""
     entangled: bool = False
     """Whether the model ties subjects together in a way that ``statistics`` cannot undo."""
     kept: bool = True
@@ -61,29 +70,43 @@ class Memory:
         for name, values in data.covariates.items():
             if name in data.levels:
                 labels = [plain_label(x) for x in data.levels[name]]
-                covariates[name] = {"labels": labels, "measured": values[rows].unique().tolist()}
+                measured = values[rows].unique().tolist()
+                private = len(measured) == len(values[rows]) > 1
+                covariates[name] = {"labels": labels, "measured": measured, "private": private}
             else:
-                covariates[name] = {"range": _range(values[rows])}
+                covariates[name] = _numeric(values[rows])
         for name, x in data.varying.items():
-            covariates.setdefault(name, {"range": _range(x.values)})["varying"] = True
+            covariates.setdefault(name, _numeric(x.values))["varying"] = True
+        # Labels that differ between subjects, as dates do, mean nothing to a model.
+        if (
+            data.occasion
+            and 0 < len(x := _occasions(data)) <= data.varying[data.occasion].values.shape[-1]
+        ):
+            covariates[data.occasion]["occasions"] = x
         read = list(covariates) if read is None else read
-        return Memory(
-            covariates,
-            read,
-            statistics,
-            [*data.channels],
-            _layout(data),
-            [*kwargs],
-            weights=weights,
+        parts = covariates, read, statistics, [*data.channels], _layout(data), [*kwargs]
+        memory = Memory(*parts, weights=weights)
+        return replace(memory, design=memory.design_of(data))
+
+    def design_of(self, data: Trajectories | None) -> str:
+        """A checksum of the times, doses and covariates that the model reads, in any order."""
+        if data is None:
+            return ""
+        columns = [torch.atleast_2d(data.times), data.initial]
+        columns += [data.covariates[x][:, None] for x in self.read if x in data.covariates]
+        columns += [data.varying[x].values for x in self.read if x in data.varying]
+        if (doses := data.doses) is not None:
+            columns += [doses.times, doses.amounts, doses.compartment, doses.rate, doses.additional]
+        each = [x.detach().cpu().float().expand(len(data), -1) for x in columns if x is not None]
+        return (
+            f"{zlib.crc32(b''.join(sorted(x.tobytes() for x in torch.cat(each, 1).numpy()))):08x}"
         )
 
-    def to_save(self, populations: Sequence[Population], subjects: int) -> "Memory":
+    def to_save(self, populations: Sequence[Population]) -> "Memory":
         """Only the covariates in use, and no labels that are one to a subject, as ids are."""
         used = {*self.read, *(name for x in populations for name in x.encoding.columns)}
         kept = {
-            name: x | {"labels": [], "measured": []}
-            if len(x.get("measured", ())) >= subjects
-            else x
+            name: x | {"labels": [], "measured": []} if x.get("private") else x
             for name, x in self.covariates.items()
             if name in used
         }
@@ -94,6 +117,7 @@ class Memory:
     ) -> Trajectories:
         """The data with the study's codes and order of channels, or why they cannot have them."""
         linked = {k: x for each in populations for k, x in each.encoding.columns.items()}
+        data = self._with_occasions(self._with_labels(data))
         given: dict[str, Any] = {k: x.values for k, x in data.varying.items()} | data.covariates
         rows = slice(None) if simulated else measured_subjects(data)
         for name, labels in data.levels.items():
@@ -114,6 +138,11 @@ class Memory:
     def codes(self, name: str, own: Tensor, levels: Sequence[Any]) -> Tensor:
         known, labels = self._labels(name) or [], [plain_label(x) for x in levels]
         codes = torch.tensor([known.index(x) if x in known else -1 for x in labels]).to(own)[own]
+        if not known:
+            raise ValueError(
+                f"Covariate {name!r} has a label for each subject, which a saved fit does not "
+                "hold. Fit the model again, or give the data numbers in its place."
+            )
         if (codes < 0).any():
             raise ValueError(
                 f"Covariate {name!r} is {labels[int(own[codes < 0][0])]!r}, but the study has only "
@@ -133,19 +162,23 @@ class Memory:
                 _check_labels(name, x, known, strict and name in linked)
 
     def example(self, count: int, given: Mapping[str, Any] | None = None) -> Trajectories | None:
-        """Made-up subjects, who take the ends and the middle of each range unless it is given."""
+        """Made-up subjects, whose covariates spread over each range unless they are given."""
         if not self.layout:
             return None
         first, last = self.layout["times"]
         covariates, levels, varying = {}, {}, {}
         for turn, name in enumerate(self.covariates, 1):
-            known, rows = self.covariates[name], torch.arange(count)
+            known = self.covariates[name]
             if "labels" in known:
                 levels[name], choices = known["labels"], torch.tensor(known["measured"])
             else:
                 low, high = known["range"]
-                choices = torch.tensor([low, high, (low + high) // 2 if high - low >= 2 else low])
-            values = choices[(rows + turn * (rows // len(choices))) % len(choices)]
+                steps = min(_STEPS, int(high - low) + 1) if known["whole"] else _STEPS
+                choices = torch.linspace(low, high, steps)
+                choices = choices.round() if known["whole"] else choices
+            # NumPy promises that this generator stays as it is, as a saved fingerprint needs.
+            order = np.random.RandomState(turn).permutation(count) / max(count - 1, 1)
+            values = choices[(order * (len(choices) - 1)).round().astype(int)]
             if given is not None and name in given:
                 values = _tiled(given[name], known.get("labels"), count)
             if known.get("varying"):
@@ -153,8 +186,8 @@ class Memory:
             covariates[name] = values
         doses, initial = np.array(self.layout["doses"]).T, self.layout["initial"]
         return Trajectories(
-            [first + (last - first) * share for share in (0.03, 0.1, 0.3, 0.6, 1.0)],
-            torch.ones(count, 5, len(self.channels)) if self.channels else None,
+            [first + (last - first) * share for share in _SHARES],
+            torch.ones(count, len(_SHARES), len(self.channels)) if self.channels else None,
             initial=initial and torch.tensor(initial).expand(count, -1),
             covariates=covariates,
             levels=levels,
@@ -166,6 +199,33 @@ class Memory:
             subjects=count,
             start=first,
         ).to(getattr(torch, self.layout["dtype"]))
+
+    def _with_labels(self, data: Trajectories) -> Trajectories:
+        """A table in which a category's labels all look like numbers has read them as numbers."""
+        for name in (x for x in self.read if x in data.covariates and x not in data.levels):
+            if not (labels := self._labels(name)):
+                continue
+            by_text = {f"{x:g}" if isinstance(x, float) else str(x): x for x in labels}
+            texts = [f"{x:.7g}" for x in data.covariates[name].tolist()]
+            if unknown := [x for x in texts if x not in by_text]:
+                raise ValueError(
+                    f"Covariate {name!r} is the number {unknown[0]}, but the study has the "
+                    f"categories {labels}. Give one of those."
+                )
+            own = data.covariates | {name: [by_text[x] for x in texts]}
+            data = data.replace(covariates=own, levels=data.levels | {name: labels})
+        return data
+
+    def _with_occasions(self, data: Trajectories) -> Trajectories:
+        """A table that lacks the study's first occasions counts from another."""
+        name, own = data.occasion or "", _occasions(data)
+        known = self.covariates.get(name, {}).get("occasions", [])
+        if not known or own == known[: len(own)] or (stated := stated_of(data)) is None:
+            return data
+        labels, column = [*dict.fromkeys(known + own)], data.varying[name]
+        codes = column.values.new_tensor([labels.index(x) for x in own])[column.values.long()]
+        varying = data.varying | {name: Stepwise(column.times, codes, hold=column.hold)}
+        return with_stated(data.replace(varying=varying), stated._replace(occasions=tuple(labels)))
 
     def _labels(self, name: str) -> list[Any] | None:
         return self.covariates.get(name, {}).get("labels")
@@ -204,15 +264,28 @@ def _tiled(given: Any, labels: list[Any] | None, count: int) -> Tensor:
     return codes[torch.arange(count) % len(codes)]
 
 
+def _occasions(data: Trajectories) -> list[Any]:
+    return [*map(plain_label, stated.occasions)] if (stated := stated_of(data)) else []
+
+
+def _numeric(values: Tensor) -> dict[str, Any]:
+    low, high = _range(values)
+    whole = not (values % 1).any()
+    ends = [math.ceil(low), math.floor(high)] if whole else [low, high]
+    # An end that several subjects share, as the last of some codes, is nobody's own.
+    for side, x in enumerate((values.min(), values.max())):
+        ends[side] = float(x) if whole and (values == x).sum() > 2 else ends[side]
+    return {"range": [*map(float, ends)], "whole": whole}
+
+
 def _range(values: Tensor) -> list[float]:
-    """Widened to a tenth of its own length, or so, but never past 0."""
+    """Widened to round numbers, by up to half of its length, but never past 0."""
     low, high = float(values.detach().min()), float(values.detach().max())
-    digits = 1 - math.floor(math.log10((high - low) or abs(high) or 1))
-    ends = []
+    coarse, ends = 10.0 ** math.floor(math.log10((high - low) or abs(high) / 10 or 1)) / 2, []
     for x, outward in ((low, math.floor), (high, math.ceil)):
-        own = max(digits, -math.floor(math.log10(abs(x) or 1)))
-        ends.append(outward(x * 10.0**own) / 10.0**own)
-    return [float(f"{x:.12g}") for x in ends]
+        unit = min(coarse, 10.0 ** math.floor(math.log10(abs(x) or 1)))
+        ends.append(float(f"{outward(round(x / unit, 5)) * unit:.12g}"))
+    return ends
 
 
 def _of_encoding(column: Mapping[str, Any]) -> dict[str, Any]:
