@@ -4,14 +4,30 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:  # the package is built without it
+    import torch
+
+# Contiguous arrays, by their elements and axes. A kernel that is annotated with these throughout is
+# compiled when the package is built. A Float is of either precision, the same in one call.
+Real1 = Annotated[np.ndarray, "float64", 1]
+Real2 = Annotated[np.ndarray, "float64", 2]
+Real3 = Annotated[np.ndarray, "float64", 3]
+Real4 = Annotated[np.ndarray, "float64", 4]
+Int1 = Annotated[np.ndarray, "int64", 1]
+Int2 = Annotated[np.ndarray, "int64", 2]
+Int3 = Annotated[np.ndarray, "int64", 3]
+Bool2 = Annotated[np.ndarray, "boolean", 2]
+Float1 = Annotated[np.ndarray, "float", 1]
+Float2 = Annotated[np.ndarray, "float", 2]
+Float3 = Annotated[np.ndarray, "float", 3]
 
 _PROGRESS: ContextVar[bool | None] = ContextVar("progress", default=None)
 _IN_CHUNK = ContextVar("in_chunk", default=False)
@@ -48,7 +64,10 @@ def _watch() -> None:
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """``numba.njit`` without the GIL, cached on disk wherever a cache folder is writable."""
+    """``numba.njit`` without the GIL, and cached on disk. A kernel cannot allocate.
+
+    Without reference counts, passing arrays about costs nothing, and it compiles in half the time.
+    """
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         import numba
@@ -56,15 +75,15 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         from ._kernel_cache import KernelCache
 
         _watch()
-        compiled = numba.njit(**{"nogil": True, "error_model": "numpy", **options})(function)
-        with suppress(RuntimeError):  # numba found no writable cache folder
-            compiled._cache = KernelCache(function)  # noqa: SLF001 (numba has no public hook)
+        usual = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+        compiled = numba.njit(**usual | options)(function)
+        compiled._cache = KernelCache(function)  # noqa: SLF001 (numba has no public hook)
         return compiled
 
     return compile_lazily
 
 
-def as_array(tensor: torch.Tensor) -> np.ndarray:
+def as_array(tensor: "torch.Tensor") -> np.ndarray:
     """The one layout that the kernels are compiled for: contiguous float64 on the CPU."""
     return np.ascontiguousarray(tensor.detach().cpu().double().numpy())
 
@@ -86,6 +105,8 @@ def run_in_chunks(work: Callable[[int, int], Any], count: int, *, grain: int = 1
     loads a second OpenMP runtime, which resets torch's thread count and kills forked children.
     A call from inside ``work`` stays on its thread, since the others are taken.
     """
+    import torch
+
     threads = torch.get_num_threads()
     chunks = min(threads, count // max(grain, 1))
     if chunks <= 1 or _IN_CHUNK.get():

@@ -1,6 +1,8 @@
-"""What belongs to the whole process: Pyro's handlers, and torch's random state."""
+"""What belongs to the whole process: Pyro's handlers, torch's random state, and its output."""
 
+import math
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -43,6 +45,15 @@ def seeded(seed: int | None) -> Iterator[None]:
         finally:
             np.random.set_state(numpys)
             random.setstate(pythons)
+
+
+def progress_bar(items: Any = None, *, shown: bool, **options: Any) -> Any:
+    """tqdm's. A log keeps every line, so outside a terminal or a notebook it moves once a minute."""
+    from tqdm.auto import tqdm
+
+    if not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
+        options |= {"mininterval": 60, "maxinterval": math.inf, "miniters": 1}
+    return tqdm(items, disable=not shown, **options)
 
 
 def default_device(device: torch.device | str) -> AbstractContextManager[Any]:

@@ -1,17 +1,20 @@
 """Writing files, and caches whose faults only cost a compile."""
 
-import importlib.util
+import importlib
 import math
 import os
+import shutil
 import stat
+import sys
 
 import numba
 import platformdirs
 import pytest
 import torch
 
-from pyro_localw2 import _kernels
+from pyro_localw2 import _kernel_cache, _kernels
 from pyro_localw2._files import atomically
+from pyro_localw2.compiler import building
 from pyro_localw2.dynamics import solve_ode
 
 
@@ -62,24 +65,63 @@ def block(path):
     path.mkdir()
 
 
-@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
+@pytest.fixture
+def load_kernel(tmp_path, monkeypatch):
+    """Gives a kernel as a new process would find it, with an empty cache at first."""
+    monkeypatch.setenv("PYRO_LOCALW2_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(_kernel_cache, "BUILT", tmp_path / "built")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "scaling").mkdir()
+    (tmp_path / "scaling" / "factor.py").write_text("FACTOR = 2")
+    (tmp_path / "scaling" / "code.py").write_text(
+        "from pyro_localw2._kernels import kernel\nfrom .factor import FACTOR\n"
+        "f = kernel()(lambda x: FACTOR * x)"
+    )
+
+    def load():
+        for name in ("scaling", "scaling.factor", "scaling.code"):
+            sys.modules.pop(name, None)
+        _kernel_cache._source_digest.cache_clear()
+        return importlib.import_module("scaling.code").f
+
+    return load
+
+
+def was_cached(kernel, expected=42):
+    assert kernel(21) == expected
+    return bool(kernel.stats.cache_hits)
+
+
 @pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b""), flip_a_byte, block])
-def test_a_damaged_kernel_is_compiled_and_stored_again(tmp_path, monkeypatch, pattern, damage):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    source = tmp_path / "doubling.py"
-    source.write_text("from pyro_localw2._kernels import kernel\nf = kernel()(lambda x: 2 * x)")
-
-    def was_cached():
-        spec = importlib.util.spec_from_file_location("__main__", source)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        assert module.f(21) == 42
-        return bool(module.f.stats.cache_hits)
-
-    assert [was_cached(), was_cached()] == [False, True]
-    (file,) = tmp_path.rglob(pattern)
+def test_a_damaged_kernel_is_compiled_and_stored_again(tmp_path, load_kernel, damage):
+    assert [was_cached(load_kernel()) for _ in range(2)] == [False, True]
+    (file,) = tmp_path.rglob("*.kernel")
     damage(file)
-    was_cached()
-    assert was_cached() == (damage is not block)
+    assert [was_cached(load_kernel()) for _ in range(2)] == [False, damage is not block]
+
+
+def test_a_kernel_follows_the_files_that_it_imports(tmp_path, load_kernel):
+    was_cached(load_kernel())
+    (tmp_path / "scaling" / "factor.py").write_text("FACTOR = 3")
+    assert not was_cached(load_kernel(), 63)
+
+
+def test_a_built_kernel_serves_this_processor_and_any_other(tmp_path, load_kernel):
+    kernel, signature = load_kernel(), (numba.int64,)
+    kernel.compile(signature)
+    kernel._cache.save_overload(signature, kernel.overloads[signature], tmp_path / "built")
+    shutil.rmtree(tmp_path / "cache")
+    assert was_cached(load_kernel()) and not (tmp_path / "cache").exists()
+    next((tmp_path / "built").glob("*.kernel")).unlink()  # as if built for another
+    assert was_cached(load_kernel()) and (tmp_path / "cache").exists()
+
+
+def test_a_fit_calls_kernels_only_with_the_types_that_are_built(fitted):
+    solve_ode(lambda t, y: -y * y, torch.ones(1), [0.0, 1.0])
+    built = {*building.declared()}
+    used = {(kernel, x) for kernel, _ in built for x in kernel.signatures}
+    assert len(used) > 6 and used <= built
 
 
 @pytest.mark.parametrize("shown", [False, True])

@@ -12,16 +12,13 @@ from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, mod
 
 from .._kernels import kernel
 
-# These kernels never allocate. Without reference counts, passing arrays about costs nothing, and
-# they compile in half the time.
-entry = kernel(_nrt=False, no_cfunc_wrapper=True)
-# What only kernels call is cached as part of them, and numba watches only the caller's file:
-# delete __pycache__ after editing one.
+entry = kernel()
+# What only kernels call is cached as part of them.
 _INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inner: Any = numba.njit(error_model="numpy", **_INNER)
 inlined: Any = numba.njit(error_model="numpy", forceinline=True, **_INNER)
 # For what few models need. It is compiled by `address_of`, and reached through `call`.
-optional = kernel(_nrt=False, no_cpython_wrapper=True)
+optional = kernel(no_cpython_wrapper=True, no_cfunc_wrapper=False)
 
 
 class _Reference(types.Type):

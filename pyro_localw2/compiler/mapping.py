@@ -6,43 +6,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels import run_in_chunks
-from .calling import entry, run
+from .._kernels import Int1, Real1, Real2, Real3, Real4, run_in_chunks
+from ..transport.kernels.simd import Pointer, at, pointer, store, strided
+from .calling import entry, inlined, run
 from .expression import ZERO, Expr, in_order, load, rows, substitute
 from .layout import LANES, aligned_workspace
 from .native import Library
 from .program import assign
 
-_BASES = ("own", "subject", "value", "state")
+_BASES = ("own", "subject", "value", "state", "pull")
 _VALUES_PER_THREAD = 20_000
 
 
 class Inputs(NamedTuple):
     """What the leaves read. Draw ``b`` has the data of subject ``rows[b]``."""
 
-    own: np.ndarray  # (B, P)
-    subject: np.ndarray = np.empty((1, 0))  # (N, C)
-    value: np.ndarray = np.empty((1, 1, 0))  # (N, T, C)
-    state: np.ndarray = np.empty((1, 1, 0))  # (B, T, S)
-    shared: np.ndarray = np.empty(0)
-    rows: np.ndarray = np.empty(0, np.int64)  # (B,), or none if there are no data
+    own: Real2  # (B, P)
+    subject: Real2 = np.empty((1, 0))  # (N, C)
+    value: Real3 = np.empty((1, 1, 0))  # (N, T, C)
+    state: Real4 = np.empty((1, 1, 1, 0))  # (B, T, S), or G of those
+    pull: Real4 = np.empty((1, 1, 1, 0))  # the same, for the gradient in some earlier groups
+    shared: Real1 = np.empty(0)
+    rows: Int1 = np.empty(0, np.int64)  # (B,), or none if there are no data
+
+
+@inlined
+def _fetch(row: Pointer, source: np.ndarray, first: int, lanes: int, t: int) -> None:
+    """Rows of the workspace, from ``(G, B, T, S)``. A lane that has no draw gets the last one."""
+    count, times, size = source.shape[1:]
+    for g in range(len(source)):
+        for i in range(size):
+            values = at(pointer(source), ((g * count + first) * times + t) * size + i)
+            store(row, (g * size + i) * LANES, strided(values, times * size, lanes))
 
 
 @entry
 def _sweep(
     programs: tuple[int, int],
-    work: np.ndarray,
+    work: Real2,
     given: Inputs,
-    totals: np.ndarray,
-    groups: np.ndarray,
+    totals: Real2,
+    groups: Real4,
     first: int,
     stop: int,
 ) -> None:
-    own, subject, value, state, shared, subjects = given
+    own, subject, value, state, pull, shared, subjects = given
     at_value = own.shape[1] + subject.shape[1]
     at_state = at_value + value.shape[2]
-    at_totals = at_state + state.shape[2]
+    at_pull = at_state + len(state) * state.shape[3]
+    at_totals = at_pull + len(pull) * pull.shape[3]
     at_groups, channels = at_totals + totals.shape[1], groups.shape[3]
+    row, out, times = pointer(work), pointer(groups), value.shape[1]
     for start in range(first, stop, LANES):
         lanes = min(LANES, stop - start)
         for lane in range(lanes):
@@ -51,18 +65,20 @@ def _sweep(
             for i in range(subject.shape[1]):
                 work[own.shape[1] + i, lane] = subject[subjects[start + lane], i]
         run(programs[0], work, shared)
-        for t in range(value.shape[1]):
-            for i in range(value.shape[2]):
-                for lane in range(lanes):
-                    work[at_value + i, lane] = value[subjects[start + lane], t, i]
-            for i in range(state.shape[2]):
-                for lane in range(lanes):
-                    work[at_state + i, lane] = state[start + lane, t, i]
+        for t in range(times):
+            for lane in range(lanes if value.shape[2] else 0):
+                values = at(pointer(value), (subjects[start + lane] * times + t) * value.shape[2])
+                for i in range(value.shape[2]):
+                    row[(at_value + i) * LANES + lane] = values[i]
+            _fetch(at(row, at_state * LANES), state, start, lanes, t)
+            _fetch(at(row, at_pull * LANES), pull, start, lanes, t)
             run(programs[1], work, shared)
             for g in range(len(groups)):
                 for d in range(channels):
+                    target = at(out, ((g * groups.shape[1] + start) * times + t) * channels + d)
+                    source = at(row, (at_groups + g * channels + d) * LANES)
                     for lane in range(lanes):
-                        groups[g, start + lane, t, d] = work[at_groups + g * channels + d, lane]
+                        target[lane * times * channels] = source[lane]
         for lane in range(lanes):
             for i in range(totals.shape[1]):
                 totals[start + lane, i] = work[at_totals + i, lane]
@@ -71,7 +87,7 @@ def _sweep(
 def varies_in_time(outputs: Sequence[Expr]) -> set[Expr]:
     found: set[Expr] = set()
     for node in in_order(outputs):
-        leaf = node.op == "load" and node.value[0] in ("value", "state")
+        leaf = node.op == "load" and node.value[0] in _BASES[2:]
         if leaf or not found.isdisjoint(node.operands):
             found.add(node)
     return found
@@ -105,9 +121,12 @@ class Mapped(NamedTuple):
     def __call__(self, given: Inputs) -> tuple[np.ndarray, np.ndarray]:
         """As ``(B, totals)`` and ``(groups, B, T, length)``."""
         count, times = len(given.own), given.value.shape[1]
+        state = given.state[None] if given.state.ndim == 3 else given.state
+        arrays = np.ascontiguousarray(given.value), np.ascontiguousarray(state)
+        given = given._replace(value=arrays[0], state=arrays[1])
         if not len(given.rows):
             given = given._replace(rows=np.zeros(count, np.int64))
-        widths = tuple(x.shape[-1] for x in given[:4])
+        widths = tuple(x.shape[-1] * (len(x) if x.ndim == 4 else 1) for x in given[:5])
         library, height = _compile(sum(self.groups, self.totals), len(self.totals), widths)
         totals = np.empty((count, len(self.totals)))
         groups = np.empty((len(self.groups), count, times, len(self.groups and self.groups[0])))

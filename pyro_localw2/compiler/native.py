@@ -4,16 +4,11 @@ This goes straight to numba's LLVM binding. A model then compiles in tens of mil
 numba kernels that call it are the same for all models, so they are compiled once per installation.
 """
 
-import contextlib
-import hashlib
-import os
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from .._files import atomically
 from .elementary import ELEMENTARY
 from .expression import COMPARISONS, LIBRARY, Expr, in_order, load
 from .layout import LANES
@@ -244,33 +239,6 @@ def _module(programs: Mapping[str, Program]) -> str:
     return "\n".join([*parts, _ATTRIBUTES])
 
 
-# What a cache without a usable folder raises: the second, where there is no home folder.
-_NO_CACHE = (OSError, RuntimeError)
-
-
-def _cache_file(key: str) -> Path:
-    from platformdirs import user_cache_path
-
-    folder = os.environ.get("PYRO_LOCALW2_CACHE") or user_cache_path("pyro_localw2")
-    return Path(folder).expanduser() / (hashlib.sha256(key.encode()).hexdigest() + ".o")
-
-
-def _read(key: str) -> bytes | None:
-    """The stored code, unless it is missing or damaged: running that would crash the process."""
-    try:
-        stored = _cache_file(key).read_bytes()
-    except _NO_CACHE:
-        return None
-    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
-
-
-def _write(key: str, code: bytes) -> None:
-    with contextlib.suppress(*_NO_CACHE):  # the next process then compiles again
-        path = _cache_file(key)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        atomically(path, lambda file: file.write(hashlib.sha256(code).digest() + code))
-
-
 class Library:
     """Compiled programs. ``addresses`` point at ``void program(work, shared)`` while it lives."""
 
@@ -278,15 +246,17 @@ class Library:
         import llvmlite.binding as llvm
         from numba.core.compiler_lock import global_compiler_lock
 
+        from .._kernel_cache import read, write
+
         source = _module(programs)
         with global_compiler_lock:  # LLVM's global context is not thread-safe
             machine, description = _host(llvm)
-            code = _read(description + source)
+            code = read(description + source, ".o")
             if code is None:
                 module = llvm.parse_assembly(source)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
                 code = machine.emit_object(module)
-                _write(description + source, code)
+                write(description + source, ".o", code)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

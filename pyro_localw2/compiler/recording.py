@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from .expression import ZERO, Expr, equal, load, where
 from .operations import ELEMENTWISE, Untraceable, as_array, evaluate
 from .rewriting import REWRITTEN
 from .tracing import canonical
+
+if TYPE_CHECKING:
+    from .mapping import Inputs
 
 ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
@@ -103,6 +106,35 @@ class Recording(TorchFunctionMode):
         parts = np.moveaxis(array, named, range(-len(named), 0)).reshape(-1, *lengths)
         return as_array([self._leaf(part) for part in parts]).reshape(sizes)
 
+    def by_channel(self, tensors: Sequence[Tensor]) -> tuple[Expr, ...]:
+        """One for each channel of these ``(1, N, T, D)`` tensors."""
+        subjects, times = self.subjects, self.times
+        each = [self.expressions(x, (1, subjects, times, x.shape[3])) for x in tensors]
+        if any(x.shape[:2] != (1, 1) for x in each):
+            raise Untraceable("its subjects are taken one by one")
+        pairs = zip(each, tensors, strict=True)
+        columns = (
+            x
+            for own, real in pairs
+            for x in np.broadcast_to(own[0, 0].T, (real.shape[3], own.shape[2]))
+        )
+        # Where times are taken one by one, as with a value for each visit, each has a formula.
+        clock = self.expressions(torch.arange(times), (subjects, times)).item
+        return tuple(x[0] if len(x) == 1 else chosen(clock(), x) for x in columns)
+
+    def inputs(self) -> "Inputs":
+        """The data that its leaves read."""
+        from .mapping import Inputs, varies_in_time  # imports numba
+
+        if varies_in_time([x for solve in self.solves for x in solve.inputs]):
+            raise Untraceable("a solve starts from the results of another")
+        return Inputs(
+            np.empty((0, 0)),
+            np.hstack([np.empty((self.subjects, 0)), *self.data["subject"]]),
+            np.dstack([np.empty((self.subjects, self.times, 0)), *self.data["value"]]),
+            shared=np.array(self.data["shared"], np.float64),
+        )
+
     def _leaf(self, part: np.ndarray) -> Expr:
         if part.size == 1:
             return self.expressions(part.item(), ()).item()
@@ -164,7 +196,8 @@ class Recording(TorchFunctionMode):
     @staticmethod
     def _fitting(name: str, expressions: np.ndarray, tensor: Tensor) -> np.ndarray:
         truth = tensor.dtype == torch.bool and name not in (*_COPYING, "add", "sum")
-        if not (tensor.is_floating_point() or truth):
+        moved = name in _EXPANDING | _RESHAPING | {"getitem", "movedim", "long"}
+        if not (tensor.is_floating_point() or truth or moved):
             raise Untraceable(f"its {name} gives {tensor.dtype}")
         return expressions.reshape((1,) * (tensor.dim() - expressions.ndim) + expressions.shape)
 
@@ -181,6 +214,10 @@ class Recording(TorchFunctionMode):
             return [None]
         if name in ELEMENTWISE:
             return [self._elementwise(name, args, kwargs, shape)]
+        if name == "long":
+            return [self._elementwise("trunc", args[:1], {}, shape)]
+        if name == "getitem" and self._follows(args[1]) and _is_lookup(args[1]):
+            return [self._looked_up(*args)]
         if name == "stack":
             unrolled = self._unrolled(args[0])
             given = np.broadcast_arrays(*(self.expressions(x, x.shape, unrolled) for x in args[0]))
@@ -214,6 +251,14 @@ class Recording(TorchFunctionMode):
         if name == "pow" and isinstance(args[1], int | float) and 2 * args[1] % 1 == 0:
             return evaluate(name, (traced(args[0]), as_array(args[1])), {})
         return evaluate(name, tuple(map(traced, args)), {k: traced(x) for k, x in kwargs.items()})
+
+    def _looked_up(self, table: Tensor, index: Tensor) -> np.ndarray:
+        """A value for each class."""
+        if table.dim() != 1 or len(table) in (self.subjects, self.times):
+            raise Untraceable("it indexes with a value that depends on the parameters")
+        own = self.expressions(table, table.shape)
+        choices = self.expressions(index, index.shape)
+        return as_array(np.frompyfunc(lambda x: chosen(x, own), 1, 1)(choices))
 
     def _along_an_axis(
         self, name: str, args: Any, kwargs: dict[str, Any], results: Sequence[Tensor]

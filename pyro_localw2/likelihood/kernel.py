@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -13,11 +11,11 @@ from pyro import poutine
 from torch import Tensor
 
 from .._process import seeded
-from ..compiler.derivatives import cotangents
-from ..compiler.expression import ONE, ZERO, Expr, in_order, load, rows, substitute
-from ..compiler.mapping import Inputs, Mapped, varies_in_time
+from ..compiler.expression import ZERO, load, rows
+from ..compiler.mapping import Inputs, Mapped
 from ..compiler.operations import Untraceable, as_array
-from ..compiler.recording import Recording, chosen
+from ..compiler.recording import Recording
+from ..compiler.slopes import slopes_of, stacked, steady_terms
 from ..dynamics.ode.compiled import Replay
 from ..model.outcomes import class_probabilities
 from .running import Reading, Runner
@@ -27,17 +25,6 @@ _VALUES_PER_CALL = 200_000
 """The states of more would leave the processor's cache."""
 _KEPT = 2**23
 """Values of the last solves."""
-
-
-class _Slopes(NamedTuple):
-    """The gradient in the shared values, in two passes so that neither repeats the other's work."""
-
-    moving: tuple[tuple[int, ...], ...]
-    """For each solve, which of its initial states and inputs depend on a shared value."""
-    summed: Mapped
-    """The density, and its slope in each of those and in each term that is steady in time."""
-    chained: Mapped
-    """From the points and those slopes, to the gradient."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +58,11 @@ class Kernel:
         """The density, and its ``(R, K, len(used))`` ``gradient`` in those shared values."""
         inputs = tuple((x.size, x.inputs) for x in self.solves)
         density = self.outputs[bool(broad.share)].totals[0]
-        slopes, each = _slopes(density, inputs, points.shape[2], used), []
+        leaves = tuple(load("shared", i) for i in used)
+        slopes, each = slopes_of(density, inputs, points.shape[2], leaves), []
         for given in self._chunks(subjects, points, shared, broad):
             totals = self._run(slopes.summed, given, slopes.moving)[0]
-            gradient = slopes.chained(given._replace(own=np.hstack([given.own, totals[:, 1:]])))[0]
-            each.append((totals[:, 0], gradient * self.units[[*used]]))
+            each.append((totals[:, 0], slopes.gradient(given, totals) * self.units[[*used]]))
         values, gradient = (_joined(x, 0) for x in zip(*each, strict=True))
         shape = points.shape[:2]
         return {"density": values.reshape(shape), "gradient": gradient.reshape(*shape, -1)}
@@ -84,7 +71,7 @@ class Kernel:
         """``(R, K, ...)``: all that the solves and the measurements take of a point."""
         outputs = Mapped(
             (
-                *_steady(self.outputs[False].totals[0]),
+                *steady_terms(self.outputs[False].totals[0]),
                 *(x for each in self.solves for x in each.inputs),
             )
         )
@@ -109,9 +96,8 @@ class Kernel:
     ) -> tuple[Array, Array]:
         pairs = zip(self.solves, moving, strict=True)
         solved = [self._solve(solve, given, own) for solve, own in pairs]
-        if solved:  # every solve's states, and then all their tangents
-            states = [x[0] for x, _ in solved] + [x for own, _ in solved for x in own[1:]]
-            given = given._replace(state=_joined(states, 2))
+        if solved:
+            given = given._replace(state=stacked([x for x, _ in solved]))
         totals, groups = outputs(given._replace(value=self.data.value))
         good = np.logical_and.reduce([np.isfinite(totals[:, 0]), *(x == 0 for _, x in solved)])
         totals[~good, 0] = -np.inf
@@ -129,49 +115,6 @@ class Kernel:
 
 def _joined(parts: Sequence[Array], axis: int) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
-
-
-@lru_cache(maxsize=64)
-def _steady(density: Expr) -> tuple[Expr, ...]:
-    """The terms that are the same at all times, and enter one that is not."""
-    varying = varies_in_time([density])
-    used = [x for node in in_order([density]) if node in varying for x in node.operands]
-    return tuple(
-        x for x in dict.fromkeys([*used, density]) if x not in varying and x.op != "constant"
-    )
-
-
-@lru_cache(maxsize=64)
-def _slopes(
-    density: Expr,
-    solves: tuple[tuple[int, tuple[Expr, ...]], ...],
-    size: int,
-    used: tuple[int, ...],
-) -> _Slopes:
-    leaves, inputs = [load("shared", i) for i in used], [x for _, each in solves for x in each]
-    reached = set(leaves)
-    for node in in_order([density, *inputs]):
-        reached.update([node] if not reached.isdisjoint(node.operands) else [])
-    steady = [x for x in _steady(density) if x in reached]
-    cut = rows("cut", 0, len(steady))
-    states = rows("state", 0, sum(width for width, _ in solves))
-    of_cut = cotangents(
-        substitute([density], dict(zip(steady, cut, strict=True))), [ONE], cut + states
-    )
-    slopes = substitute(of_cut, dict(zip(cut, steady, strict=True)))
-    summed, of_states, moving, tangent = slopes[: len(cut)], slopes[len(cut) :], [], len(states)
-    for width, each in solves:
-        # The solver has tangents for all of the initial state, or for none of it.
-        start = any(x in reached for x in each[:width])
-        moving.append(tuple(i for i, x in enumerate(each) if x in reached or (i < width and start)))
-        for index in moving[-1]:
-            pairs = zip(of_states, rows("state", tangent, width), strict=False)
-            summed.append(sum((slope * change for slope, change in pairs), ZERO))
-            steady.append(each[index])
-            tangent += width
-        of_states = of_states[width:]
-    chained = cotangents(steady, rows("own", size, len(steady)), leaves)
-    return _Slopes(tuple(moving), Mapped((density, *summed)), Mapped(tuple(chained)))
 
 
 def compile_kernels(runner: Runner) -> list[Kernel]:
@@ -215,20 +158,7 @@ def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
         }
         others = [torch.as_tensor(volume), *other_terms(run, layout.drawn, runner.subjects)]
 
-    def by_channel(tensors: Sequence[Tensor]) -> tuple[Expr, ...]:
-        each = [recording.expressions(x, (1, subjects, times, x.shape[3])) for x in tensors]
-        if any(x.shape[:2] != (1, 1) for x in each):
-            raise Untraceable("its subjects are taken one by one")
-        pairs = zip(each, tensors, strict=True)
-        columns = (
-            x
-            for own, real in pairs
-            for x in np.broadcast_to(own[0, 0].T, (real.shape[3], own.shape[2]))
-        )
-        # Where times are taken one by one, as with a value for each visit, each has a formula.
-        clock = recording.expressions(torch.arange(times), (subjects, times)).item
-        return tuple(x[0] if len(x) == 1 else chosen(clock(), x) for x in columns)
-
+    by_channel = recording.by_channel
     steady, outputs = [recording.expressions(x, (1, subjects)) for x in others], {}
     if any(x.size != 1 for x in steady):
         raise Untraceable("its subjects are taken one by one")
@@ -237,15 +167,7 @@ def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
         density += sum((x.item() for x in steady), ZERO) * (1 / times)
         columns = [x[0] for _, x in each] + [axis for _, x in each for axis in x[1:]]
         outputs[tolerant] = Mapped((density,), tuple(map(by_channel, zip(*columns, strict=True))))
-    if varies_in_time([x for solve in recording.solves for x in solve.inputs]):
-        raise Untraceable("a solve starts from the results of another")
-    data = Inputs(
-        np.empty((0, 0)),
-        np.hstack([np.empty((subjects, 0)), *recording.data["subject"]]),
-        np.dstack([np.empty((subjects, times, 0)), *recording.data["value"]]),
-        shared=np.array(recording.data["shared"], np.float64),
-    )
-    return Kernel(recording.solves, outputs, data, shared.units)
+    return Kernel(recording.solves, outputs, recording.inputs(), shared.units)
 
 
 @np.errstate(all="ignore")

@@ -80,10 +80,13 @@ def continue_params(run_model: Callable[[], Any], known: Mapping[str, Tensor]) -
 
 def parameters_behind(value: Any) -> set[Tensor]:
     """Every ``nn.Parameter`` that a gradient of ``value`` would reach."""
+    return {leaf for leaf in leaves_behind(value) if isinstance(leaf, torch.nn.Parameter)}
+
+
+def leaves_behind(value: Any) -> set[Tensor]:
     seen, waiting = set(), [getattr(value, "grad_fn", None)]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
-    return {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
+    return {node.variable for node in seen if hasattr(node, "variable")}

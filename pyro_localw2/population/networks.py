@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..settings import SETTINGS
+from .backward import Drawn
 from .generator import Packed
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -65,6 +66,12 @@ class Network(Packed):
         self.pack(**initial)
 
     def rsample(self, inputs: Tensor) -> tuple[Tensor, None]:
+        usual = not self.depth or (self.depth, self.activation, self.residual) == (1, "tanh", False)
+        if usual and inputs.is_cpu and inputs.itemsize >= 4 and inputs.dtype == self.weights.dtype:
+            return Drawn.apply(self.weights, inputs.detach(), self), None
+        return self.in_torch(inputs), None
+
+    def in_torch(self, inputs: Tensor) -> Tensor:
         w = self.unpack()
         z = torch.randn(len(inputs), self.width, dtype=inputs.dtype, device=inputs.device)
         direct = z
@@ -82,7 +89,7 @@ class Network(Packed):
             shift = torch.addmm(shift, inputs, w["slope"])
         if self.correlated and self.width > 1:
             core = torch.addmm(core, core, w["mix"].triu(1))
-        return torch.addcmul(shift, core, w["stretch"].exp()), None
+        return torch.addcmul(shift, core, w["stretch"].exp())
 
     @torch.no_grad()
     def adjust(self, factor: Tensor, shift: Tensor, slope: Tensor) -> None:

@@ -30,7 +30,8 @@ def nearest_blocks(context: np.ndarray | Tensor | None, subjects: int, size: int
     else:
         from .kernels.splitting import halve
 
-        halve(context, order, directions.numpy())
+        memory = np.empty(len(order)), np.empty(len(order)), np.empty_like(order)
+        halve(np.ascontiguousarray(context), order, directions.numpy().astype(float), *memory)
     return order.reshape(2**depth, -1)
 
 

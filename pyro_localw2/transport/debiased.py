@@ -1,17 +1,19 @@
 """Divergences between the data and a pair of simulations, for which the truth is stationary."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import run_in_chunks
+from .._kernels import as_array, run_in_chunks
 from ..settings import SETTINGS
-from .assignment import assign, assign_arrays
+from .assignment import ENTRIES_PER_THREAD, assign
 
 _VALUES_AT_ONCE = 16_384
-"""Clouds are taken in groups of about this size, which stay in a processor's cache."""
+"""Lines are sorted in groups of about this size, which stay in a processor's cache."""
+_NO_GRADIENT = torch.empty(0, device="cpu")
 
 
 class Debiased(NamedTuple):
@@ -38,42 +40,53 @@ def debiased_w2(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
 
 def _with_kernels(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
     _, clouds, subjects, features = points.shape
-    array, each = points.numpy(), max(1, _VALUES_AT_ONCE // (blocks.size * features))
-    groups = [slice(start, start + each) for start in range(0, clouds, each)]
-    gradient = np.zeros(array.shape, array.dtype)
-    potentials, totals = np.zeros((len(groups), 2, subjects)), np.zeros((len(groups), 3))
+    rows = as_array(points.transpose(1, 2)).reshape(3, subjects, -1)
+    gradient = np.zeros(rows.shape)
+    found = compare(rows, gradient[1:], 0, clouds, features, blocks, weight)
+    pull = torch.from_numpy(gradient).view(3, subjects, clouds, features).transpose(1, 2)
+    return found._replace(gradient=pull.to(points.dtype), potential=found.potential.sum(0))
 
-    def work(start: int, stop: int) -> None:
-        for i in range(start, stop):
-            own = np.ascontiguousarray(array[:, groups[i]], np.float64)
-            gradient[1:, groups[i]] = _pull(own, blocks, weight / clouds, potentials[i], totals[i])
 
-    run_in_chunks(work, len(groups))
+def compare(
+    points: np.ndarray,
+    gradient: np.ndarray,
+    first: int,
+    clouds: int,
+    features: int,
+    blocks: np.ndarray,
+    weight: float,
+) -> Debiased:
+    """`debiased_w2` of clouds that lie side by side in ``(3, N, columns)``, from a ``first``.
+
+    It adds to the ``gradient`` of a and b, and gives each cloud's potential.
+    """
+    from .kernels.pairs import Comparison, list_lines, match_clouds, match_lines
+    from .kernels.workspace import allocate
+
+    size, potential = blocks.shape[1], np.zeros((clouds, 2, points.shape[1]))
+    totals, blocks = np.zeros((len(blocks) * clouds, 3)), np.ascontiguousarray(blocks)
+    job = Comparison(points, gradient, potential, totals, blocks, first, features, weight / clouds)
+
+    def assignments(start: int, stop: int) -> None:
+        match_clouds(job, *allocate(size, features), start, stop)
+
+    def sorts(start: int, stop: int) -> None:
+        mask, most = 2 ** size.bit_length() - 1, max(1, _VALUES_AT_ONCE // size)
+        for task in range(start, stop, most):
+            keys = np.empty((3, min(most, stop - task), size), np.int64)
+            list_lines(job, points.view(np.int64), keys, task, mask)
+            keys.sort()
+            match_lines(job, keys, np.empty((2, size)), task, mask)
+
+    # Blocks within a radius overlap, and threads would then write to one subject.
+    overlap = torch.get_num_threads() > 1 and np.bincount(blocks.ravel()).max() > 1
+    entries = 3 * size * (size + 32 if features > 1 else 8)
+    grain = len(totals) if overlap else 1 + ENTRIES_PER_THREAD // entries
+    run_in_chunks(assignments if features > 1 else sorts, len(totals), grain=grain)
     a_data, b_data, a_b = totals.sum(0).tolist()
-    pull, potential = torch.from_numpy(gradient), torch.from_numpy(potentials.sum(0))
-    return Debiased(a_data + b_data - a_b, pull, potential, a_b)
-
-
-def _pull(
-    points: np.ndarray, blocks: np.ndarray, share: float, potential: np.ndarray, totals: np.ndarray
-) -> np.ndarray:
-    """The gradient at ``a`` and ``b``. It adds to their ``potential`` and the pairs' ``totals``."""
-    from .kernels.pairs import gather_pairs, match_in_order, scatter_pairs
-
-    (_, clouds, _, features), members, size = points.shape, blocks.ravel(), blocks.shape[1]
-    source, target = np.empty((2, 3, clouds, len(members), features))
-    gather_pairs(points, members, source, target)
-    if features == 1 and np.isfinite(points.sum()):  # each cloud is then sorted once for two pairs
-        lines = source.reshape(3, -1, size), target.reshape(3, -1, size)
-        order = np.stack([lines[1][0], lines[0][0], lines[0][1]]).argsort()
-        solved = np.empty(order.shape, np.int64), np.empty(order.shape)
-        match_in_order(*lines, order, *solved)
-    else:
-        solved = assign_arrays(*(x.reshape(-1, size, features) for x in (source, target)))
-    partner, dual = (x.reshape(3, clouds, -1) for x in solved)
-    gradient = np.zeros(points[1:].shape)
-    scatter_pairs(source, target, partner, dual, members, size, share, gradient, potential, totals)
-    return gradient
+    if not math.isfinite(a_data + b_data) and not np.isfinite(points).all():
+        raise ValueError("A view gave a point that is not finite, which cannot be matched.")
+    return Debiased(a_data + b_data - a_b, _NO_GRADIENT, torch.from_numpy(potential), a_b)
 
 
 def _with_torch(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:

@@ -1,6 +1,7 @@
 """Put trajectories of unlike subjects on one scale and one time grid."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,12 @@ class Regrid:
         weight = torch.where(end > start, (knots - start) / (end - start), 0.0)
         shares = torch.stack([1 - weight, weight], 1) * mask.any(1, keepdim=True)[:, None]
         return Regrid(torch.cat([left, right], 1), shares.to(dtype))
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """The sources, where times and channels are one axis."""
+        channels = self.sources.shape[2]
+        return self.sources * channels + torch.arange(channels, device=self.sources.device)
 
     def __call__(self, residual: Tensor) -> Tensor:
         batch = residual.shape[:-3]

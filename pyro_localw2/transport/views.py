@@ -34,9 +34,8 @@ class TimeSlices:
     def __call__(self, residuals: Tensor) -> Tensor:
         times, channels = residuals.shape[-2:]
         if times > self.count:
-            offset = int(torch.randint(times, ()))
-            chosen = [(offset + index * times) // self.count for index in range(self.count)]
-            residuals = residuals.index_select(-2, torch.tensor(chosen, device=residuals.device))
+            chosen = torch.tensor(evenly_spaced(self.count, times), device=residuals.device)
+            residuals = residuals.index_select(-2, chosen)
         clouds = residuals.transpose(-2, -3)
         return clouds if channels == 1 else clouds * channels**-0.5
 
@@ -145,6 +144,19 @@ class SortedIncrements:
         # On the log scale, a quiet subject's volatility counts for as much as a wild one's.
         sizes = ((ordered - middle).abs().sort(-2).values + 0.2).log()
         return torch.cat([ordered.clamp(-60, 60) / 3, sizes], -2)
+
+
+def evenly_spaced(count: int, times: int) -> list[int]:
+    """At most so many of the times, from a random offset."""
+    if times <= count:
+        return [*range(times)]
+    offset = int(torch.randint(times, ()))
+    return [(offset + index * times) // count for index in range(count)]
+
+
+def basis_of(paths: Paths) -> tuple[Tensor | None, Tensor | None]:
+    """What it has learned: its axes, and the limits along them."""
+    return paths._basis, paths._limits  # noqa: SLF001
 
 
 def apply_views(views: Sequence[View], residuals: Tensor) -> list[Tensor]:

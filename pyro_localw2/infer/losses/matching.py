@@ -12,7 +12,8 @@ from ...model.run import Simulation
 from ...model.study import Study
 from ...settings import SETTINGS
 from ...transport.blocks import nearest_blocks, radius_blocks
-from ...transport.debiased import Debiased
+from ...transport.debiased import Debiased, debiased_w2
+from ...transport.fused import Compared, covers, divergences
 from ...transport.residuals import BOUND, Regrid, Residuals, hold_after
 from ...transport.views import View, apply_views, update_views
 from ..notices import Notices
@@ -34,7 +35,8 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(x * grad for x in ctx.gradients)
+        plain = grad.is_cpu and not grad.requires_grad and float(grad) == 1
+        return None, None, *(x if plain else x * grad for x in ctx.gradients)
 
 
 class Matching:
@@ -74,24 +76,31 @@ class Matching:
     def __call__(self, simulation: Simulation) -> Distance:
         if torch.is_grad_enabled() and self.steps >= self.due and self.history:
             self._refresh()
-        residual = self.residuals(simulation.censored(self.study))
-        residual = hold_after(residual, simulation.last)
-        residual, cost = self._bounded(residual, simulation)
-        paths = torch.cat([self.data[None], self.regrid(residual) if self.regrid else residual])
-        clouds, parts = self._divergences(paths)
-        gradients = [part.gradient for _, part in parts]
+        values, cost, found = simulation.censored(self.study), None, None
+        mask = self.study.mask if self.gaps else None
+        given = Compared(self.residuals, self.regrid, mask, self.data, self.views, self._blocks)
+        if self.divergence is debiased_w2 and not simulation.failures and covers(given, values):
+            found = divergences(given, values, simulation.last)
+        if found is not None:
+            clouds, gradients, parts = [values], [found[0]], found[1]
+        else:
+            residual = hold_after(self.residuals(values), simulation.last)
+            residual, cost = self._bounded(residual, simulation)
+            residual = self.regrid(residual) if self.regrid else residual
+            clouds, parts = self._divergences(torch.cat([self.data[None], residual]))
+            gradients = [part.gradient for _, part in parts]
         loss = _KnownGradient.apply(sum(part.value for _, part in parts), gradients, *clouds)
         if torch.is_grad_enabled():
             self._remember(simulation)
 
         def potential() -> Tensor:
-            total = torch.zeros(simulation.failed.shape, dtype=torch.float64, device=paths.device)
+            total = values.new_zeros(simulation.failed.shape, dtype=torch.float64)
             for pair, part in parts:
-                total[pair : pair + 2] += part.potential
+                total[pair : pair + 2] += part.potential.view(-1, 2, total.shape[1]).sum(0)
             return total if cost is None else total + cost.detach() / cost.numel()
 
         chance = sum(part.chance for _, part in parts)
-        pairs = [0.0] * (len(paths) // 2)
+        pairs = [0.0] * (len(values) // 2)
         for pair, part in parts:
             pairs[pair // 2] += part.value
         if cost is not None:

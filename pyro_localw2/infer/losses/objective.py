@@ -38,6 +38,7 @@ from .arguments import Place, design_places
 from .blind import Blind, Simulator, Step, effective, misleading, refusing, trained_sites
 from .chance import check_seeding
 from .checks import check_sites, check_study
+from .route import Route
 from .signs import name_adapted_doses
 from .terms import (
     gradient_only,
@@ -100,6 +101,7 @@ class LossState:
     summaries: Summaries | None = None
     """Those of an arm, whose subjects are then their stand-ins."""
     latest: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    route: Route = field(default_factory=Route)
     watch: Any = None
     """Under plain ``SVI``, a `Watch`."""
 
@@ -249,6 +251,12 @@ class SimulationLoss(ELBO):
 
     def evaluate(self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distance:
         """Simulate, measure, and add the terms that train what the distance cannot."""
+        learning = torch.is_grad_enabled()
+        if not (state.blind or (learning and state.steps + 1 == _CHECK_GRADIENTS_AT)) and (
+            state.route.is_native(args, kwargs, state.steps, bool(state.hierarchical))
+        ):
+            return self._replayed(state)
+        state.route.seen = None
         bound, shared, own = state.bind(args, kwargs)
         weights = [x for part in state.parts if state.direct for x in part.announce()]
         simulation, step = self._simulate(state, bound, shared, own)
@@ -263,10 +271,12 @@ class SimulationLoss(ELBO):
                 state.places = design_places(bound, values, own, run) if wanted else []
         study = self._study_of(state, run, pilots, [x.read(bound) for x in state.places])
         _count_failures(state, study, simulation)
+        if state.direct and state.measure and not (self.prior_weight or state.blind):
+            state.route.ran(bound, args, run, [part.population for part in state.parts])
         if state.measure is None:  # the study has nothing but events
             return Distance(simulation.values.new_zeros(()))
         distance = state.measure(simulation)
-        if not torch.is_grad_enabled():
+        if not learning:
             return distance
         state.weights = list(dict.fromkeys(weights + weights_in(run.nodes)))
         _guard(state, state.weights)
@@ -277,6 +287,21 @@ class SimulationLoss(ELBO):
         if step is not None and distance.potential is not None:
             terms += step.terms(distance.potential(), distance.pairs, state.measure)
         value = reduce(operator.add, terms, distance.value)
+        return distance._replace(value=value, simulation=simulation)
+
+    def _replayed(self, state: LossState) -> Distance:
+        """The same step, with native code in place of the model."""
+        assert state.study is not None and state.measure is not None
+        for part in state.parts:
+            part.announce()
+        simulation, terms = state.route.simulate(self.simulations * self.num_particles, state.gates)
+        _count_failures(state, state.study, simulation)
+        distance = state.measure(simulation)
+        if not torch.is_grad_enabled():
+            return distance
+        state.steps += 1
+        _guard(state, state.weights)
+        value = reduce(operator.add, [*terms(distance), *state.holding()], distance.value)
         return distance._replace(value=value, simulation=simulation)
 
     def _simulate(

@@ -40,17 +40,18 @@ def log_weights(run: Run) -> Tensor | None:
 
 def retreat_term(run: Run, failed: Tensor) -> Tensor | float:
     """Draw the parameters of failed subjects towards those that could be solved."""
+    sites = run.latent(per_subject=True)
+    return retreat([run.by_subject(x, x["value"], len(x["fn"].event_shape)) for x in sites], failed)
+
+
+def retreat(sites: list[Tensor], failed: Tensor) -> Tensor | float:
     total: Tensor | float = 0.0
-    if failed.all():
-        return total
-    for site in run.latent(per_subject=True):
-        if site["value"].requires_grad:
-            values = run.by_subject(site, site["value"], len(site["fn"].event_shape))
-            solved = values.detach()[~failed]
-            centre = solved.median(0).values
-            spread = (solved - centre).abs().median(0).values.clamp(min=1e-20)
-            distance = ((values[failed] - centre) / spread).abs().log1p().nan_to_num(posinf=0)
-            total = total + gradient_only(distance.sum()) / failed.numel()
+    for values in (x for x in sites if x.requires_grad and not failed.all()):
+        solved = values.detach()[~failed]
+        centre = solved.median(0).values
+        spread = (solved - centre).abs().median(0).values.clamp(min=1e-20)
+        distance = ((values[failed] - centre) / spread).abs().log1p().nan_to_num(posinf=0)
+        total = total + gradient_only(distance.sum()) / failed.numel()
     return total
 
 

@@ -2,19 +2,17 @@
 
 import math
 
-import numpy as np
-
-from ..._kernels import kernel
+from ..._kernels import Float1, Float2, kernel
 
 
 @kernel()
 def compress(
-    values: np.ndarray,
-    centre: np.ndarray,
-    scale: np.ndarray,
+    values: Float2,
+    centre: Float1,
+    scale: Float1,
     linear: float,
-    residual: np.ndarray,
-    slope: np.ndarray,
+    residual: Float2,
+    slope: Float2,
 ) -> None:
     """For ``(K, M)`` values and their ``(M,)`` centres and scales."""
     for k in range(len(values)):

@@ -103,6 +103,21 @@ def load(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def strided(_: Any, base: Any, stride: Any, count: Any) -> Any:
+    """``count`` numbers that lie ``stride`` apart, of which the last fills any other lanes."""
+
+    def build(builder: Any, p: Any, step: Any, count: Any) -> Any:
+        vector, last = _VECTOR(None), builder.sub(count, count.type(1))
+        for k in map(count.type, range(LANES)):
+            index = builder.select(builder.icmp_signed("<", k, last), k, last)
+            number = builder.load(builder.gep(p, [builder.mul(index, step)]), typ=ir.DoubleType())
+            vector = builder.insert_element(vector, number, k)
+        return vector
+
+    return _emit(_vector(base, types.intp, types.intp), build)
+
+
+@intrinsic
 def store(_: Any, base: Any, offset: Any, vector: Any) -> Any:
     def build(builder: Any, p: Any, k: Any, value: Any) -> None:
         builder.store(value, _address(builder, p, k), align=8)

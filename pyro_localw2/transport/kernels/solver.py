@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..._kernels import kernel
+from ..._kernels import Int1, Int2, Real1, Real2, Real3, kernel
 from .augmenting import centre_duals, complete, fill_costs, row_minimum
 from .simd import (
     LANES,
@@ -173,12 +173,12 @@ def normalise(w: Workspace, largest: float) -> float:
 
 @kernel()
 def solve(
-    x: np.ndarray,
-    y: np.ndarray,
-    partner: np.ndarray,
-    potential: np.ndarray,
-    reals: np.ndarray,
-    integers: np.ndarray,
+    x: Real3,
+    y: Real3,
+    partner: Int2,
+    potential: Real2,
+    reals: Real1,
+    integers: Int1,
 ) -> int:
     """Fill in `assign`'s results. Returns the first problem that is not finite, or -1."""
     problems, n, channels = x.shape

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._kernels import kernel
+from ..._kernels import Int1, Real1, Real2, kernel
 from .workspace import subroutine
 
 
@@ -27,13 +27,14 @@ def _ranked(keys: np.ndarray, size: int, rank: int, scratch: np.ndarray) -> floa
 
 
 @kernel()
-def halve(context: np.ndarray, order: np.ndarray, directions: np.ndarray) -> None:
+def halve(
+    context: Real2, order: Int1, directions: Real2, keys: Real1, scratch: Real1, spare: Int1
+) -> None:
     """Reorder the subjects so that each node of the tree holds its lower half first.
 
     ``directions`` has a row for each node, level by level. Ties split in the order given.
     """
-    keys, spare = np.empty(len(order)), np.empty(len(order), np.int64)
-    node, size, scratch = 0, len(order), np.empty(len(order))
+    node, size = 0, len(order)
     while node < len(directions):
         for start in range(0, len(order), size):
             for i in range(size):

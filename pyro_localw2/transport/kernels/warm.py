@@ -161,7 +161,7 @@ def _add_gradients(
     return weight * total
 
 
-@kernel()
+@kernel(_nrt=True)
 def _solve_slice(
     x: np.ndarray,
     y: np.ndarray,

@@ -9,10 +9,9 @@ from .simd import LANES, Pointer, at, pointer
 
 LARGEST_CLOUD = 16_384  # its cost matrix takes 2 GiB
 
-# For functions that only other kernels call, which need no Python wrappers. They are cached as part
-# of their callers, and numba watches only the caller's file: delete __pycache__ after editing one.
+# For functions that only other kernels call, which need no Python wrappers.
 _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-subroutine: Any = numba.njit(error_model="numpy", **_NO_WRAPPERS)
+subroutine: Any = numba.njit(error_model="numpy", _nrt=False, **_NO_WRAPPERS)
 
 
 class Workspace(NamedTuple):

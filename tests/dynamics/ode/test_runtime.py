@@ -73,7 +73,7 @@ def test_compiled_models_are_read_back_from_disk_unless_damaged(tmp_path, monkey
     emitted, emit = [], llvm.TargetMachine.emit_object
     monkeypatch.setenv("PYRO_LOCALW2_CACHE", str(tmp_path))
     solve_afresh()
-    (file,) = tmp_path.iterdir()
+    (file,) = tmp_path.glob("*.o")
     monkeypatch.setattr(llvm.TargetMachine, "emit_object", lambda *a: emitted.append(1) or emit(*a))
     solve_afresh()
     assert not emitted

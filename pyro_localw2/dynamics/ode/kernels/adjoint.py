@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...._kernels import Int1, Real1, Real2, Real3
 from ....compiler import layout as L
 from ....compiler.calling import entry, inner, run
 from ....compiler.layout import LANES, Layout
@@ -37,15 +38,15 @@ def _seed(
 def pull_back(
     at: Layout,
     reverse: int,
-    work: np.ndarray,
-    shared: np.ndarray,
-    tape: np.ndarray,
-    subjects: np.ndarray,
-    steps: np.ndarray,
-    times: np.ndarray,
-    weights: np.ndarray,
-    gradients: np.ndarray,
-    unwound: np.ndarray,
+    work: Real2,
+    shared: Real1,
+    tape: Real3,
+    subjects: Int1,
+    steps: Int1,
+    times: Real2,
+    weights: Real3,
+    gradients: Real2,
+    unwound: Int1,
 ) -> None:
     """Fill ``gradients``, ``(S + leaves, B)``, for up to ``LANES`` subjects.
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...._kernels import Int1, Int2, Real1, Real2, Real3, Real4
 from ....compiler import layout as L
 from ....compiler.calling import inner
 from ....compiler.layout import LANES, Layout, aligned_workspace
@@ -62,32 +63,32 @@ class Job(NamedTuple):
     max_fraction: float  # of a subject's span, for one step
     largest: float
     resolution: float  # times this close, relative to their size, differ by rounding alone
-    shared: np.ndarray
-    initial: np.ndarray  # (B, S)
-    inputs: np.ndarray  # (B, P)
-    columns: np.ndarray  # (P,): the tangent of each input, from 1, or 0
-    rows: np.ndarray
-    times: np.ndarray
-    start: np.ndarray
-    events: np.ndarray  # (R, E, EVENT_COLUMNS)
-    out: np.ndarray  # (1 + tangents, B, T, S); tangents may be left off
-    status: np.ndarray
-    steps: np.ndarray
-    tape: np.ndarray  # (subjects, steps, rows + 1), or empty
+    shared: Real1
+    initial: Real2  # (B, S)
+    inputs: Real2  # (B, P)
+    columns: Int1  # (P,): the tangent of each input, from 1, or 0
+    rows: Int1
+    times: Real2
+    start: Real1
+    events: Real3  # (R, E, EVENT_COLUMNS)
+    out: Real4  # (1 + tangents, B, T, S); tangents may be left off
+    status: Int1
+    steps: Int1
+    tape: Real3  # (subjects, steps, rows + 1), or empty
 
 
 class Desk(NamedTuple):
     """One thread's memory."""
 
-    work: np.ndarray
-    counts: np.ndarray
-    values: np.ndarray
-    queue: np.ndarray  # each lane's events, in order
-    keys: np.ndarray  # and their times
-    vectors: np.ndarray  # (LANES, 5, width), for steady states
-    matrices: np.ndarray  # (LANES, 2, S, S), for steady states
-    pieces: np.ndarray  # each lane's latest steps, for delays
-    breaks: np.ndarray
+    work: Real2
+    counts: Int2
+    values: Real2
+    queue: Int2  # each lane's events, in order
+    keys: Real2  # and their times
+    vectors: Real3  # (LANES, 5, width), for steady states
+    matrices: Real4  # (LANES, 2, S, S), for steady states
+    pieces: Real3  # each lane's latest steps, for delays
+    breaks: Real3
 
 
 def make_desk(height: int, at: Layout, events: int, steady: bool, delays: bool) -> Desk:

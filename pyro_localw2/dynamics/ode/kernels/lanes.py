@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from ...._kernels import Int1
 from ....compiler import layout as L
 from ....compiler.calling import call, entry, inlined, inner, optional, refer_to, run
 from .desk import (
@@ -311,7 +312,7 @@ def _attend(job: Job, desk: Desk, lane: int, status: int) -> None:
 
 @entry
 def integrate(
-    whole_job: Job, whole_desk: Desk, subjects: np.ndarray, first: int, stop: int, budget: int
+    whole_job: Job, whole_desk: Desk, subjects: Int1, first: int, stop: int, budget: int
 ) -> int:
     """Solve ``subjects[first:stop]``. Give -1, or after ``budget`` steps the new ``first``."""
     job, desk = refer_to(whole_job), refer_to(whole_desk)
