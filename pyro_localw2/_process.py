@@ -48,7 +48,7 @@ def seeded(seed: int | None) -> Iterator[None]:
 
 
 def progress_bar(items: Any = None, *, shown: bool, **options: Any) -> Any:
-    """tqdm's. A log keeps every line, so outside a terminal or a notebook it moves once a minute."""
+    """A log keeps every line, so outside a terminal or a notebook it moves once a minute."""
     from tqdm.auto import tqdm
 
     if not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):

@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from .._process import ONE_AT_A_TIME
+from .._process import ONE_AT_A_TIME, progress_bar
 from ..infer.batches import Batches
 from ..infer.guide import only_populations, population_guides
 from ..infer.loading import rebuild_guide
@@ -115,7 +115,6 @@ def seeds(seed: int | None, count: int) -> list[int]:
 def in_parallel(tasks: list[Any], n_jobs: int | None, label: str, progress: bool) -> Iterator[Any]:
     """The results of joblib's delayed ``tasks``, as they finish."""
     from joblib import Parallel
-    from tqdm.auto import tqdm
 
     results = Parallel(n_jobs=n_jobs, return_as="generator_unordered", batch_size=1)(tasks)
-    yield from tqdm(results, desc=label, total=len(tasks), disable=not progress)
+    yield from progress_bar(results, shown=progress, desc=label, total=len(tasks))

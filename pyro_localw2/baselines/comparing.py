@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from .._process import seeded
+from .._process import progress_bar, seeded
 from ..data import Trajectories
 from ..model.run import Model
 from ..model.survey import Survey, survey
@@ -66,8 +66,6 @@ def compare(
         progress: Whether to show a progress bar.
         plate, keep_prior: As for `AutoSNN`. They go to every named method, and to the scoring.
     """
-    from tqdm.auto import tqdm
-
     chosen, options = resolve(methods), options or {}
     if unknown := [label for label in options if label not in chosen]:
         raise ValueError(f"options names {unknown}, but the methods are {list(chosen)}.")
@@ -84,7 +82,7 @@ def compare(
         trial = _Trial(model, training, testing, found, Scorer(model, training, found), true, seed)
         trial.warm_up(layout)
         outcomes = {}
-        for label in (bar := tqdm(chosen, disable=not progress)):
+        for label in (bar := progress_bar(chosen, shown=progress)):
             bar.set_description(label)
             candidates = chosen[label].candidates(options.get(label, {}), tuning)
             fitter = partial(chosen[label].fitter, **layout if chosen[label].named else {})

@@ -9,7 +9,7 @@ import pyro
 import torch
 
 from .._kernels import showing_compiles
-from .._process import ONE_AT_A_TIME, default_device, seeded
+from .._process import ONE_AT_A_TIME, default_device, progress_bar, seeded
 from ..likelihood.applicability import OutOfReach
 from ..likelihood.joint import Joint
 from ..model.bound import BoundModel, bind
@@ -52,8 +52,6 @@ class Plan:
 
 
 def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
-    from tqdm.auto import tqdm
-
     shown = showing_compiles(plan.progress)
     with ONE_AT_A_TIME, seeded(seed), own_param_store(), torch.enable_grad(), shown:
         afresh = not (plan.warm or plan.placed or plan.refine is False)
@@ -63,7 +61,7 @@ def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
         for part in population_guides(task.guide) if plan.known.priors else ():
             part.follow_hyperparameters(*task.batches.draw(), **task.kwargs)
         state = training.start(task, Schedule.of(plan.steps, task.batches.per_pass))
-        with tqdm(disable=not plan.progress) as bar:
+        with progress_bar(shown=plan.progress) as bar:
             return _Course(task, plan, state, bar).run()
 
 

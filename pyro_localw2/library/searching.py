@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._files import atomically
+from .._process import progress_bar
 from ..analysis.refitting import whole
 from ..data import Trajectories
 from ..infer import Fit, fit
@@ -83,8 +84,6 @@ def search(
         checkpoint: A folder that keeps each finished trial, and from which the search resumes.
         progress: Whether to show a progress bar.
     """
-    from tqdm.auto import tqdm
-
     if route not in (None, *ROUTES):
         raise ValueError(f"route={route!r} must be 'oral' or 'iv', or be left out.")
     facts = facts_of(data, channel, len(getattr(data, "channels", ())) == 2)
@@ -100,7 +99,7 @@ def search(
     weights = [x for x in weights if 0 < data.covariates[x].min() < data.covariates[x].max()]
     sizes = [size_of(data, x, y) for x in ([weight] if weight else weights[:1]) for y in (0.75, 1)]
     folder = None if checkpoint is None else Path(checkpoint).expanduser()
-    with tqdm(disable=not progress, unit=" models") as bar:
+    with progress_bar(shown=progress, unit=" models") as bar:
         alone = replace(facts, channels=facts.channels[:1])
         course = _Course(_channel(data, facts.channels[0]), alone, n_jobs, folder, bar)
         course.run(route, tried, sizes)

@@ -9,7 +9,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from .._process import ONE_AT_A_TIME, default_device, seeded
+from .._process import ONE_AT_A_TIME, default_device, progress_bar, seeded
 from ..analysis.arguments import check_count
 from ..data import Trajectories
 from ..model.params import scoped_params
@@ -69,8 +69,6 @@ def train_estimator(
         seed: Makes the result repeatable, and leaves the global random state alone.
         progress: Whether to show a progress bar.
     """
-    from tqdm.auto import tqdm
-
     if not isinstance(design, Trajectories):
         raise TypeError(f"design must be Trajectories, but is {type(design).__name__}.")
     fewest, most = subjects or (len(design) // 2, 3 * len(design) // 2)
@@ -88,7 +86,7 @@ def train_estimator(
     check_pooling(pooling)
     check_count("simulations", simulations, _PILOT)
     check_count("steps", steps, 4)
-    bar = tqdm(total=simulations + steps + 2 * (steps // 4), disable=not progress)
+    bar = progress_bar(shown=progress, total=simulations + steps + 2 * (steps // 4))
     with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad(), bar:
         found = sites_of(model, design, plate)
         simulator = Simulator(model, design, found, spread)

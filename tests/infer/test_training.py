@@ -1,4 +1,8 @@
+import itertools
+import sys
+
 import torch
+import tqdm
 
 from pyro_localw2.infer.training import Adam
 from pyro_localw2.settings import SETTINGS
@@ -13,3 +17,12 @@ def test_our_adam_takes_the_steps_of_torchs_and_skips_a_weight_with_no_gradient(
         optim.step(0.1)
         reference.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_the_progress_bar_does_not_flood_a_log(model, data, quick, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    clock = itertools.count()
+    monkeypatch.setattr(tqdm.std, "time", lambda: next(clock))  # a step then takes a second
+    quick(model, data, steps=40, progress=True)
+    log = capsys.readouterr().err
+    assert "40/40" in log and log.count("\r") <= 5
