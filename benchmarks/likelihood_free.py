@@ -1,7 +1,8 @@
 """Fits with no likelihood: ``python -m benchmarks.likelihood_free [seeds [studies [peers]]]``.
 
 ``seeds`` is for each simulator, ``studies`` for each differentiable kind whose intervals are
-counted, and ``peers`` is the number of seeds for pyABC, which must be installed.
+counted, and ``peers`` is the number of seeds for pyABC, which must be installed. The one
+argument ``snapshots`` times the large study.
 """
 
 import logging
@@ -112,8 +113,17 @@ def pyabc_fit(name, seed):
     return {"ratios": ratios, "seconds": time.process_time() - start, "studies": int(studies)}
 
 
-def snapshots(_, seed):
-    return measured(simulators.markers, simulators.marker_data(100_000, seed), MARKERS, seed)
+def snapshots():
+    lw.fit(simulators.markers, simulators.marker_data(20_000, 1), steps=8, progress=False)
+    data, start = simulators.marker_data(100_000, 0), time.perf_counter()
+    result = measured(simulators.markers, data, MARKERS, 0)
+    write_section(
+        "snapshots",
+        f"The fit {'converges' if result['converged'] else 'does not converge'} in "
+        f"{time.perf_counter() - start:.0f} s, with its standard errors. The worst of its "
+        f"{len(MARKERS)} estimates is {max(abs(x - 1) for x in result['ratios']):.1%} off.",
+        "speed.md",
+    )
 
 
 def from_percentiles(_, seed):
@@ -132,25 +142,27 @@ def run(measure, name, seed):
     return remembered("likelihood_free", key, partial(measure, name, seed))
 
 
+def pooled(results, key):
+    return np.hstack([x[key] for x in results])
+
+
 def error(results):
-    return float(np.sqrt(np.mean(np.log([x["ratios"] for x in results]) ** 2)))
+    return float(np.sqrt(np.mean(np.log(pooled(results, "ratios")) ** 2)))
 
 
 def mean(results, key):
-    return float(np.mean([x[key] for x in results]))
+    return float(pooled(results, key).mean())
 
 
 def main(seeds=10, studies=100, peers=10):
-    warnings.simplefilter("ignore")
-    large = run(snapshots, "markers", 0)
     counts = dict.fromkeys([*BLIND, "hidden decay"], seeds) | {
         "decay": studies,
         "no noise": studies,
     }
     fits = {name: [run(ours, name, seed) for seed in range(n)] for name, n in counts.items()}
     rows = []
-    for name, results in fits.items():
-        ratios, z = (np.array([x[key] for x in results]) for key in ("ratios", "z"))
+    for name, results in (fits | {"all": [x for each in fits.values() for x in each]}).items():
+        ratios, z = pooled(results, "ratios"), pooled(results, "z")
         near = (abs(ratios - 1) < 0.15) | (abs(z) < 2)
         share = mean(results, "errors") / (mean(results, "seconds") - mean(results, "errors"))
         cells = [f"{near.sum()} of {near.size}", f"{mean(results, 'covered'):.0%}", f"{share:.0%}"]
@@ -172,13 +184,14 @@ def main(seeds=10, studies=100, peers=10):
         f"On the same {seeds} studies, hiding the gradient multiplies the error by {hidden:.2f}. "
         "Two classes, from five percentiles of 500 subjects at five times, have a scaled error of "
         f"{min(errors):.3f} to {max(errors):.3f} over {len(errors)} seeds, where the best "
-        f"Gaussian has {mean(shapes, 'gaussian'):.2f}. One study of 100,000 snapshots, with two "
-        "markers, four doses and noise within each cell, "
-        f"{'converged' if large['converged'] else 'did not converge'} with an error of "
-        f"{error([large]):.3f}."
+        f"Gaussian has {mean(shapes, 'gaussian'):.2f}."
     )
-    write_section("likelihood_free", "\n\n".join(parts), "simulators.md")
+    write_section("likelihood_free", "\n\n".join(parts))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    warnings.simplefilter("ignore")
+    if sys.argv[1:] == ["snapshots"]:
+        snapshots()
+    else:
+        main(*map(int, sys.argv[1:]))

@@ -74,12 +74,16 @@ def flat_directions(found: Information) -> Flat:
 
 
 def _leaning(remaining: Tensor, flat: list[int], count: int) -> list[int]:
-    """The first unknowns that owe a tenth of their doubt to the ``flat`` rows."""
+    """The first unknowns that owe half their doubt to the ``flat`` rows, or a tenth that matters.
+
+    The simulations' own noise lends every precise estimate a little of it.
+    """
     if not flat:
         return []
     across = remaining[flat, :count]
     owed = (across * torch.linalg.solve(remaining[flat][:, flat], across)).sum(0)
-    return (owed > 0.1 * remaining.diagonal()[:count]).nonzero()[:, 0].tolist()
+    doubt = remaining.diagonal()[:count]
+    return (owed > (doubt / 10).clamp(min=_INVOLVED**2).minimum(doubt / 2)).nonzero()[:, 0].tolist()
 
 
 def _weak_groups(remaining: Tensor) -> list[tuple[list[int], Tensor]]:

@@ -75,6 +75,19 @@ def test_only_the_sites_that_need_it_lose_their_gradient(decays):
     assert blind_after(model, decays) == ["k", "level"]
 
 
+def test_a_likelihood_finishes_a_simulator_with_noisy_measurements(decays):
+    def model(data):
+        noise = pyro.sample("noise", dist.LogNormal(-2.0, 1.0))
+        with pyro.plate("cells", len(data)):
+            k = pyro.sample("k", dist.LogNormal(0.0, 1.0))
+            mean = torch.tensor(10 * np.exp(-k.detach().numpy()[..., None] * TIMES))
+            lw.observe("y", dist.Normal(mean, noise[..., None]), data)
+
+    fit = lw.fit(model, decays, seed=0, progress=False)
+    assert fit.estimates()["estimate"]["k", "median"] == pytest.approx(0.5, rel=0.1)
+    assert fit.likelihood is not None and not fit.notices
+
+
 @pytest.mark.parametrize(("share", "blind"), [(1.0, None), (0.2, ["k"])])
 def test_a_gradient_that_misses_most_of_an_effect_is_replaced(decays, monkeypatch, share, blind):
     def simulate(level, k):

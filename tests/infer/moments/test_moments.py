@@ -75,7 +75,31 @@ def test_a_flat_site_is_named_and_stays_near_its_start(setting):
     assert lw.identifiability(fit, data).groups == [("far",)]
 
 
-@pytest.mark.parametrize(("coupling", "named"), [(0.0, False), (4.0, True)])
+def test_the_conductances_of_a_rod_with_one_exact_sensor_are_right_or_named(setting):
+    def rhs(t, u, *k):
+        flux = torch.stack(k) * (u - torch.cat([torch.zeros(1), u[:-1]]))
+        return torch.cat([flux[1:], torch.zeros(1)]) - flux
+
+    def model(data):
+        with pyro.plate("rods", len(data)):
+            k = pyro.sample("k", dist.LogNormal(torch.zeros(5), 0.7).to_event(1))
+            u = lw.solve_ode(rhs, data.initial, data.times, args=k.unbind(-1))
+            return lw.observe("u", dist.Delta(u[..., :1]), data)
+
+    setting("anneal", (100, 100))
+    setting("longest_hold", 120)
+    initial = torch.tensor([1.0, -1, 1, -1, 1]) + 0.05 * torch.randn(60, 5)
+    design = lw.Trajectories(torch.linspace(0.1, 2, 10), initial=initial, start=0.0)
+    truth = {"k": 0.5 * (0.3 * torch.randn(60, 5)).exp()}
+    data = design.replace(values=pyro.condition(model, truth)(design))
+    with pytest.warns(UserWarning, match="do not pin down"):
+        fit = lw.fit(model, data, seed=0, progress=False)
+    for label, median in fit.summary()["median"].items():
+        assert median == pytest.approx(0.5, rel=0.25) or label in str(fit.notices)
+        assert 0.25 < median < 3  # unheld, the far ones drift past 10
+
+
+@pytest.mark.parametrize(("coupling", "named"), [(0.0, False), (0.5, False), (4.0, True)])
 def test_a_site_that_leans_on_a_flat_one_is_named(coupling, named):
     effects = torch.tensor([[10.0, coupling / 10], [0.0, 0.1]]).double() * 10
     matrix = effects.T @ effects
