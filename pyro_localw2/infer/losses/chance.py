@@ -66,5 +66,6 @@ def check_seeding(bound: BoundModel) -> None:
         raise ValueError(
             "The model draws the same random numbers in every run, as after default_rng(0) or "
             "seed(0) inside it, so its simulations cannot stand for new studies. Leave that seed "
-            "out, or take it from np.random.randint(2**31), which fit(seed=...) makes repeatable."
+            "out, or take it from np.random.randint(2**31), which fit(seed=...) makes repeatable. "
+            "If it tells subjects apart by their position instead, give the data a covariate."
         )

@@ -414,12 +414,13 @@ def _first_look(
         idle = check_sites(simulation.runs[0], state.notices)
     state.hierarchical = isinstance(hyperparameter_term(simulation.runs[0]), Tensor)
     if able and (idle or sites):
-        check_seeding(bound)
         simulator = state.simulator(bound)
         sites = list(dict.fromkeys(sites + effective(simulator, idle)))
         if remote := bool(sites) and workers(bound) > 1 and not has_modules(bound.plain.nodes):
             sites = effective(simulator, trained_sites(bound, simulator.populations))
-        state.blind = Blind(sites, remote) if sites else None
+        if sites:
+            check_seeding(bound)
+            state.blind = Blind(sites, remote)
     if idle := [name for name in idle if name not in sites]:
         remedy = "They change no simulation." if able else "The default loss and guide need none."
         state.notices.say(
