@@ -11,7 +11,7 @@ import numpy as np
 
 import pyro_localw2 as lw
 
-from .record import table
+from .record import table, write_section
 
 TIMES = np.linspace(0, 100, 21)
 
@@ -88,7 +88,8 @@ def main():
                 *seconds, found = measure(load, path)
                 error = (np.abs(found - exact) / exact.max(0)).max()
                 rows.append([name, solver, *seconds, f"{error:.0e}"])
-    print(table(["Network", "Solver", "CPU s from the file", "CPU s again", "Error"], rows))
+    header = ["Network", "Solver", "CPU s from the file", "CPU s again", "Error"]
+    write_section("large-networks", table(header, rows), "speed.md")
 
 
 if __name__ == "__main__":

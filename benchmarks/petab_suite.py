@@ -61,7 +61,7 @@ def main():
     text = table(["Cases", "Number", "Right to 0.001", "Largest error"], rows)
     text += f"\n\nBoehm et al.'s problem has {nominal:.3f} at its nominal values. From its bounds "
     text += f"alone, `fit` reaches {', '.join(f'{x:.3f}' for x in reached)} with three seeds."
-    write_section("petab", text, "formats.md")
+    write_section("petab", text)
 
 
 if __name__ == "__main__":

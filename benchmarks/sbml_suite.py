@@ -4,6 +4,7 @@ import tempfile
 import warnings
 import zipfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 
 import pyro_localw2 as lw
 
-from .record import DATA, table, write_section
+from .record import DATA, remembered, table, write_section
 
 PARTS = {"core": "cases/core", "beyond": "cases/beyond", "events": "events/core"}
 
@@ -46,14 +47,10 @@ def main():
         for part, place in PARTS.items():
             counts = Counter()
             for path in sorted(Path(folder, place).glob("*-sbml-*.xml")):
-                verdict, remark = outcome(path)
+                verdict, _ = remembered("sbml", f"{part} {path.stem}", partial(outcome, path))
                 counts[verdict] += 1
-                if verdict != "right":
-                    print(part, path.name, verdict, remark, flush=True)
             rows.append([f"`{part}`", counts.total(), *map(counts.__getitem__, VERDICTS)])
-    write_section(
-        "suite", table(["Cases", "Number", *map(str.title, VERDICTS)], rows), "formats.md"
-    )
+    write_section("sbml-suite", table(["Cases", "Number", *map(str.title, VERDICTS)], rows))
 
 
 VERDICTS = ("right", "refused", "wrong")

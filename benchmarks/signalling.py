@@ -75,7 +75,7 @@ def speed():
         )
         rows.append([name, together, alone, f"{(np.abs(solve(drawn) - exact) / peaks).max():.0e}"])
     header = ["Solver", f"ms for each of {CELLS} cells", "ms for a cell alone", "Largest error"]
-    write_section("signalling speed", table(header, rows), "formats.md")
+    write_section("signalling speed", table(header, rows), "speed.md")
 
 
 def recover():
@@ -102,7 +102,7 @@ def recovery():
     found = remembered("signalling", "recovery", recover)
     text = table(["", "Truth", "In these cells", "Estimate", "SE"], found["rows"])
     text += f"\n\nThe fit took {found['seconds']:.0f} s of CPU, and chose “{found['shape']}”."
-    write_section("signalling recovery", text, "formats.md")
+    write_section("signalling recovery", text)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Control streams, beside NONMEM's results and models by hand: ``python -m benchmarks.streams``."""
 
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from scipy.special import logsumexp
 
 import pyro_localw2 as lw
 
-from .record import DATA, remembered, table, write_section
+from .record import remembered, table, write_section
 from .stream_models import EXAMPLES, VARIANTS, by_hand, generate, infants
 
 NAMES = ["POP_CL", "POP_VC", "COVAPGR", "IIV_CL", "IIV_VC", "SIGMA"]
@@ -39,11 +38,9 @@ def variants():
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             return largest_error(generate(variant, folder), variant, 59)
 
-    rows = [
-        [name, f"{remembered('streams', name, lambda x=x: measure(x)):.0e}"]
-        for name, x in VARIANTS.items()
-    ]
-    write_section("variants", table(["Stream", "Largest relative error"], rows), "formats.md")
+    errors = [remembered("streams", k, lambda x=x: measure(x)) for k, x in VARIANTS.items()]
+    text = f"Over {len(errors)} such streams, the largest relative error is {max(errors):.0e}."
+    write_section("variants", text)
 
 
 def exact_ofv(values):
@@ -69,11 +66,10 @@ def exact_ofv(values):
 
 def fitted(path):
     model, data = lw.formats.read_nonmem(path)
-    start = time.process_time()
     fit = lw.fit(model, data, seed=0, progress=False)
     errors = fit.estimates().xs("value", level="statistic")["se"]
     found = {"values": model.parameters(fit).to_dict(), "se": errors.to_dict()}
-    return found | {"ofv": fit.likelihood.ofv, "seconds": time.process_time() - start}
+    return found | {"ofv": fit.likelihood.ofv}
 
 
 def written(text):
@@ -108,79 +104,10 @@ def phenobarbital():
     ]
     rows.append(["OFV", *(f"{x:.2f}" for x in (final["OBJ"], ours["ofv"], far["ofv"], least))])
     header = ["", "NONMEM, FOCEI", "`read_nonmem`", "From far initial estimates", "By quadrature"]
-    write_section("phenobarbital", table(header, rows), "formats.md")
-
-
-INFUSION = """$PROBLEM Covariates on an infusion
-$INPUT C ID TIME DV AMT RATE WT AGE SEX
-$DATA '{data}/infusion_covariates.csv' IGNORE=C
-$SUBROUTINES ADVAN1 TRANS2
-$PK
-CL = THETA(1)*(WT/70)**THETA(3)*(AGE/50)**THETA(4)*THETA(5)**SEX*EXP(ETA(1))
-V = THETA(2)*(WT/70)**THETA(6)*(AGE/50)**THETA(7)*THETA(8)**SEX*EXP(ETA(2))
-S1 = V
-$ERROR
-Y = F*(1 + EPS(1))
-$THETA (0,5) (0,20) 0.1 0.1 (0,1) 0.1 0.1 (0,1)
-$OMEGA BLOCK(2) 0.1 0.01 0.1
-$SIGMA 0.01
-"""
-SPARSE = """$PROBLEM Four samples after an oral dose
-$INPUT REP ID TIME DV AMT EVID
-$DATA '{data}/replicates/sparse.csv' IGNORE=@ ACCEPT=(REP.EQN.2)
-$SUBROUTINES ADVAN2 TRANS2
-$PK
-CL = EXP(THETA(1) + ETA(1))
-V = EXP(THETA(2) + ETA(2))
-KA = EXP(THETA(3) + ETA(3))
-S2 = V
-$ERROR
-Y = F*(1 + EPS(1))
-$THETA 1 4.6 0.4
-$OMEGA 0.3 0.3 0.3
-$SIGMA 0.01
-"""
-CENSORED = """$PROBLEM Two compartments, with values below a limit
-$INPUT C SET ID JID TIME CONC=DROP AMT RATE EVID MDV CMT DV=LOGC LOQ TYPE
-$DATA '{data}/censored_2cpt.csv' IGNORE=C
-$SUBROUTINES ADVAN3 TRANS4
-$PK
-CL = THETA(1)*EXP(ETA(1))
-V1 = THETA(2)*EXP(ETA(2))
-Q = THETA(3)*EXP(ETA(3))
-V2 = THETA(4)*EXP(ETA(4))
-S1 = V1
-$ERROR
-IF (TYPE.EQ.2) THEN
-  F_FLAG = 1
-  Y = PHI((LOQ - LOG(F))/THETA(5))
-ELSE
-  F_FLAG = 0
-  Y = LOG(F) + THETA(5)*EPS(1)
-ENDIF
-$THETA (0,3) (0,8) (0,1.5) (0,20) (0,0.5)
-$OMEGA BLOCK(4) VALUES(0.3,0.01)
-$SIGMA 1 FIX
-"""
-STUDIES = {
-    "Infusion, 6 covariate effects": (INFUSION, "3.03, 32.4, 0.660", "1058.3; 1053.3 by sampling"),
-    "Sparse oral, replicate 2": (SPARSE, "1.42, 4.28, -0.0638", "-2032.5"),
-    "Two compartments, M3, full OMEGA": (CENSORED, "5.35, 4.94, 2.28", "-31.3"),
-}
-
-
-def studies():
-    rows = []
-    for name, (text, thetas, ofv) in STUDIES.items():
-        ours = remembered("streams", name, lambda text=text: written(text.format(data=DATA)))
-        first = ", ".join(f"{x:.3g}" for x in list(ours["values"].values())[:3])
-        rows.append([name, thetas, first, ofv, f"{ours['ofv']:.1f}", f"{ours['seconds']:.0f}"])
-    header = ["Study", "NONMEM's first THETAs", "Ours", "NONMEM's OFV", "Ours", "CPU s"]
-    write_section("studies", table(header, rows), "formats.md")
+    write_section("phenobarbital", table(header, rows))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     variants()
     phenobarbital()
-    studies()

@@ -272,6 +272,85 @@ def test_rows_that_share_an_l2_share_their_errors(read):
     assert_allclose(np.cov(draws.T), joint.cov, 0.1)
 
 
+INFORMED = "$PRED\nY=THETA(1)+THETA(2)*TIME+THETA(3)*ID+ETA(1)+ETA(2)*TIME+EPS(1)\n$THETA 1 2 3\n"
+INFORMED += "$OMEGA BLOCK(2) 1 .1 1\n$SIGMA 1\n$EST INTER\n$PRIOR NWPRI "
+FORMS = {
+    "named": "\n$OMEGAPD (7 FIX)\n$SIGMAPD 4 FIX\n$THETAP (5 FIX) (6 FIX)\n$SIGMAP .5 FIX\n"
+    "$THETAPV BLOCK(2) FIX VALUES(2,1)\n$OMEGAP BLOCK(2) .3 .2 .4 FIX",
+    "counted": "NTHETA=3, NETA=2, NEPS=1, NTHP=2, NETP=2, NEPP=1\n$THETA 5 FIX 6 FIX 7 FIX 4 FIX\n"
+    "$OMEGA BLOCK(2) 2 1 2 FIX\n$OMEGA BLOCK(2) .3 .2 .4 FIX\n$SIGMA .5 FIX",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_prior_is_normal_and_inverse_wishart_about_its_mode(read, form):
+    with pytest.warns(UserWarning, match="only with priors=True"):
+        model, data = read(INFORMED + FORMS[form], "1,1,1\n2,2,1", "ID TIME DV")
+    gaps = []
+    for *thetas, a, b, r, s in np.random.default_rng(0).uniform(0.1, 0.9, (3, 7)):
+        names = [
+            "THETA_1",
+            "THETA_2",
+            "THETA_3",
+            "OMEGA_1_1",
+            "OMEGA_2_2",
+            "corr(ETA_1,ETA_2)",
+            "SIGMA_1_1",
+        ]
+        given = dict(zip(names, torch.tensor([*thetas, a, b, r, s]), strict=True))
+        trace = pyro.poutine.trace(pyro.condition(model, given)).get_trace(data)
+        omega = np.array([[a, r * (a * b) ** 0.5], [r * (a * b) ** 0.5, b]])
+        expected = stats.multivariate_normal.logpdf(thetas[:2], [5, 6], [[2, 1], [1, 2]])
+        expected += stats.invwishart.logpdf(omega, 7 - 3, 7 * np.array([[0.3, 0.2], [0.2, 0.4]]))
+        expected += stats.invwishart.logpdf(s, 4 - 2, 4 * 0.5)
+        gaps.append(trace.log_prob_sum(lambda name, _, own=names: name in own) - expected)
+    assert np.ptp(gaps) < 1e-9
+    assert model.priors
+    assert not read(INFORMED + FORMS[form] + "\n$EST NOPRIOR=1", "1,1,1", "ID TIME DV")[0].priors
+
+
+@pytest.mark.parametrize(
+    ("prior", "problem"),
+    [
+        ("\n$OMEGAP BLOCK(2) 1 0 1 FIX", "1 block.* needs its degrees of freedom"),
+        ("\n$OMEGAP 1 FIX\n$OMEGAPD 3 FIX", "ends inside a block"),
+        ("\n$THETAP 1 FIX", "NTHP=1 does not end where a block does"),
+        ("NPEXP=2", "one prior experiment"),
+    ],
+)
+def test_a_prior_must_match_the_model(read, prior, problem):
+    with pytest.raises(ValueError, match=rf"\$PRIOR, line 10: .*{problem}"):
+        read(INFORMED + prior, "1,1,1\n2,2,1", "ID TIME DV")
+
+
+def test_a_design_has_its_groups(read):
+    rows, items = "9,1,1,1,.75\n9,2,1,1,.\n3,5,1,2,.25\n3,6,1,2,.", "ID TIME DV ARM SHARE"
+    model, data = read(CLOCK + "$DESIGN GROUPSIZE=2", rows, items)
+    assert (model.planned, data.values, data.times[:, 0].tolist()) == (True, None, [5, 5, 1, 1])
+    data = read(CLOCK + "$DESIGN GROUPSIZE=2 STRAT=ARM STRATF=SHARE", rows + "\n3,7,1,2,.", items)[
+        1
+    ]
+    assert data.mask.sum((1, 2)).tolist() == [3, 2, 2, 2]
+
+
+def test_an_ext_gives_the_values_of_the_sites(read, tmp_path):
+    body = "$PRED\nY=THETA(1)+THETA(2)+ETA(1)+ETA(2)+ETA(3)+EPS(1)\n$THETA 1 (2 FIX)\n"
+    model, _ = read(body + "$OMEGA BLOCK(3) VALUES(1,.1)\n$SIGMA 1", "1,1", "ID DV")
+    names = ",".join(f"OMEGA({i + 1},{j + 1})" for i, j in zip(*np.tril_indices(3), strict=True))
+    table = f"TABLE NO. 1: a\nITERATION,THETA1,THETA2,SIGMA(1,1),{names},OBJ\n-1000000000,{{}},7\n"
+    path, omega = tmp_path / "r.ext", "4,1,1,-2,0.5,9"
+    path.write_text(table.format(f"0,2,1,{omega}") + table.format(f"5,2,3,{omega}"))
+    inverse = np.linalg.inv([[4, 1, -2], [1, 1, 0.5], [-2, 0.5, 9]])
+    partial = -inverse[1, 2] / np.sqrt(inverse[1, 1] * inverse[2, 2])
+    assert_allclose(
+        [*model.values_from(path).values()], [5, 4, 1, 0.5, 9, -1 / 3, partial, 3], 1e-4
+    )
+    for row, problem in {f"5,2.5,3,{omega}": r"THETA\(2\) = 2.5", "5,2": "lacks 'OMEGA"}.items():
+        path.write_text(table.format(row))
+        with pytest.raises(ValueError, match=problem):
+            model.values_from(path)
+
+
 WHOLE = """$ABBR REPLACE ETA(OCC)=ETA(2,3) DECLARE INTEGER I
 $SUBROUTINES ADVAN13 TOL=6
 $MODEL COMP=(GUT,DEFDOSE) COMP=(BODY DEFOBS)
@@ -302,7 +381,12 @@ $OMEGA .1
 $OMEGA BLOCK(1) .2
 $OMEGA BLOCK SAME
 $SIGMA BLOCK(2) VALUES(1,0.1)
-$EST METHOD=1 INTER
+$PRIOR NWPRI NTHETA=3
+$THETAP (.4 FIX)
+$THETAPV 2 FIX
+$OMEGAP .1 FIX .2 FIX
+$OMEGAPD (3 FIX)x2
+$DESIGN GROUPSIZE=2 STRAT=OCC STRATF=AMT
 $TABLE ID K FILE=tab"""
 
 
@@ -331,5 +415,5 @@ def read_damaged(folder, seed):
 def test_a_damaged_stream_is_read_or_refused(tmp_path):
     assert read_damaged(tmp_path, None)[0].etas == ["ETA_1", "ETA_2", "ETA_3"]
     for seed in range(30):
-        with contextlib.suppress(ValueError, FileNotFoundError):
+        with contextlib.suppress(ValueError):
             read_damaged(tmp_path, seed)

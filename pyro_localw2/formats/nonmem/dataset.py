@@ -2,6 +2,7 @@
 
 import csv
 import operator
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -69,6 +70,8 @@ def read_dataset(stream: Stream) -> Dataset:
         elif not _OF_THE_FILE.fullmatch(key):
             raise record.refusal(f"{str(node).strip()} is not supported.")
     path = stream.path.parent / options.filename.replace("\\", "/")
+    if not os.path.isfile(path):
+        raise record.refusal(f"there is no file {str(path)[:300]}.")
     with record.parsing():
         cells, comments = _cells(path, names, options.ignore_character or "#")
         reader = _Cells(path, record, _number(str(options.null_value), 0.0))

@@ -5,6 +5,7 @@ takes its own record's, and so does an observation.
 """
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import fields
 
@@ -19,8 +20,9 @@ from .dataset import EVENT_ITEMS, RESERVED
 from .model import Modifier
 from .observations import Observations
 from .records import ADDED, Records
+from .stream import Stream
 
-_MOST_KINDS = 50
+_MOST_KINDS, _MOST_SUBJECTS = 50, 100_000
 _TRICKLE = 1e-200
 """An infusion too slow to matter, whose steady state is the one that the body reaches alone."""
 
@@ -190,6 +192,31 @@ class Design:
             start=data.start,
             values=None if self.records.planned else data.values,
         )
+
+    def groups(self, data: Trajectories, stream: Stream) -> Trajectories:
+        """The study of ``$DESIGN``: GROUPSIZE copies of each subject, shared out by STRATF.
+
+        DV only marks where each channel is measured, and stays if that is not everywhere.
+        """
+        record, options = stream.records["DESIGN"][-1], stream.settings("DESIGN")
+        if not re.fullmatch(r"\d+\.?\d*", size := options.get("GROUPSIZE", "1")):
+            raise record.refusal(f"GROUPSIZE={size} is no number.")
+        firsts = self.records.rows[self.records.rows["NEWIND"] < 2]
+        counts = pd.Series(float(size), firsts.index)
+        if "STRATF" in options:
+            items = [self.records.known.get(options.get(x, "")) for x in ("STRAT", "STRATF")]
+            if not all(items):
+                raise record.refusal("STRAT and STRATF must each name an item of $INPUT.")
+            strata, shares = (firsts[name_of(x)] for x in items if x)
+            shares = shares.groupby(strata).transform(lambda x: x.iloc[0] / len(x))
+            counts = counts.sum() * shares / shares.sum()
+        if not (counts.min() >= 0 and 1 <= counts.round().sum() <= _MOST_SUBJECTS):
+            raise record.refusal(f"the groups must have from 1 to {_MOST_SUBJECTS:,} subjects.")
+        ids = self._ids()[firsts.index].astype(data.ids.dtype)
+        copies = counts.round().astype(int).set_axis(ids)[data.ids].to_numpy()
+        labels = [f"{x}.{i + 1}" for x, n in zip(data.ids, copies, strict=True) for i in range(n)]
+        data = data[np.repeat(np.arange(len(data)), copies)].replace(ids=labels)
+        return data.replace(values=None) if data.mask.all() else data
 
     def _ids(self) -> pd.Series:
         """In NONMEM an ID that comes again further down is another subject."""

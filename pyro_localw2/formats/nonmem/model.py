@@ -1,10 +1,14 @@
 """The Pyro model of a control stream."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -28,9 +32,10 @@ from ..formulas import (
     stacked,
     under_a_branch,
 )
-from .noise import Correlated, Stated
+from ..limits import check_size
+from .noise import Correlated, Penalised, Stated
 from .observations import VALUE, Channel
-from .parameters import site
+from .parameters import Parameters, site
 from .priors import Prior
 from .records import SUBPOPULATION
 
@@ -98,8 +103,29 @@ def _item(items: Mapping[str, Any], leaf: Expr) -> Any:
     return items[name_of(leaf)]
 
 
-def _at_value(formulas: Formulas, known: Values, value: Tensor) -> Tensor:
-    return formulas({**known, VALUE: value})[0]
+def _at_value(formulas: Formulas, known: Values, leaf: Expr, value: Tensor) -> Tensor:
+    return formulas({**known, leaf: value})[0]
+
+
+def final_estimates(path: Path) -> dict[str, float]:
+    """The last row of estimates in an ``.ext``, by names such as ``THETA(1)``."""
+    check_size(path, 200)
+    text, names, estimates = path.read_text(errors="replace"), list[str](), {}
+    for line in re.findall(r"(?m)^[ \t]*(?:ITERATION|-1000000000)\b.*", text):
+        first, *cells = re.findall(r"\w+\(\d+,\d+\)|[^\s,]+", line)
+        if first == "ITERATION":
+            names = [re.sub(r"^THETA(\d+)", r"THETA(\1)", x) for x in cells]
+        else:
+            estimates = dict(zip(names, map(float, cells), strict=False))
+    if not estimates:
+        raise ValueError(f"{path.name} has no final estimates, the row -1000000000 of an .ext.")
+    mirrored = {re.sub(r"(\d+),(\d+)", r"\2,\1", k): x for k, x in estimates.items()}
+    return mirrored | estimates
+
+
+def _diagonal(name: str) -> list[str]:
+    """The two variances that go with an element. A THETA stands for both."""
+    return [re.sub(r"(\d+),(\d+)", both, name) for both in (r"\1,\1", r"\2,\2")]
 
 
 def _normal(moments: Sequence[Tensor], like: Tensor) -> dist.Normal:
@@ -146,6 +172,9 @@ class Sites:
     named: dict[str, Formulas]
     """Each THETA and each element of OMEGA and SIGMA."""
     starts: dict[Expr, float]
+    parameters: Parameters
+    log_priors: dict[Expr, Formulas]
+    """Of the shared sites, if there is a ``$PRIOR``."""
 
 
 class StreamModel:
@@ -153,6 +182,10 @@ class StreamModel:
 
     as_written = True
     """Its likelihood is NONMEM's, so its noise gets no broad component."""
+    priors = False
+    """Whether its estimation uses ``$PRIOR``, which ``fit(..., priors=True)`` then does."""
+    planned = False
+    """Whether its data are a design, with nothing to fit."""
 
     def __init__(
         self,
@@ -188,7 +221,8 @@ class StreamModel:
 
         values = self._design(data)
         for leaf, prior in sites.shared.items():
-            sample(leaf, prior.like(like))
+            start, log = prior.like(like), sites.log_priors.get(leaf)
+            sample(leaf, Penalised(start, partial(_at_value, log, values, leaf)) if log else start)
         with pyro.plate("subjects", len(data)):
             for leaf, prior in sites.freed.items():
                 sample(leaf, prior.like(like))
@@ -219,7 +253,7 @@ class StreamModel:
             formulas = self._channels[names[name]]
             shapes = [known[x].shape for x in formulas.leaves if x is not VALUE]
             shape = torch.broadcast_shapes(data.mask.shape[:2], *shapes)
-            log = partial(_at_value, formulas, known)
+            log = partial(_at_value, formulas, known, VALUE)
             stated = Stated(log, like.new_tensor(self._outcomes[names[name]]), shape)
             observe("Y" + f" at {name}" * (len(names) > 1), stated, data, channel=name)
 
@@ -250,6 +284,23 @@ class StreamModel:
         if fit is not None:
             values |= {site(name): number(x) for name, x in fit.summary()["median"].items()}
         return pd.Series({name: float(x(values)[0]) for name, x in self._sites.named.items()})
+
+    def values_from(self, path: str | os.PathLike[str]) -> dict[str, float]:
+        """The shared sites at the final estimates of an ``.ext``, for `from_model` or `predict`."""
+        estimates, parameters = final_estimates(Path(path).expanduser()), self._sites.parameters
+        problem = f"{Path(path).name} does not go with this stream"
+        try:
+            values = parameters.sites_at(estimates)
+        except (KeyError, np.linalg.LinAlgError) as error:
+            raise ValueError(f"{problem}: it lacks {error}, or a block is no covariance.") from None
+        given = {leaf: number(x) for leaf, x in values.items()}
+        for name, value in estimates.items():
+            own = float(Formulas([parameters.known.get(name, ZERO)])(given)[0])
+            sizes = [abs(estimates.get(x, 0)) for x in _diagonal(name)]
+            if "(" in name and not abs(own - value) <= 1e-3 * np.sqrt(np.prod(sizes)):
+                if name in parameters.known or (value and not parameters.informed):
+                    raise ValueError(f"{problem}: it has {name} = {value:g}, in place of {own:g}.")
+        return {name_of(leaf): values[leaf] for leaf in self._sites.shared}
 
     def _design(self, data: Trajectories) -> dict[Expr, Tensor]:
         return {leaf: _item(data.covariates, leaf).double() for leaf in self._covariates}

@@ -1,4 +1,4 @@
-"""The distributions of a stream's measurements, where they are not independent and Normal."""
+"""The distributions that a stream states: likelihoods, correlated errors and priors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,6 +23,30 @@ class _Broadcasting(TorchDistribution):
         twin = copy(self)
         TorchDistribution.__init__(twin, torch.Size(batch_shape), validate_args=False)
         return twin
+
+
+class Penalised(TorchDistribution):
+    """The density of ``$PRIOR``, which may be flat or vast. So draws are those of the ``start``."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    has_rsample = True
+
+    def __init__(self, start: Any, log: Callable[[Tensor], Tensor]) -> None:
+        self.start, self.log = start, log
+        super().__init__(start.batch_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.start.support
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.start.rsample(sample_shape)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.start.icdf(value)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.log(value.double()).to(value.dtype) + 0 * value
 
 
 class Stated(_Broadcasting):

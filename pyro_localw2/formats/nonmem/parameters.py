@@ -4,14 +4,15 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from ...compiler.expression import ONE, ZERO, Expr, as_expr, dot, load
 from .abbreviations import Abbreviations
-from .stream import Record, Stream
+from .stream import OF_THE_PRIOR, Record, Stream
 
 _MOST = 200
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[ED][+-]?\d+)?"
@@ -51,6 +52,22 @@ class _Block(NamedTuple):
     copies: int = 1
 
 
+class Informed(NamedTuple):
+    """The values of ``$PRIOR NWPRI``."""
+
+    means: list[float]
+    covariance: np.ndarray
+    """Of the first THETAs."""
+    modes: dict[str, np.ndarray]
+    """Of the first rows of OMEGA and SIGMA."""
+    degrees: list[float]
+    """Of freedom, for each of their blocks."""
+
+
+_Theta = tuple[str | None, Shared, bool]
+"""Its comment, its value, and whether that is fixed."""
+
+
 def site(name: str) -> Expr:
     return load("site", name)
 
@@ -66,9 +83,10 @@ class Parameters:
         """Every THETA and every element of a block, fixed or not."""
         self.noises: list[list[tuple[Expr, Expr]]] = []
         """For each independent source of noise, the EPSs that it enters, with their factors."""
-        thetas: list[tuple[str | None, Shared, bool]] = []
-        for record in stream.records["THETA"]:
-            thetas += _thetas(_unlabelled(record, names, len(thetas), "THETA"))
+        self.roots: list[tuple[str, int, list[list[Expr]]]] = []
+        """For each block, its matrix, the number of rows before it, and its Cholesky factor."""
+        self._places: dict[Expr, tuple[list[list[str]], int, int]] = {}
+        thetas = _all_thetas(stream.records["THETA"], names, "THETA")
         code = stream.code("PK", "PRED", "ERROR")
         # NM-TRAN takes such data for a single subject's, and its ETAs for the errors.
         single = not (stream.records["SIGMA"] or stream.likelihood or "F_FLAG" in code)
@@ -78,6 +96,7 @@ class Parameters:
         single &= not (re.search(r"\bETA *\(", code) and re.search(r"\bERR *\(", code))
         omegas = _blocks(stream, "OMEGA", names, ("ETA", "ERR") if single else ("ETA",))
         sigmas = [] if single else _blocks(stream, "SIGMA", names, ("EPS", "ERR"))
+        self.informed = _informed(stream, thetas, {"OMEGA": omegas, "SIGMA": sigmas})
         self._comments = Counter(name for name, _, _ in thetas)
         for number, (comment, theta, fixed) in enumerate(thetas, 1):
             name = self._name(f"THETA({number})", comment)
@@ -89,6 +108,16 @@ class Parameters:
         self._add(sigmas, "SIGMA", "EPS")
         if single:
             self.known |= {f"ETA{k[3:]}": x for k, x in self.known.items() if k.startswith("EPS")}
+
+    def sites_at(self, estimates: Mapping[str, float]) -> dict[Expr, float]:
+        """The sites that give these values of ``THETA(1)``, ``OMEGA(2,1)`` and so on."""
+        values = {x: estimates[k] for k, x in self.known.items() if x in self.thetas}
+        for leaf, (places, i, j) in self._places.items():
+            matrix = np.array([[estimates[place] for place in row] for row in places])
+            sds = np.sqrt(matrix.diagonal()) + 1e-150
+            root = np.linalg.cholesky(matrix / sds / sds[:, None] + 1e-5 * np.eye(len(sds)))
+            values[leaf] = float(matrix[i, i] if i == j else _partial(root, i, j))
+        return values
 
     def _name(self, reference: str, comment: str | None = None) -> str:
         """Its REPLACE name, a comment that nothing else has, or as in ``OMEGA_2_1``."""
@@ -113,6 +142,7 @@ class Parameters:
         for block in blocks:
             size = len(block.matrix)
             root = self._root(block, matrix, variable, first)
+            self.roots.append((matrix, first - 1, root))
             for copy in range(block.copies):
                 references = [f"{variable}({first + i})" for i in range(size)]
                 if variable == "ETA":
@@ -138,17 +168,20 @@ class Parameters:
         block = _positive_definite(block)
         start = np.linalg.cholesky(block.matrix)
         labels, root = [self._name(f"{variable}({first + i})") for i in range(size)], []
+        rows = range(first, first + size)
+        places = [[f"{matrix}({max(i, j)},{min(i, j)})" for j in rows] for i in rows]
         for i in range(size):
-            places = [f"{matrix}({first + i},{first + j})" for j in range(i + 1)]
-            *others, name = (self._name(place, next(comments)) for place in places)
+            *others, name = (self._name(place, next(comments)) for place in places[i][: i + 1])
             variance = self._value(name, Shared(float(block.matrix[i, i]), 0.0), block.fixed)
-            row, left = list[Expr](), variance**0.5
+            row, left, elements = list[Expr](), variance**0.5, {variance: (places, i, i)}
             for j in range(i):
                 label = f"corr({labels[j]},{labels[i]}{'|' * bool(j)}{','.join(labels[:j])})"
-                value = Shared(float(start[i, j] / np.linalg.norm(start[i, j:])), -1.0, 1.0)
+                value = Shared(_partial(start, i, j), -1.0, 1.0)
                 # The zeros of a band matrix stay zero.
                 partial = self._value(label, value, block.fixed or not start[i, : j + 1].any())
                 row, left = [*row, left * partial], left * (ONE - partial * partial) ** 0.5
+                elements[partial] = places, i, j
+            self._places |= {x: place for x, place in elements.items() if x in self.shared}
             root.append([*row, left] + [ZERO] * (size - i - 1))
             self.named |= {other: dot(root[i], root[j]) for j, other in enumerate(others)}
             self.named[name] = variance
@@ -164,6 +197,68 @@ class Parameters:
                 block += [eta] * (not fixed and occasion is None)
                 self.etas[eta] = Eta(mean := dot(standard, row), row[i], block, occasion)
                 standard.append((eta - mean) / row[i])
+
+
+def _partial(root: np.ndarray, i: int, j: int) -> float:
+    """The correlation of i and j given the rows before j, from a Cholesky factor."""
+    return float(root[i, j] / np.linalg.norm(root[i, j:]))
+
+
+def _informed(
+    stream: Stream, thetas: list[_Theta], blocks: dict[str, list[_Block]]
+) -> Informed | None:
+    """Take the prior's values off the ends of the model's, where the old form writes them."""
+    if (prior := stream.optional("PRIOR")) is None:
+        for record in (x for name in OF_THE_PRIOR for x in stream.records[name]):
+            raise record.refusal("this needs $PRIOR NWPRI.")
+        return None
+    options = stream.settings("PRIOR")
+    if "NWPRI" not in options or options.get("NPEXP", "1") not in ("0", "1"):
+        raise prior.refusal("only NWPRI is supported, with one prior experiment.")
+
+    def count(key: str, surmised: int) -> int:
+        if not re.fullmatch(r"\d{1,3}", value := options.get(key, str(surmised))):
+            raise prior.refusal(f"{key}={value} is no count.")
+        return int(value) or surmised
+
+    def taken(these: list[_Block], key: str, surmised: int) -> list[_Block]:
+        """Off the front."""
+        ends = np.cumsum([0, *(_rows([x]) for x in these)]).tolist()
+        if (rows := count(key, surmised)) not in ends:
+            raise prior.refusal(f"{key}={rows} does not end where a block does.")
+        return [these.pop(0) for _ in range(ends.index(rows))]
+
+    def matrix(these: list[_Block]) -> np.ndarray:
+        each = (_positive_definite(x).matrix for x in these for _ in range(x.copies))
+        return block_diag(np.zeros((0, 0)), *each)
+
+    names = Abbreviations(stream)
+    means, *degrees = (
+        _all_thetas(stream.records[x], names) for x in ("THETAP", "OMEGAPD", "SIGMAPD")
+    )
+    spread, omegas, sigmas = (
+        _blocks(stream, x, names, ()) for x in ("THETAPV", "OMEGAP", "SIGMAP")
+    )
+    own, size = count("NTHETA", len(thetas)), count("NTHP", len(means))
+    values = [x.start for _, x, _ in (*thetas[own:], *means, *degrees[0], *degrees[1])]
+    del thetas[own:]
+    rest = {"OMEGA": blocks["OMEGA"] + spread + omegas, "SIGMA": blocks["SIGMA"] + sigmas}
+    for name, key in (("OMEGA", "NETA"), ("SIGMA", "NEPS")):
+        blocks[name][:] = taken(rest[name], key, _rows(blocks[name]))
+    covariance = matrix(taken(rest["OMEGA"], "NTHP", size))
+    modes = {
+        name: matrix(taken(rest[name], key, _rows(rest[name])))
+        for name, key in (("OMEGA", "NETP"), ("SIGMA", "NEPP"))
+    }
+    if size > min(len(thetas), len(values)) or any(
+        len(modes[x]) > _rows(blocks[x]) or rest[x] for x in modes
+    ):
+        raise prior.refusal("its values do not match those of the model in number.")
+    return Informed(values[:size], covariance, modes, values[size:])
+
+
+def _rows(blocks: list[_Block]) -> int:
+    return sum(len(x.matrix) * x.copies for x in blocks)
 
 
 def _positive_definite(block: _Block) -> _Block:
@@ -211,7 +306,14 @@ def _check_counts(record: Record) -> None:
             raise record.refusal(f"{found[1][:20]} values are more than the limit of {_MOST}.")
 
 
-def _thetas(record: Record) -> Iterator[tuple[str | None, Shared, bool]]:
+def _all_thetas(records: list[Record], names: Abbreviations, *arrays: str) -> list[_Theta]:
+    thetas: list[_Theta] = []
+    for record in records:
+        thetas += _thetas(_unlabelled(record._replace(name="THETA"), names, len(thetas), *arrays))
+    return thetas
+
+
+def _thetas(record: Record) -> Iterator[_Theta]:
     parsed = record.parsed()
     for option in map(str, parsed.root.subtrees("option")):
         raise record.refusal(f"{option.strip()} is not supported.")
@@ -227,13 +329,14 @@ def _blocks(
     stream: Stream, name: str, names: Abbreviations, arrays: tuple[str, ...]
 ) -> list[_Block]:
     blocks: list[_Block] = []
-    if not (records := stream.records[name]):  # NONMEM then finds initial estimates of its own
+    if not (records := stream.records[name]) and arrays:  # NONMEM then finds initial estimates
         used = re.findall(
             rf"\b(?:{'|'.join(arrays)})\((\d{{1,2}})\)", stream.code("PK", "PRED", "ERROR")
         )
         records = [Record(name, " 0.1" * max(map(int, used)), ("left out",))] if used else []
     for written in records:
-        record = _unlabelled(written, names, sum(len(x.matrix) * x.copies for x in blocks), *arrays)
+        written = written if arrays else written._replace(name="OMEGA")
+        record = _unlabelled(written, names, _rows(blocks), *arrays)
         if found := re.search(r"\bSAME(?:\s*\(\s*(\d+))?", record.code):
             record.parsed()
             if not blocks:
@@ -252,7 +355,7 @@ def _blocks(
                     raise record.refusal(f"{len(values)} values do not fill a block.")
                 matrix[np.tril_indices(size)] = values
                 blocks.append(_Block(record, comments, matrix + np.tril(matrix, -1).T, fixed))
-    if sum(len(x.matrix) * x.copies for x in blocks) > _MOST:
+    if _rows(blocks) > _MOST:
         raise records[-1].refusal(f"the matrix has more rows than the limit of {_MOST}.")
     return blocks
 

@@ -1,16 +1,17 @@
-"""Priors around the initial estimates. They give a fit its bounds, its start and its units."""
+"""Priors around the initial estimates, for a fit's bounds, start and units; and ``$PRIOR``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from torch.distributions import biject_to, constraints
 
-from ...compiler.expression import Expr
-from ..formulas import number
+from ...compiler.expression import ZERO, Expr, apply, as_expr, dot
+from ..formulas import expand, leaves, number
 from ..priors import Prior, support_of
-from .parameters import Shared
+from .parameters import Parameters, Shared
 from .records import Records
+from .stream import Record
 
 _WIDEST = 0.7
 """In the logarithm or the logit of a bounded value."""
@@ -36,6 +37,42 @@ def prior_of(leaf: Expr, value: Shared, records: Records, outputs: Sequence[Expr
         scale = _EFFECT / effect if effect else abs(value.start)
         scale = scale if support is constraints.real else min(scale, _WIDEST)
     return Prior(float(loc), float(scale), value.low, value.high)
+
+
+def log_priors(prior: Record, parameters: Parameters, sites: Collection[Expr]) -> dict[Expr, Expr]:
+    """The penalty of Gisleskog et al. 2002, each term with the last of the ``sites`` that it reads.
+
+    THETA is Normal. A block Ω with the mode Ψ and d degrees of freedom has the inverse Wishart
+    density exp(-d (tr ΨΩ⁻¹ + ln |Ω|) / 2). A parameter that the prior leaves out is flat.
+    """
+    assert parameters.informed is not None
+    means, covariance, modes, degrees = parameters.informed
+    thetas = [parameters.known[f"THETA({i + 1})"] for i in range(len(means))]
+    used = [i for i, x in enumerate(thetas) if x in sites or x.op == "constant"]
+    whitener = np.linalg.inv(np.linalg.cholesky(covariance[np.ix_(used, used)]))
+    gaps = [thetas[i] - means[i] for i in used]
+    terms = [dot(gaps, [*map(as_expr, row.tolist())]) ** 2 for row in whitener]
+    roots = [x for x in parameters.roots if x[1] < len(modes[x[0]])]
+    if len(degrees) != len(roots) or min(degrees, default=0) < 0:
+        raise prior.refusal(
+            f"{len(roots)} block(s) have a prior, and each needs its degrees of freedom. "
+            f"These are given: {degrees}."
+        )
+    for (matrix, first, root), degree in zip(roots, degrees, strict=True):
+        mode = modes[matrix][first : first + len(root), first : first + len(root)]
+        if len(mode) < len(root):
+            raise prior.refusal(f"the prior of {matrix} ends inside a block.")
+        for i, column in enumerate(np.linalg.cholesky(mode).T.tolist()):
+            solved: list[Expr] = []
+            for row, entry in zip(root, column, strict=True):
+                solved.append((entry - dot(solved, row)) / row[len(solved)])
+            terms.append(degree * (dot(solved, solved) + 2 * apply("log", root[i][i])))
+    idle = {x: as_expr(value.start) for x, value in parameters.shared.items() if x not in sites}
+    logs = dict.fromkeys(sites, ZERO)
+    for term in expand(terms, idle):
+        if read := leaves([term]):
+            logs[max(read, key=[*sites].index)] -= term / 2
+    return logs
 
 
 def freed(

@@ -1,5 +1,6 @@
 """Put a control stream's records together into a model and its data."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -19,7 +20,7 @@ from .memory import Memory
 from .model import Compartments, Sites, StreamModel
 from .observations import Channel, Observations, read_observations
 from .parameters import Parameters, site
-from .priors import freed, prior_of
+from .priors import freed, log_priors, prior_of
 from .records import SUBPOPULATION, Records, column
 from .stream import Stream
 
@@ -79,7 +80,7 @@ def read_study(path: Path, free: bool) -> Study:
     design = Design(records)
     derived = _derived(program, memory, design, outputs)
     shares = [design.at_rows(x, records.subject > 0, "the start") for x in shares]
-    sites, zeros = _sites(records, outputs, free, derived, shares)
+    sites, zeros = _sites(stream, records, outputs, free, derived, shares)
     groups = {k: dict(zip(x, expand(x.values(), zeros), strict=True)) for k, x in groups.items()}
     compartments = _compartments(kinetics, program, design, groups) if kinetics else None
     channels, earlier = {}, {}
@@ -102,7 +103,25 @@ def read_study(path: Path, free: bool) -> Study:
     endogenous = bool(kinetics and kinetics.general)
     table = design.table(observations, endogenous, steady is not ZERO)
     pieces = stream, dataset, memory, design, observations, sites, compartments
-    return Study(model, design.trajectories(table), *pieces, partial(design.numbered, table))
+    data, model.priors = design.trajectories(table), _uses_prior(stream)
+    if stream.records["DESIGN"] and not stream.records["ESTIMATION"]:
+        data, model.planned = design.groups(data, stream), True
+    model.planned |= records.planned
+    return Study(model, data, *pieces, partial(design.numbered, table))
+
+
+def _uses_prior(stream: Stream) -> bool:
+    """In the last estimation."""
+    prior, off = stream.optional("PRIOR"), stream.settings("ESTIMATION").get("NOPRIOR") == "1"
+    if prior is None or off or not stream.records["ESTIMATION"]:
+        return False
+    if re.search(r"\bSIM|ICALL\W*(EQ\.)?4", prior.code) and not re.search(
+        r"\bEST|ICALL\W*(EQ\.)?2", prior.code
+    ):
+        return False
+    problem = "a fit uses it only with priors=True, as in fit(model, data, priors=model.priors)."
+    warnings.warn(str(prior.refusal(problem)), stacklevel=4)
+    return True
 
 
 def _mixture(stream: Stream, program: Program, records: Records) -> list[Expr]:
@@ -269,7 +288,12 @@ def _needed(parameters: Parameters, outputs: Iterable[Expr]) -> set[Expr]:
 
 
 def _sites(
-    records: Records, outputs: list[Expr], free: bool, derived: dict[str, Expr], shares: list[Expr]
+    stream: Stream,
+    records: Records,
+    outputs: list[Expr],
+    free: bool,
+    derived: dict[str, Expr],
+    shares: list[Expr],
 ) -> tuple[Sites, dict[Expr, Expr]]:
     """With the ETAs that have gone into their THETAs, and are 0 from now on."""
     parameters = records.parameters
@@ -290,6 +314,11 @@ def _sites(
     shared = {
         leaf: x for leaf, x in parameters.shared.items() if leaf in needed and leaf not in own
     }
+    prior = stream.optional("PRIOR")
+    if prior and pairs:
+        lost = f"with free=True, {list(map(name_of, own))} and their variances have no prior."
+        warnings.warn(str(prior.refusal(lost)), stacklevel=4)
+    logs = log_priors(prior, parameters, shared) if prior else {}
     sites = Sites(
         {leaf: prior_of(leaf, x, records, outputs) for leaf, x in shared.items()},
         own,
@@ -300,5 +329,7 @@ def _sites(
         {k: Formulas([x]) for k, x in parameters.named.items() if gone.isdisjoint(leaves([x]))},
         {leaf: x.start for leaf, x in parameters.shared.items()}
         | dict.fromkeys([*etas, *[SUBPOPULATION] * bool(shares)], 0.0),
+        parameters,
+        {leaf: Formulas([x]) for leaf, x in logs.items()},
     )
     return sites, zeros

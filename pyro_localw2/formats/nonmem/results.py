@@ -3,10 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 
@@ -30,15 +28,15 @@ def write_results(path: Path, fit: Fit, folder: Path) -> list[Path]:
     study = read_study(path, False)
     if fit.likelihood is None:
         raise ValueError(f"This fit has no likelihood, since {fit.unrefined}.")
-    parameters, medians = study.design.records.parameters, fit.summary()["median"]
+    parameters, medians = study.sites.parameters, fit.summary()["median"]
     if missing := [x for x in map(name_of, study.sites.shared) if x not in medians]:
         raise ValueError(f"This is no fit of {path.name} as it is written: it has no {missing}.")
     values = {
         leaf: number(medians.get(name_of(leaf), x.start)) for leaf, x in parameters.shared.items()
     }
     found = individuals(fit, study.data, draws=1024, seed=0)
-    estimates, covariance = _estimates(study, fit, values, _covariance(study, found, values))
-    own, conditional = _individuals(study, found, values)
+    estimates, covariance = _estimates(study, fit, values)
+    own, conditional = _individuals(study, found)
     files = dict(Tables(study, fit, values | own).texts())
     files |= {
         f"{path.stem}.{x}": y
@@ -73,41 +71,12 @@ def _table(names: Sequence[str], rows: Iterable[Sequence[object]], goal: str = "
     return "\n".join([f"TABLE NO.     1: {_METHOD}: {goal}{_PLACE}", *lines, ""])
 
 
-def _log_density(study: Study, values: Mapping[Expr, Tensor]) -> Tensor:
-    """Of each subject's data and own sites."""
-    named = {name_of(k): x.long() if k is SUBPOPULATION else x for k, x in values.items()}
-    nodes = pyro.poutine.trace(pyro.condition(study.model, named)).get_trace(study.data).nodes
-    sites: list[Any] = [
-        x for x in nodes.values() if x["type"] == "sample" and x["cond_indep_stack"]
-    ]
-    return stacked([x["fn"].log_prob(x["value"]) for x in sites]).sum(-1)
-
-
-@torch.enable_grad()
-def _covariance(study: Study, found: Individuals, values: Mapping[Expr, Tensor]) -> np.ndarray:
-    """Of the shared sites: the fit's errors, with the correlations of the subjects' scores.
-
-    A subject's score is the posterior mean of its joint density's.
-    """
-    shared = {x: values[x].repeat(len(study.data)).requires_grad_() for x in study.sites.shared}
-    own = [x for x in (*study.sites.etas, SUBPOPULATION) if name_of(x) in found.draws]
-    for draws in torch.arange(256).split(32) if shared else ():
-        given = {x: found.draws[name_of(x)][draws] for x in own}
-        _log_density(study, {**shared, **given}).sum().backward()
-    rows = [(name_of(leaf), "value") for leaf in shared]
-    errors = found.fit.estimates()["se"].reindex(rows).to_numpy()
-    scores = np.reshape([x.grad for x in shared.values()], (-1, len(study.data)))
-    scores = np.nan_to_num(scores * errors[:, None])
-    inverse = np.linalg.inv(scores @ scores.T + 1e-9 * np.eye(len(rows)))
-    scale = errors / np.sqrt(inverse.diagonal())
-    return inverse * scale * scale[:, None]
-
-
-def _estimates(
-    study: Study, fit: Fit, values: Mapping[Expr, Tensor], known: np.ndarray
-) -> tuple[str, str]:
+def _estimates(study: Study, fit: Fit, values: Mapping[Expr, Tensor]) -> tuple[str, str]:
     """The texts of .ext and .cov. The errors pass from the sites by the delta method."""
-    parameters = study.design.records.parameters
+    parameters, rows = study.sites.parameters, [(name_of(x), "value") for x in study.sites.shared]
+    known = np.full((len(rows), len(rows)), np.nan)
+    if rows and fit.estimates()["se"].notna().any():
+        known = fit.covariance().reindex(index=rows, columns=rows).to_numpy()
     sizes = {name: max(x, name != "THETA") for name, x in parameters.sizes.items()}
     pairs = [
         (x, i + 1, j + 1)
@@ -148,22 +117,20 @@ def _estimates(
     return _table(["ITERATION", *names, "OBJ"], lines, goal), _table(["NAME", *names], named)
 
 
-def _individuals(
-    study: Study, found: Individuals, values: Mapping[Expr, Tensor]
-) -> tuple[dict[Expr, Tensor], str]:
+def _individuals(study: Study, found: Individuals) -> tuple[dict[Expr, Tensor], str]:
     """Each subject's most probable class and ETAs, and the text of .phi."""
     records, data = study.design.records, study.data
-    etas, own = list(study.sites.etas), {}
+    etas = list(study.sites.etas)
+    own = {x: found.modes[name_of(x)].double() for x in etas}
     weights = torch.ones(1024, len(data), 1, dtype=torch.float64)
     if study.sites.shares.outputs:
         classes = found.draws[name_of(SUBPOPULATION)].double()
-        own[SUBPOPULATION] = classes.mode(0).values
+        own[SUBPOPULATION] = found.modes[name_of(SUBPOPULATION)].double()
         weights = (classes == own[SUBPOPULATION])[..., None].double()
     draws = stacked([*(found.draws[name_of(x)].double() for x in etas), weights[..., 0]])[..., :-1]
-    means = (draws * weights).sum(0) / weights.sum(0)
-    spread = ((draws - means) * weights).permute(1, 2, 0)
-    spread = spread @ spread.mT / weights.sum(0)[..., None]
-    own |= zip(etas, _modes(study, {**values, **own}, means, spread).unbind(-1), strict=True)
+    total = weights.sum(0).clamp(min=1)
+    spread = ((draws - (draws * weights).sum(0) / total) * weights).permute(1, 2, 0)
+    spread = spread @ spread.mT / total[..., None]
     own = dict.fromkeys(records.parameters.etas, torch.zeros(len(data)).double()) | own
     size = max(records.parameters.sizes["OMEGA"], 1)
     every = [records.parameters.known.get(f"ETA({i + 1})", ZERO) for i in range(size)]
@@ -188,34 +155,3 @@ def _individuals(
         f"ETC({i + 1},{j + 1})" for i, j in zip(*below, strict=True)
     ]
     return own, _table(["SUBJECT_NO", "ID", *names, "OBJ"], rows)
-
-
-def _modes(study: Study, values: Mapping[Expr, Tensor], start: Tensor, spread: Tensor) -> Tensor:
-    """Climb from each posterior's mean, with its covariance in place of the inverse curvature."""
-
-    def density(point: Tensor) -> tuple[Tensor, Tensor]:
-        point = point.detach().requires_grad_()
-        given = {**values, **dict(zip(study.sites.etas, point.unbind(-1), strict=True))}
-        total = _log_density(study, given)
-        return total.detach(), torch.autograd.grad(total.sum(), point)[0]
-
-    if not study.sites.etas:
-        return start
-    point, share = start, torch.ones_like(start[:, :1])
-    with torch.enable_grad():
-        height, slope = density(point)
-        for _ in range(100):
-            step = share * (spread @ slope[..., None])[..., 0]
-            if not ((step * slope).sum(-1) > 1e-9).any():
-                break
-            new, tilt = density(point + step)
-            better = new > height + (step * slope).sum(-1) / 4
-            point, slope = (
-                (point + step).where(better[:, None], point),
-                tilt.where(better[:, None], slope),
-            )
-            height, share = (
-                new.where(better, height),
-                share * torch.where(better, 1.2, 0.5)[:, None],
-            )
-    return point

@@ -22,12 +22,13 @@ from ..limits import check_size
 _MEGABYTES = 0.2
 _READ = {"PROBLEM", "INPUT", "DATA", "SUBROUTINES", "MODEL", "ABBREVIATED"}
 _READ |= {"PK", "PRED", "DES", "ERROR", "MIX", "THETA", "OMEGA", "SIGMA", "TABLE"}
+OF_THE_PRIOR = ("THETAP", "THETAPV", "OMEGAP", "OMEGAPD", "SIGMAP", "SIGMAPD")
+_ADDED = ("DESIGN", "PRIOR", *OF_THE_PRIOR)
+"""Those that are read, and that Pharmpy does not know."""
 _OF_THE_RUN = ["ESTIMATION", "COVARIANCE", "SIMULATION", "SIZES", "ETAS", "PHIS", "SCATTERPLOT"]
 _OF_THE_RUN += ["WARNINGS", "NONPARAMETRIC", "DEFAULT", "FORMAT", "TOL", "CHAIN", "ANNEAL"]
 _OF_THE_RUN += ["CONTR", "INDEX", "INDXS", "OMIT", "RCOV", "RCOVI"]
 _BEYOND = {
-    "PRIOR": "a fit takes no account of priors. Remove it and its values, to fit the data alone",
-    "DESIGN": "a design is not evaluated. Remove it, to simulate the design",
     "MSFI": "it names a binary file of NONMEM's. Write out $THETA, $OMEGA and $SIGMA",
     "LEVEL": "ETAs that several subjects share are not supported",
 }
@@ -98,17 +99,19 @@ class Stream:
             raise ValueError(f"{path.name} is no control stream: it must begin with $PROBLEM.")
         line = before.count("\n")
         for written, body in zip(map(str.upper, parts[::2]), parts[1::2], strict=True):
-            others = (x for x in (*_OF_THE_RUN, *_BEYOND) if written[2:] and x.startswith(written))
+            known = (*_OF_THE_RUN, *_ADDED, *_BEYOND)
+            others = (x for x in known if written[2:] and x.startswith(written))
             name = get_canonical_record_name(f"${written}") or next(others, written)
             record = Record(name, body, places[line : line + body.count("\n") + 1])
-            if name not in (*_READ, *_OF_THE_RUN):
+            if name not in (*_READ, *_ADDED, *_OF_THE_RUN):
                 cause = f": {_BEYOND[name]}" if name in _BEYOND else ""
                 raise record.refusal(f"this record is not supported{cause}.")
             self.records[name].append(record)
             line += body.count("\n")
-        self.unread = [f"${name}" for name in self.records if name in _OF_THE_RUN]
+        written = [name for name in self.records if name in _OF_THE_RUN]
         self.optional("PROBLEM")
         self.likelihood = self._read_estimation()
+        self.unread = [f"${x}" for x in written if x != "ESTIMATION" or not self.likelihood]
 
     def optional(self, name: str) -> Record | None:
         for record in self.records[name][1:]:
@@ -123,8 +126,11 @@ class Stream:
     def code(self, *names: str) -> str:
         return "\n".join(record.code for name in names for record in self.records[name])
 
+    def settings(self, name: str) -> dict[str, str]:
+        """The options of all such records. Each holds until a later record changes it."""
+        return dict(option for record in self.records[name] for option in record.options())
+
     def _read_estimation(self) -> int:
-        """An option holds for the later steps too."""
         steps, likelihood = self.records["ESTIMATION"], 0
         for key, value in (option for record in steps for option in record.options()):
             for flag, word in enumerate(("PREDICTION", "LIKELIHOOD", "-2LOGLIKELIHOOD")):

@@ -212,6 +212,9 @@ def _noise(observable: Row) -> str:
 class ProblemModel:
     """A Pyro model of `Trajectories`. Get one from `read_petab`."""
 
+    as_written = True
+    """Its likelihood is the problem's, so its noise gets no broad component."""
+
     def __init__(
         self,
         shared: Mapping[str, Any],
