@@ -4,7 +4,6 @@ python -m benchmarks.likelihood [exact] [coverage] [streams] [growth]
 """
 
 import argparse
-import hashlib
 import multiprocessing
 import resource
 import signal
@@ -19,14 +18,11 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 
 import pyro_localw2 as lw
-from pyro_localw2.formats.nonmem.reading import read_study
 
 from .quadrature import FAMILIES, SPELLINGS, Study
 from .record import DATA, remembered, table, write_section
-from .stream_suite import final_estimates, sites_at
 
 SEEDS = range(5000, 5200)
 PATIENCE = 40
@@ -96,18 +92,15 @@ def give_up(*_):
     raise TimeoutError
 
 
-def one_stream(study, estimates):
+def one_stream(model, data, values):
     """Our OFV at NONMEM's estimates, and at the end of a fit from the stream's initial ones."""
-    values = {name: x.float() for name, x in sites_at(study, estimates).items()}
-    held = poutine.block(poutine.condition(study.model, values), hide=[*values])
     signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, PATIENCE)
     try:
-        start, ours = time.process_time(), fit(study.model, study.data, refine=True)
+        start, ours = time.process_time(), fit(model, data, refine=True)
         found = {"ours": ours.likelihood.ofv, "error": 2 * ours.likelihood.error}
         found |= {"converged": ours.converged, "seconds": time.process_time() - start}
-        guide = lw.AutoSNN(held, keep_prior=study.model.etas)
-        theirs = fit(held, study.data, guide=guide, refine=True).likelihood
+        theirs = lw.from_model(model, data, values).likelihood
         return found | {"theirs": theirs.ofv, "error": found["error"] + 2 * theirs.error}
     except (TimeoutError, ValueError) as error:
         return {"failed": repr(error)[:200]}
@@ -119,15 +112,15 @@ def finished_runs(folder):
     """Each distinct stream that is read, and has final estimates."""
     seen = set()
     for path in sorted(x for x in folder.rglob("*") if x.suffix in (".mod", ".ctl", ".nmctl")):
-        if (results := path.with_suffix(".ext")).exists() and (run := final_estimates(results)):
+        if (results := path.with_suffix(".ext")).exists():
             try:
-                study = read_study(path, False)
+                model, data = lw.formats.read_nonmem(path)
+                values = model.values_from(results)
             except ValueError:
                 continue
-            key = hashlib.sha256(repr(run).encode()).digest()
-            if study.data.values is not None and key not in seen:
-                seen.add(key)
-                yield str(path.relative_to(folder)), study, run[1]
+            if not (model.planned or model.priors or repr(values) in seen):
+                seen.add(repr(values))
+                yield str(path.relative_to(folder)), model, data, values
 
 
 def streams():

@@ -67,7 +67,13 @@ def of_table(reading: Reading, data: Trajectories, folder: Path, **options: Any)
 def of_model(path: Path, kind: str, seed: int, progress: bool) -> Analysis:
     stream = kind == "control stream"
     model, data = (formats.read_nonmem if stream else formats.read_petab)(path)
-    found = whole(fit(model, data, seed=seed, progress=progress))
+    if getattr(model, "planned", False):
+        raise ValueError(
+            f"{path.name} is a design, with nothing to fit. In Python, evaluate_design gives the "
+            "standard errors to expect of it."
+        )
+    priors = getattr(model, "priors", False)
+    found = whole(fit(model, data, seed=seed, progress=progress, priors=priors))
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     return Analysis(found, data, None, text, left_out=[repr(model)] * stream)
 

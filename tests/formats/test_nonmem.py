@@ -1,5 +1,4 @@
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -64,19 +63,6 @@ def test_phenobarbital_has_nonmems_individual_predictions():
     values = dict(zip(streams.NAMES, run.loc[-1_000_000_000, streams.COLUMNS], strict=True))
     values |= {"ETA_CL": phi["ETA(1)"].tolist(), "ETA_VC": phi["ETA(2)"].tolist()}
     assert_allclose(predicted((model, data), **values), table.CIPREDI[table.DV > 0], 1e-4)
-
-
-def test_the_default_fit_of_phenobarbital_has_nonmems_estimates_and_errors():
-    model, data = lw.formats.read_nonmem(stream_models.EXAMPLES / "pheno.mod")
-    run = pd.read_csv(stream_models.EXAMPLES / "pheno.ext", sep=r"\s+", skiprows=1, index_col=0)
-    values, errors = (run.loc[x, streams.COLUMNS] for x in (-1_000_000_000, -1_000_000_001))
-    with warnings.catch_warnings(action="error"):
-        fit = lw.fit(model, data, seed=0, progress=False)
-        ours = fit.estimates().xs("value", level="statistic").loc[streams.NAMES]
-    assert np.abs((ours["estimate"].to_numpy() - values) / errors).max() < 0.6
-    assert_allclose(ours["se"], errors, rtol=0.4)
-    medians = fit.estimates().xs("median", level="statistic").loc[model.etas]
-    assert (medians["estimate"].abs() < 3 * medians["se"]).all()
 
 
 def test_a_fit_gives_the_estimates_of_the_analysis_of_variance(read):

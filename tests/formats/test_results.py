@@ -1,5 +1,7 @@
 """Fits of streams, and their files as Pharmpy reads them."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from pharmpy.model.external.nonmem.table import NONMEMTableFile
 from pharmpy.tools import read_modelfit_results
 
 from benchmarks.stream_models import EXAMPLES
+from benchmarks.streams import COLUMNS, NAMES
 
 
 def table(path):
@@ -20,9 +23,17 @@ def table(path):
 
 def test_pharmpy_reads_our_phenobarbital_much_as_it_reads_nonmems(tmp_path):
     model, data = lw.formats.read_nonmem(stream := EXAMPLES / "pheno.mod")
-    fit = lw.fit(model, data, seed=0, progress=False)
+    with warnings.catch_warnings(action="error"):
+        fit = lw.fit(model, data, seed=0, progress=False)
     lw.formats.write_nonmem(stream, fit, tmp_path)
     ours = read_modelfit_results(tmp_path / "pheno.mod")
+    run = table(EXAMPLES / "pheno.ext").set_index("ITERATION")[COLUMNS]
+    final, errors = (run.loc[x].to_numpy() for x in (-1_000_000_000, -1_000_000_001))
+    assert (abs(ours.parameter_estimates[NAMES] - final) < 0.6 * errors).all()
+    assert_allclose(ours.standard_errors[NAMES], errors, 0.4)
+    assert model.values_from(tmp_path / "pheno.ext") == pytest.approx(
+        dict(model.parameters(fit)), 1e-4
+    )
     assert ours.ofv == pytest.approx(fit.likelihood.ofv)
     assert ours.parameter_estimates.to_dict() == pytest.approx(dict(model.parameters(fit)), 1e-4)
     errors = fit.estimates().xs("value", level="statistic")["se"]
@@ -48,9 +59,28 @@ def fitted(folder, text, rows):
     head = f"$PROB\n$INPUT {' '.join(rows)}\n$DATA d.csv IGNORE=@\n"
     (folder / "r.mod").write_text(head + text)
     model, data = lw.formats.read_nonmem(folder / "r.mod")
-    fit = lw.fit(model, data, seed=0, progress=False)
+    fit = lw.fit(model, data, seed=0, progress=False, priors=model.priors)
     lw.formats.write_nonmem(folder / "r.mod", fit, folder)
     return model.parameters(fit), fit
+
+
+@pytest.mark.filterwarnings("ignore:.PRIOR")
+def test_a_prior_counts_as_so_many_more_measurements(tmp_path):
+    y = np.random.default_rng(0).normal(0, 2, (2, 10))
+    rows = {"ID": range(20), "G": np.repeat([0, 1], 10), "DV": y.ravel()}
+    code = "$PRED\nY=G*(THETA(1)+EPS(2))+(1-G)*EPS(1)\n$THETA 1\n$SIGMA 1 (4 FIX)\n$EST INTER\n"
+    code += "$PRIOR NWPRI\n$THETAP 1 FIX\n$THETAPV 0.8 FIX\n$SIGMAP 2 FIX\n$SIGMAPD 6 FIX"
+    values, _ = fitted(tmp_path, code, rows)
+    assert_allclose(values, [(y[1].sum() + 5) / 15, (y[0] @ y[0] + 6 * 2) / 16, 4], 2e-3)
+
+
+def test_a_design_has_the_errors_of_the_analysis_of_variance(tmp_path):
+    (tmp_path / "d.csv").write_text("1,1\n1,1\n1,1\n")
+    code = "$PRED\nY=THETA(1)+ETA(1)+EPS(1)\n$THETA 5\n$OMEGA 2\n$SIGMA 3\n$DESIGN GROUPSIZE=50"
+    (tmp_path / "r.mod").write_text(f"$PROB\n$INPUT ID DV\n$DATA d.csv\n{code}")
+    model, design = lw.formats.read_nonmem(tmp_path / "r.mod")
+    errors = lw.evaluate_design(lw.from_model(model, design), design)["se"].xs("value", level=1)
+    assert_allclose(errors**2, [3 / 50, 2 * 9 / 50 + 2 / 100, 2 * 9 / 100], 0.15)
 
 
 def test_times_to_an_event_give_events_over_exposure(tmp_path):

@@ -297,9 +297,9 @@ class StreamModel:
         for name, value in estimates.items():
             own = float(Formulas([parameters.known.get(name, ZERO)])(given)[0])
             sizes = [abs(estimates.get(x, 0)) for x in _diagonal(name)]
-            if "(" in name and not abs(own - value) <= 1e-3 * np.sqrt(np.prod(sizes)):
-                if name in parameters.known or (value and not parameters.informed):
-                    raise ValueError(f"{problem}: it has {name} = {value:g}, in place of {own:g}.")
+            counts = name in parameters.known or ("(" in name and not parameters.informed)
+            if counts and not abs(own - value) <= 1e-3 * np.sqrt(np.prod(sizes)):
+                raise ValueError(f"{problem}: it has {name} = {value:g}, in place of {own:g}.")
         return {name_of(leaf): values[leaf] for leaf in self._sites.shared}
 
     def _design(self, data: Trajectories) -> dict[Expr, Tensor]:

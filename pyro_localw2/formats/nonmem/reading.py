@@ -119,7 +119,7 @@ def _uses_prior(stream: Stream) -> bool:
         r"\bEST|ICALL\W*(EQ\.)?2", prior.code
     ):
         return False
-    problem = "a fit uses it only with priors=True, as in fit(model, data, priors=model.priors)."
+    problem = "it counts only with priors=True, which fit needs in Python."
     warnings.warn(str(prior.refusal(problem)), stacklevel=4)
     return True
 

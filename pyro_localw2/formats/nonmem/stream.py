@@ -137,7 +137,8 @@ class Stream:
                 if not value and key[2:] and word.startswith(key.replace("-2LL", "-2LOGL")):
                     likelihood = flag
         exact = r"\bINTER|\bMET\w*\s*=\s*(ITS|IMP|SAEM|BAYES|NUTS|DIRECT)"
-        if steps and not likelihood and not re.search(exact, steps[-1].code):
+        since = self.code("ESTIMATION").rpartition("NOINTER")[2]  # an option holds in later steps
+        if steps and not likelihood and not re.search(exact, since):
             problem = (
                 "with no INTERACTION, NONMEM's objective is further from the likelihood that fit "
                 "maximises, so the estimates may differ."
