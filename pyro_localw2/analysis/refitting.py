@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from .._process import ONE_AT_A_TIME, progress_bar
+from .._process import ONE_AT_A_TIME, progress_bar, seeded
 from ..infer.batches import Batches
 from ..infer.guide import only_populations, population_guides
 from ..infer.loading import rebuild_guide
@@ -21,6 +21,7 @@ from ..infer.notices import Notice
 from ..infer.result import Fit
 from ..infer.stages import Plan, run_stages
 from ..infer.training import LEARNING_RATE, Task
+from ..model.params import scoped_params
 from ..model.subjects import Subjects
 from .running import running
 
@@ -84,11 +85,15 @@ class Refit:
             before = torch.get_default_dtype()
             torch.set_default_dtype(self.dtype)
             try:
-                with running(self.fit, self.subjects.args, seed), warnings.catch_warnings():
+                with self._with_params(seed), warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # a refit's own are among its notices
                     yield
             finally:
                 torch.set_default_dtype(before)
+
+    def _with_params(self, seed: int) -> AbstractContextManager[Any]:
+        """The model has met these subjects, so it is run only if it has params to make."""
+        return running(self.fit, self.subjects.args, seed) if self.fit.params else _alone(seed)
 
     def _train(self, guide: Any, rows: Tensor, steps: int | None, warm: bool) -> Fit:
         loss = deepcopy(self.loss)
@@ -104,6 +109,12 @@ class Refit:
             found = run_stages(task, plan, None)
         memory = replace(self.fit.memory, measurements="")
         return replace(portable(whole(found)), model=None, memory=memory)
+
+
+@contextmanager
+def _alone(seed: int) -> Iterator[None]:
+    with seeded(seed), scoped_params(), pyro.poutine.block(), torch.no_grad():
+        yield
 
 
 def seeds(seed: int | None, count: int) -> list[int]:

@@ -12,11 +12,8 @@ from ..settings import SETTINGS
 Arrays = dict[str, np.ndarray]
 
 
-def _parts(flat: np.ndarray, shapes: dict[str, torch.Size]) -> Arrays:
-    parts, start = {}, 0
-    for name, shape in shapes.items():
-        parts[name] = flat[start : (start := start + shape.numel())].reshape(shape)
-    return parts
+def _parts(flat: np.ndarray, places: dict[str, tuple[slice, tuple[int, ...]]]) -> Arrays:
+    return {name: flat[part].reshape(shape) for name, (part, shape) in places.items()}
 
 
 def _normal(like: Tensor, *shape: int) -> np.ndarray:
@@ -29,7 +26,7 @@ class Drawn(torch.autograd.Function):
     @staticmethod
     @np.errstate(all="ignore")
     def forward(ctx: Any, weights: Tensor, inputs: Tensor, network: Any) -> Tensor:
-        w, x = _parts(weights.numpy(force=True).copy(), network.shapes), inputs.numpy()
+        w, x = _parts(weights.numpy(force=True).copy(), network.places), inputs.numpy()
         kept: Arrays = {"x": x}
         direct = z = _normal(weights, len(x), network.width)
         if network.depth:
@@ -57,7 +54,7 @@ class Drawn(torch.autograd.Function):
             kept["upper"] = upper = np.arange(network.width) > np.arange(network.width)[:, None]
             core = core + core @ (w["mix"] * upper)
         kept["stretched"] = core * np.exp(w["stretch"])
-        ctx.kept, ctx.w, ctx.shapes, ctx.size = kept, w, network.shapes, len(weights)
+        ctx.kept, ctx.w, ctx.places, ctx.size = kept, w, network.places, len(weights)
         return torch.from_numpy(kept["stretched"] + shift)
 
     @staticmethod
@@ -66,7 +63,7 @@ class Drawn(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         kept, w, pull = ctx.kept, ctx.w, grad.numpy()
         flat, ones, x = np.zeros(ctx.size, pull.dtype), np.ones(len(pull), pull.dtype), kept["x"]
-        g = _parts(flat, ctx.shapes)
+        g = _parts(flat, ctx.places)
         g["shift"][:], g["stretch"][:] = ones @ pull, ones @ (pull * kept["stretched"])
         if x.shape[1]:
             g["slope"][:] = x.T @ pull

@@ -1,5 +1,6 @@
 """What the gradient of a population's draws passes through on its way to the weights."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ class Gate:
         return _Through.apply(draws, self) if draws.requires_grad else draws
 
     def backward(self, grad: Tensor) -> Tensor:
-        if not grad.sum().isfinite():
+        if not math.isfinite(grad.sum()):
             self.broken += int((~grad.isfinite()).any(1).sum())
             grad = grad.nan_to_num(0, 0, 0)
         if not self.whitens or grad.shape[1] < 2:

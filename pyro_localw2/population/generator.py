@@ -1,6 +1,8 @@
 """The contract of every family of populations, in units of the priors."""
 
 from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +38,14 @@ class Packed(Generator):
     def pack(self, **initial: Tensor) -> None:
         self.shapes = {name: value.shape for name, value in initial.items()}
         self.weights = nn.Parameter(torch.cat([value.flatten() for value in initial.values()]))
+
+    @cached_property
+    def places(self) -> dict[str, tuple[slice, tuple[int, ...]]]:
+        """Where each weight is in the one tensor, and its shape."""
+        ends = pairwise(accumulate((x.numel() for x in self.shapes.values()), initial=0))
+        return {
+            k: (slice(*at), (*x,)) for (k, x), at in zip(self.shapes.items(), ends, strict=True)
+        }
 
     def hold(self, held: bool) -> None:
         weights = self.weights

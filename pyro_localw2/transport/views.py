@@ -66,7 +66,9 @@ class Paths:
         pool = torch.nn.functional.one_hot(member).to(residuals)
         pool = pool / pool.sum(0).sqrt()
         recent = residuals.flatten(0, 1)[-2048:]
-        points = recent.flatten(1) if bins == times else (recent.mT @ pool).mT.flatten(1)
+        if bins < times:  # as one product, and not one for each subject
+            recent = (recent.mT.flatten(0, 1) @ pool).unflatten(0, (-1, channels)).mT
+        points = recent.flatten(1)
         if bins * channels <= _MOST_EXACT:
             variance, directions = _weighted_axes(points.double())
         else:

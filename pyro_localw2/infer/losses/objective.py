@@ -33,12 +33,12 @@ from ...settings import SETTINGS
 from ..guide import only_populations, population_guides
 from ..moments.linearising import Arm, Unreachable
 from ..moments.settings import SIMULATED
+from ..native.route import Route
 from ..notices import Notices
 from .arguments import Place, design_places
 from .blind import Blind, Simulator, Step, effective, misleading, refusing, trained_sites
 from .chance import check_seeding
 from .checks import check_sites, check_study
-from .route import Route
 from .signs import name_adapted_doses
 from .terms import (
     gradient_only,
@@ -272,7 +272,7 @@ class SimulationLoss(ELBO):
         study = self._study_of(state, run, pilots, [x.read(bound) for x in state.places])
         _count_failures(state, study, simulation)
         if state.direct and state.measure and not (self.prior_weight or state.blind):
-            state.route.ran(bound, args, run, [part.population for part in state.parts])
+            state.route.ran(bound, args, [part.population for part in state.parts])
         if state.measure is None:  # the study has nothing but events
             return Distance(simulation.values.new_zeros(()))
         distance = state.measure(simulation)

@@ -1,5 +1,8 @@
 """Numbers of each subject's trajectory, whose means say most of what a study says."""
 
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,26 +21,24 @@ class Features:
     They are fixed by ``pilots``, and never by the data.
     """
 
-    def __init__(self, study: Study, pilots: Simulation) -> None:
+    def __init__(self, study: Study, pilots: Iterable[tuple[Tensor, Simulation]]) -> None:
+        """``pilots`` are some rows and their simulations, until all subjects have had theirs."""
         self.study, self.regrid = study, Regrid.plan(study.times, study.mask, torch.float64)
         self.groups, self.basis = _design_basis(study)
-        values = self._recorded(pilots).double()
-        counts = len(values) * self.groups.bincount()[:, None, None]
-
-        def pooled(x: Tensor) -> Tensor:
-            total = x.new_zeros(len(counts), *x.shape[2:]).index_add_(0, self.groups, x.sum(0))
-            return (total / counts)[self.groups]
-
-        self.centre = pooled(values)
-        scale = pooled((values - self.centre).abs()) * 1.25
-        floor = 1e-3 * scale.mean((0, 1)) + 1e-5 * self.centre.abs() + 1e-30
-        self.scale = torch.where(scale > 0, scale, 1e3 * floor).maximum(floor)
-        rows = torch.randperm(len(study))[: max(1, _MOST_POINTS // len(values))].to(values.device)
-        residual = self._residuals(values[:, rows], rows)
+        self.centre, scale = study.observed.new_empty((2, *study.mask.shape), dtype=torch.float64)
+        for some, simulation in pilots:
+            values = self._recorded(simulation, some).double()
+            groups = self.groups[some].unique(return_inverse=True)[1]
+            self.centre[some] = _pooled(values, groups)
+            scale[some] = _pooled((values - self.centre[some]).abs(), groups) * 1.25
+        floor = self.centre.abs().mul_(1e-5).add_(1e-3 * scale.mean((0, 1)) + 1e-30)
+        self.scale = scale.add_(1e3 * floor * (scale == 0)).clamp_(min=floor)
+        rows = torch.randperm(len(some))[: max(1, _MOST_POINTS // len(values))]
+        residual = self._residuals(values[:, rows], some[rows])
         points = _coordinates(residual).flatten(0, 1)
         variances, axes = torch.linalg.eigh(points.T @ points / len(points))
         self.variances, self.axes = variances.flip(0).clamp(min=0), axes.flip(1)
-        sizes = self._log_sizes(residual).flatten(0, 1)
+        sizes = self._measure(residual)[1].flatten(0, 1)
         self.sizes = (
             sizes.sum(0) / len(sizes),
             (sizes - sizes.mean(0)).square().mean(0).sqrt() + 0.1,
@@ -45,12 +46,23 @@ class Features:
 
     def of_data(self, rows: Tensor) -> Tensor:
         """``(1, n, F)``."""
-        study = self.study
-        return self._of(hold_after(study.observed, study.last)[None, rows].double(), rows)
+        last = None if self.study.last is None else self.study.last[rows]
+        return self._crossed(hold_after(self.study.observed[rows], last)[None], rows)
 
     def of(self, simulation: Simulation, rows: Tensor) -> Tensor:
         """``(K, n, F)``, for a simulation of these rows of the study."""
-        return self._of(self._recorded(simulation, rows).double(), rows)
+        return self._crossed(self._recorded(simulation, rows), rows)
+
+    def means(self, simulation: Simulation, rows: Tensor) -> Tensor:
+        """``(K, F)``: the same, over the subjects."""
+        features, crossed = self._of(self._recorded(simulation, rows), rows)
+        return torch.cat([features.sum(1), (crossed.mT @ self.basis[rows]).flatten(1)], 1) / len(
+            rows
+        )
+
+    def _crossed(self, values: Tensor, rows: Tensor) -> Tensor:
+        features, crossed = self._of(values, rows)
+        return torch.cat([features, (crossed[..., None] * self.basis[rows, None]).flatten(-2)], -1)
 
     def _recorded(self, simulation: Simulation, rows: Tensor | slice = slice(None)) -> Tensor:
         values, limits = simulation.solved(simulation.values), self.study.limits
@@ -58,40 +70,58 @@ class Features:
         return hold_after(values, simulation.last)
 
     def _residuals(self, values: Tensor, rows: Tensor) -> Tensor:
-        mask = self.study.mask[rows]
-        residual = 3 * ((values - self.centre[rows]) / (3 * self.scale[rows])).asinh() * mask
+        plain = (values - self.centre[rows]).div_(3 * self.scale[rows])
+        # Torch's asinh takes one number at a time.
+        bent = torch.from_numpy(np.arcsinh(plain.numpy())) if plain.is_cpu else plain.asinh()
+        residual = bent.mul_(3 * self.study.mask[rows])
         if self.regrid is None:
             return residual
         return Regrid(self.regrid.sources[rows], self.regrid.shares[rows])(residual)
 
-    def _log_sizes(self, residual: Tensor) -> Tensor:
-        """Of what the leading axes leave, and of the steps in time: noise, volatility and jumps."""
-        energy = (_coordinates(residual) @ self.axes).square()
-        rank = int((self.variances > 1e-9).sum())
-        sizes = [energy[..., x:].sum(-1, keepdim=True) for x in {max(1, rank // 2), 3} if x < rank]
-        if residual.shape[-2] > 8:
-            steps = residual.diff(dim=-2)[..., :3].abs()
-            sizes += [steps.mean(-2).square(), steps.pow(4).mean(-2).sqrt()]
-        return (torch.cat([energy[..., :0], *sizes], -1) + 1e-7).log()
+    def _measure(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The leading coordinates; and the log sizes of what they leave, and of the steps in time.
 
-    def _of(self, values: Tensor, rows: Tensor) -> Tensor:
-        residual, (mean, sd) = self._residuals(values, rows), self.sizes
-        rank = min(_AXES, max(1, int((self.variances > 1e-9).sum())))
-        spread = (self.variances[:rank] + SETTINGS.least_noise).sqrt()
-        axes = 4 * (_coordinates(residual) @ self.axes[:, :rank] / (4 * spread)).tanh()
-        sizes = 4 * ((self._log_sizes(residual) - mean) / (4 * sd)).tanh()
+        Those show noise, volatility and jumps.
+        """
+        rank, points = int((self.variances > 1e-9).sum()), _coordinates(residual)
+        leading = points @ self.axes[:, : max(_AXES, rank // 2)]
+        whole, ranks = _energy(points), [x for x in {max(1, rank // 2), 3} if x < rank]
+        sizes = [(whole - _energy(leading[..., :x])).relu_() for x in ranks]
+        if residual.shape[-2] > 8:
+            steps = residual[..., :3].mT.contiguous().diff().abs_()
+            sizes += [
+                steps.mean(-1).square(),
+                (_energy(steps.square_())[..., 0] / steps.shape[-1]).sqrt(),
+            ]
+        sizes = torch.cat([whole[..., :0], *sizes], -1)
+        return leading[..., : min(_AXES, max(1, rank))], (sizes + 1e-7).log()
+
+    def _of(self, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and those of them that are crossed with the design."""
+        (leading, sizes), (mean, sd) = self._measure(self._residuals(values, rows)), self.sizes
+        spread = (self.variances[: leading.shape[-1]] + SETTINGS.least_noise).sqrt()
+        axes, sizes = 4 * (leading / (4 * spread)).tanh(), 4 * ((sizes - mean) / (4 * sd)).tanh()
         main = torch.cat([axes[..., :_PAIRED], sizes], -1)
         left, right = torch.triu_indices(main.shape[-1], main.shape[-1], 1)
         bent, linear = axes[..., :_BENT], torch.cat([main, axes[..., _PAIRED:]], -1)
         bump = (-bent.square()).exp()
         plain = [linear, linear.square() / 2]
         plain += [main[..., left] * main[..., right], (2 * bent).tanh(), 2 * bump, 3 * bent * bump]
-        features, basis = torch.cat(plain, -1), self.basis[rows]
-        crossed = features
-        if (1 + basis.shape[1]) * features.shape[-1] > _MOST_FEATURES:
-            crossed = torch.cat([main, main.square() / 2], -1)
-            crossed = crossed[..., : _MOST_FEATURES // basis.shape[1]]
-        return torch.cat([features, (crossed[..., None] * basis[:, None]).flatten(-2)], -1)
+        features, columns = torch.cat(plain, -1), self.basis.shape[1]
+        if (1 + columns) * features.shape[-1] <= _MOST_FEATURES:
+            return features, features
+        return features, torch.cat([main, main.square() / 2], -1)[..., : _MOST_FEATURES // columns]
+
+
+def _pooled(values: Tensor, groups: Tensor) -> Tensor:
+    """The mean over the copies, and over the subjects of each one's group."""
+    counts = len(values) * groups.bincount()[:, None, None]
+    total = values.new_zeros(len(counts), *values.shape[2:]).index_add_(0, groups, values.sum(0))
+    return (total / counts)[groups]
+
+
+def _energy(points: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(points, dim=-1, keepdim=True).square()
 
 
 def _coordinates(residual: Tensor) -> Tensor:

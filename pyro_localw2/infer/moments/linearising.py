@@ -5,15 +5,19 @@ sampling error, ``J'J`` is the information, and ``J'g`` leads to the best estima
 allow. This is one step of the method of simulated moments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
 
-from ..._process import seeded
+from ..._process import aside, seeded
+from ...compiler.operations import Untraceable
 from ...data import Trajectories
 from ...data.summaries import Summaries
 from ...model.bound import BoundModel
@@ -21,7 +25,7 @@ from ...model.run import Draw, Run, Simulation, Source, Values
 from ...model.study import Study
 from ...population.learned import source_of
 from ...population.moves import Scalar, has_modules, nudged, shared_scalars
-from ...population.population import Population
+from ...population.population import Population, Standard
 from ..losses.chance import rerun_failed
 from ..losses.workers import outcomes_on_workers, workers
 from .features import Features
@@ -30,7 +34,11 @@ from .moves import Moves
 from .published import Statistics
 from .settings import SIMULATED
 
+if TYPE_CHECKING:
+    from ..native.replay import Recorded
+
 _CHUNK, _HALVINGS = 4096, 6
+_VALUES_AT_ONCE = 150_000
 
 
 class Arm(NamedTuple):
@@ -86,6 +94,9 @@ def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
 
     def slopes(steps: Tensor) -> Tensor:
         """``(count, F)``: both sides of each step share their random numbers."""
+        if len(parts) == 1 and isinstance(parts[0], _Individual):
+            with suppress(Untraceable):
+                return parts[0].replayed(moves, steps)
         return torch.stack([difference(x, int(torch.randint(2**62, ()))) for x in steps])
 
     def difference(step: Tensor, seed: int) -> Tensor:
@@ -169,12 +180,19 @@ class _Individual:
         order = torch.randperm(self.subjects) if bound.divisible else torch.arange(self.subjects)
         chunks = order.split(_CHUNK) if bound.divisible else [order]
         many = min(max(SIMULATED.moment_draws // self.subjects, 6 if len(chunks) > 2 else 24), 128)
-        pilots = _simulate(arm, *source_of(populations, arm.data), min(2 * many, 24))
-        self.features, gap = Features(arm.study, pilots), pilots.values.new_zeros(())
-        for rows in reversed(chunks):
-            some, data = bound.on(rows) if bound.divisible else bound, arm.data and arm.data[rows]
-            self.rows, self.arm = rows, arm._replace(bound=some, data=data)
-            simulation = _simulate(self.arm, *source_of(populations, data), many, rows)
+
+        def simulations(count: int) -> Iterator[tuple[Tensor, Simulation]]:
+            for rows in reversed(chunks):
+                some, data = (
+                    bound.on(rows) if bound.divisible else bound,
+                    arm.data and arm.data[rows],
+                )
+                self.rows, self.arm = rows, arm._replace(bound=some, data=data)
+                yield rows, _simulate(self.arm, *source_of(populations, data), count, rows)
+
+        self.features = Features(arm.study, simulations(min(2 * many, 24)))
+        self.populations, gap = populations, arm.study.observed.new_zeros(())
+        for rows, simulation in simulations(many):
             features = self.features.of(simulation, rows)
             gap = gap + (self.features.of_data(rows)[0] - features.mean(0)).sum(0)
         offsets = (features - features.mean(0)).flatten(0, 1)
@@ -187,11 +205,52 @@ class _Individual:
         )
         self.gap = (gap / self.subjects @ self.whitening).cpu()
 
+    @property
+    def copies(self) -> int:
+        return max(1, (256 if self.arm.bound.batchable else 128) // len(self.rows))
+
     def mean(self, moves: Moves, step: Tensor, seed: int) -> Tensor:
-        copies = max(1, (256 if self.arm.bound.batchable else 128) // len(self.rows))
         with seeded(seed), moves.at(step, self.arm.data, symmetric=True) as values:
-            simulation = _simulate(self.arm, *values, copies, self.rows)
-        return (self.features.of(simulation, self.rows).mean((0, 1)) @ self.whitening).cpu()
+            simulation = _simulate(self.arm, *values, self.copies, self.rows)
+        return (self.features.means(simulation, self.rows).mean(0) @ self.whitening).cpu()
+
+    @cached_property
+    def recorded(self) -> "Recorded | None":
+        """Unless the odds of classes move, which the draws themselves would have to follow."""
+        from ..native.recording import record  # imports numba
+
+        if not (self.arm.remote or any(x.discrete for x in self.populations)):
+            with suppress(Exception):  # the model has run, so whatever is raised is the recording's
+                return record(self.arm.bound, self.populations, self.arm.data, gradient=False)
+        return None
+
+    def replayed(self, moves: Moves, steps: Tensor) -> Tensor:
+        """Half the change of `mean` across each step, in native code; or `Untraceable`."""
+        if (made := self.recorded) is None:
+            raise Untraceable
+        starts = np.cumsum([0, *map(torch.numel, made.leaves)])
+        first = dict(zip(made.leaves, starts, strict=False))
+        units = np.zeros((len(moves.scalars), starts[-1]))
+        for row, scalar in zip(units, moves.scalars, strict=True):
+            row[first[scalar.leaf] + scalar.position] = scalar.unit
+        each, found = self.copies * len(self.rows), []
+
+        def means(some: Tensor, drawn: list[Standard]) -> Tensor:
+            own, shared = moves.split(some, symmetric=True)
+            points = made.sites.rows(
+                [x._replace(points=f(x)) for x, f in zip(drawn, own, strict=True)]
+            )
+            simulation = made.simulate(points, (shared.numpy() @ units).repeat(each, 0))[0]
+            if simulation.failures:
+                raise Untraceable
+            return self.features.means(simulation, self.rows).unflatten(0, (len(some), -1)).mean(1)
+
+        for some in steps.split(max(1, _VALUES_AT_ONCE // (each * made.bound.size))):
+            drawn = made.sites.draw(len(some) * self.copies)
+            with aside():
+                up = means(some, drawn)
+            found.append((up - means(-some, drawn)) / 2)
+        return torch.cat(found) @ self.whitening
 
 
 class _Published:

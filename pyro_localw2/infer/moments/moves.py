@@ -76,14 +76,18 @@ class Moves:
         self, vector: Tensor, data: Trajectories | None, symmetric: bool = False
     ) -> Iterator[tuple[Values, Source]]:
         """With ``symmetric``, the draws are widened until the opposite move is possible too."""
-        centres, shared, *others, odds = vector.split(self.lengths)
-        each = zip(*(x.sizes() for x in self.own), strict=True)
-        kinds = [
-            x.split([*map(len, like)]) for x, like in zip([centres, *others], each, strict=True)
-        ]
-        moves = [x.move([kind[i] for kind in kinds], symmetric) for i, x in enumerate(self.own)]
-        with nudged(self.scalars, torch.cat([shared, odds]).tolist()):
+        moves, scalars = self.split(vector[None], symmetric)
+        with nudged(self.scalars, scalars[0].tolist()):
             yield moved_source(self.populations, data, lambda index, drawn: moves[index](drawn))
+
+    def split(self, vectors: Tensor, symmetric: bool) -> tuple[list["partial[Tensor]"], Tensor]:
+        """Each population's move, and the scalars' steps. Each vector has a share of the draws."""
+        centres, shared, *others, odds = vectors.split(self.lengths, 1)
+        each = zip(*(x.sizes() for x in self.own), strict=True)
+        pairs = zip([centres, *others], each, strict=True)
+        kinds = [x.split([*map(len, like)], 1) for x, like in pairs]
+        moves = [x.move([kind[i] for kind in kinds], symmetric) for i, x in enumerate(self.own)]
+        return moves, torch.cat([shared, odds], 1)
 
 
 @dataclass(frozen=True)
@@ -125,27 +129,27 @@ class _Own:
 
     def move(self, steps: list[Tensor], symmetric: bool) -> "partial[Tensor]":
         centres, variances, covariances, slopes, bends = steps
-        change, units = torch.diag(variances), self.covariance.diagonal().clamp(min=1).sqrt()
-        change[*self.pairs] = change[*self.pairs.flip(0)] = COVARIANCE_UNIT * covariances
+        change, units = variances.diag_embed(), self.covariance.diagonal().clamp(min=1).sqrt()
+        change[:, *self.pairs] = change[:, *self.pairs.flip(0)] = COVARIANCE_UNIT * covariances
         change, base = change * units * units[:, None], self.covariance
         if symmetric:
             base = base + _power(_absolute(change) - base, 1.0)
         linear = _power(self.covariance, -0.5) @ _power(base + change, 0.5)
-        shifts = torch.cat([centres[None], slopes.view_as(self.slope)])
+        shifts = torch.cat([centres[:, None], slopes.view(len(slopes), *self.slope.shape)], 1)
         return partial(self._apply, linear, shifts, bends)
 
     def _apply(self, linear: Tensor, shifts: Tensor, bends: Tensor, drawn: Standard) -> Tensor:
-        inputs = drawn.inputs.cpu().double()
+        points, inputs = (
+            x.cpu().double().unflatten(0, (len(linear), -1)) for x in (drawn.points, drawn.inputs)
+        )
         typical = self.mean + inputs @ self.slope
-        offsets, sd = drawn.points.cpu() - typical, self.covariance.diagonal().sqrt()
+        offsets, sd = points - typical, self.covariance.diagonal().sqrt()
         if self.bends:  # the middle moves, or narrows, and a Gaussian keeps its mean and SD
-            bump, (skew, peak) = (-(offsets / sd).square() / 2).exp(), bends.view(2, -1)
+            bump, (skew, peak) = (-(offsets / sd).square() / 2).exp(), bends[:, None].chunk(2, 2)
             narrowed = SIMULATED.peak * peak * offsets * (bump - 0.5**1.5)
             offsets = offsets + SIMULATED.skew * skew * sd * (bump - 0.5**0.5) + narrowed
-        offsets = offsets @ linear
-        return (typical + shifts[0] + (inputs - self.inputs) @ shifts[1:] + offsets).to(
-            drawn.points
-        )
+        shift = shifts[:, :1] + (inputs - self.inputs) @ shifts[:, 1:]
+        return (typical + shift + offsets @ linear).flatten(0, 1).to(drawn.points)
 
 
 def _centre(population: Population) -> Tensor:
@@ -156,7 +160,7 @@ def _centre(population: Population) -> Tensor:
 def _power(matrix: Tensor, power: float) -> Tensor:
     """Of the positive part of a symmetric matrix."""
     values, axes = torch.linalg.eigh(matrix)
-    return axes * values.clamp(min=1e-14) ** power @ axes.T
+    return axes * values[..., None, :].clamp(min=1e-14) ** power @ axes.mT
 
 
 def _absolute(matrix: Tensor) -> Tensor:

@@ -10,7 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyro_localw2 as lw
-from pyro_localw2.infer.losses import matching, route
+from pyro_localw2.infer.losses import matching
+from pyro_localw2.infer.moments import linearising
+from pyro_localw2.infer.moments.moves import Moves
+from pyro_localw2.infer.native import route
+from pyro_localw2.population.moves import shared_scalars
 from pyro_localw2.population.networks import Network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -209,3 +213,18 @@ def test_another_study_between_steps_leaves_nothing_behind():
     usual = [loss.loss_and_grads(plain, guide, data) for _ in range(8)]
     assert loss.loss(plain, guide, other) > 5 * max(usual)
     assert max(loss.loss_and_grads(plain, guide, data) for _ in range(4)) < 2 * max(usual)
+
+
+def test_replayed_differences_are_those_of_the_model():
+    data, guide, loss = study(), lw.AutoSNN(kept, covariates=["weight"]), lw.LocalW2Loss()
+    loss.loss_and_grads(kept, guide, data)
+    populations = [guide.population]
+    with torch.no_grad():
+        (arm,) = loss._state.as_arms(populations, (data,))
+        moves = Moves(populations, shared_scalars(populations, arm.bound.plain.nodes))
+        part, step = linearising._Individual(arm, populations), 0.5 * moves.sizes
+        ours = part.replayed(moves, step.expand(12, -1))
+        each = [part.mean(moves, step, i) - part.mean(moves, -step, i) for i in range(12)]
+    theirs = torch.stack(each) / 2
+    error = ((ours.var(0) + theirs.var(0)).sum() / 12).sqrt()
+    assert (ours.mean(0) - theirs.mean(0)).norm() < 1.5 * error < 0.5 * theirs.mean(0).norm()

@@ -17,11 +17,11 @@ from torch import Tensor
 from ...compiler.operations import Untraceable
 from ...model.bound import BoundModel
 from ...model.params import param_state
-from ...model.run import Run, Simulation
+from ...model.run import Simulation
 from ...population.covariates import covariates_of
 from ...population.gate import Gate
 from ...population.population import Population
-from .terms import gradient_only, retreat
+from ..losses.terms import gradient_only, retreat
 
 if TYPE_CHECKING:
     from .replay import Recorded
@@ -114,14 +114,12 @@ class Route:
 
     populations: list[Population] = field(default_factory=list)
     bound: BoundModel | None = None
-    run: Run | None = None
-    """The last run of the model, which left its surroundings as they were ``seen``."""
     seen: Surroundings | None = None
+    """As the last step left them, if it ran the model and could have replayed it."""
     calm: int = 0
     recordings: int = 0
     recorded: "Recorded | None" = None
     recorded_in: Surroundings | None = None
-    inputs: list[Tensor | None] = field(default_factory=list)
     refusal: str | None = None
 
     def _surroundings(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Surroundings:
@@ -131,9 +129,9 @@ class Route:
         params = [store.get(k) for k, x in self.bound.plain.nodes.items() if x["type"] == "param"]
         return Surroundings.of(*args, kwargs, model, torch.get_default_dtype(), params, *own)
 
-    def ran(self, bound: BoundModel, args: Any, run: Run, populations: list[Population]) -> None:
+    def ran(self, bound: BoundModel, args: Any, populations: list[Population]) -> None:
         if self.refusal is None and _unhandled():
-            self.bound, self.run, self.populations = bound, run, populations
+            self.bound, self.populations = bound, populations
             self.seen = self._surroundings(bound.model, args, bound.kwargs)
 
     def is_native(self, args: Any, kwargs: dict[str, Any], step: int, hierarchical: bool) -> bool:
@@ -151,29 +149,24 @@ class Route:
             if self.recorded is None and step >= _FIRST_STEP and self.calm >= 4**self.recordings:
                 self._record(args, kwargs, hierarchical)
             elif self.recorded is not None and self.calm % _CHECK_EVERY == 0:
-                from .replay import check
+                from .recording import check
 
-                check(self.recorded, self.inputs)
+                check(self.recorded)
         except Exception as reason:  # the model has run, so whatever is raised is the recording's
             self.refuse(str(reason) if isinstance(reason, Untraceable) else repr(reason))
         return self.recorded is not None
 
     def refuse(self, reason: str) -> None:
-        self.recorded, self.run, self.seen, self.refusal = None, None, None, reason
+        self.recorded, self.seen, self.refusal = None, None, reason
         _LOG.info("Transport runs in torch, since the model cannot be recorded: %s.", reason)
 
     def _record(self, args: Any, kwargs: dict[str, Any], hierarchical: bool) -> None:
-        from .replay import record  # imports numba
+        from .recording import record  # imports numba
 
-        assert self.bound is not None and self.run is not None
-        if not self.run.sites[0].measured.is_cpu:
-            raise Untraceable("it is not on the CPU")
+        assert self.bound is not None
         names = [x for each in self.populations for x in each.encoding.columns]
-        data, rows = covariates_of(args, kwargs, names), self.run.nodes[self.run.plate]["value"]
-        inputs = [x.encoding.of_values(data, len(data or ())) for x in self.populations]
-        self.inputs = [x if x is None else x[rows % len(x)] for x in inputs]
-        self.recordings += 1
-        self.recorded = record(self.bound, self.populations, self.inputs, self.run, hierarchical)
+        data, self.recordings = covariates_of(args, kwargs, names), self.recordings + 1
+        self.recorded = record(self.bound, self.populations, data, hierarchical)
         if self._surroundings(self.bound.model, args, kwargs) != self.seen:
             raise Untraceable("running it changes something")
         _LOG.info("Transport runs as native code.")
@@ -182,25 +175,21 @@ class Route:
         """With a function of the distance, which gives the terms that `SimulationLoss` adds."""
         made = self.recorded
         assert made is not None
-        for name in made.params:  # SVI trains those that it sees
+        for name in [*made.run.nodes][1:]:  # SVI trains the params that it sees
             pyro.param(name)
-        total, drawn = count * made.run.subjects, []
-        for each, given, gate in zip(self.populations, self.inputs, gates, strict=True):
-            one = each.standard(total, given if given is None else given.repeat(count, 1))
-            drawn.append(one._replace(points=gate(one.points)))
-        simulation, cost = made.simulate(made.subject.rows(drawn, total))
-        if simulation.failures and len(made.subject.etas):
+        pairs = zip(made.sites.draw(count), gates, strict=True)
+        drawn = [x._replace(points=gate(x.points)) for x, gate in pairs]
+        simulation, cost = made.simulate(made.sites.rows(drawn))
+        if simulation.failures and len(made.sites.etas):
             self.refuse("a kept site has to retreat from failed solves")
 
         def terms(distance: Any) -> Iterator[Tensor | float]:
             if cost is not None:
                 yield gradient_only(cost)
             if simulation.failures:
-                pairs = zip(self.populations, drawn, strict=True)
-                sites = [
-                    y for each, x in pairs if each.width for y in each.constrain(x.points).values()
-                ]
-                values = [x.reshape(*simulation.failed.shape, -1) for x in sites]
+                own = zip(self.populations, drawn, strict=True)
+                sites = [each.constrain(x.points).values() for each, x in own if each.width]
+                values = [y.reshape(*simulation.failed.shape, -1) for x in sites for y in x]
                 yield distance.value.detach().abs() * retreat(values, simulation.failed)
             weights = [x.log_weight for x in drawn if x.log_weight is not None]
             if weights and distance.potential is not None:

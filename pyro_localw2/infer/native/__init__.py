@@ -1,0 +1,1 @@
+"""Simulate a study from native code, in place of its model."""

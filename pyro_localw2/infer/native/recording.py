@@ -1,0 +1,184 @@
+"""Record a run of a model for `Recorded`, and check the record against other runs."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..._process import aside, seeded
+from ...compiler.expression import ZERO, rows
+from ...compiler.operations import Untraceable, as_array
+from ...compiler.recording import Recording
+from ...data import Trajectories
+from ...model.bound import BoundModel
+from ...model.coordinates import Coordinates
+from ...model.decentring import is_gaussian, standard_site
+from ...model.params import leaves_behind, param_state
+from ...model.run import Run
+from ...model.sites import describe
+from ...population.population import Population
+from .replay import Recorded, Redrawn, Sites, parameters_of
+
+_FEW_TANGENTS, _SMALL_SOLVE = 6, 64
+"""With more tangents, and more of their values, an adjoint gains more than a replay would."""
+
+
+def record(
+    bound: BoundModel,
+    populations: list[Population],
+    data: Trajectories | None,
+    hierarchical: bool = False,
+    gradient: bool = True,
+) -> Recorded:
+    """Checked against the model; or `Untraceable`. ``data`` holds the populations' covariates."""
+    like, store = bound.plain, param_state()["params"]
+    owned = {name for each in populations for name in each.sites}
+    kept = [x for x in like.latent(per_subject=True) if x["name"] not in owned]
+    names = [name for name, site in like.nodes.items() if site["type"] == "param"]
+    if like.stochastic or not all(is_gaussian(x["fn"]) for x in kept):
+        raise Untraceable("it draws random numbers of its own")
+    if any(name not in store for name in names):
+        raise Untraceable("it has params outside Pyro's store")
+    if not like.sites[0].measured.is_cpu or like.subjects != like.nodes[bound.plate]["fn"].size:
+        raise Untraceable("it is not on the CPU, or subsamples by itself")
+    leaves = [x.shared for x in populations if x.shared is not None] + [store[x] for x in names]
+    count = len(bound)
+    with _apart(), torch.no_grad():
+        etas = [describe(standard_site(x), bound.plate) for x in kept]
+        inputs = [x.encoding.of_values(data, count) for x in populations]
+        sites = Sites(populations, inputs, count, Coordinates(etas, populations[0].loc))
+        own = sites.rows(sites.draw(1))[None].clone()
+        recording, used = Recording(count, like.sites[0].measured.shape[1]), 0
+        for tensor, shape in [(own, (1, 1, own.shape[2])), *((x, x.shape) for x in leaves)]:
+            if size := int(np.prod(shape)):
+                recording.mark(tensor, as_array(rows("own", used, size)).reshape(shape))
+                used += size
+        before = _random_state()
+        with recording.watching():
+            _check_sites(run := _run(bound, sites, own), recording.times)
+            found = _read(run, hierarchical)
+        if _random_state() != before:
+            raise Untraceable("it draws random numbers of its own")
+        groups = [recording.by_channel([x]) for x in found]
+        groups = [(*x, *[ZERO] * (max(map(len, groups)) - len(x))) for x in groups]
+        dtypes = [x.dtype if x.is_floating_point() else own.dtype for x in found]
+        bare = replace(run, nodes={name: run.nodes[name] for name in (bound.plate, *names)})
+        vars(bare)["sites"] = run.sites
+        made = Recorded(
+            bound, sites, own.shape[2], leaves, bare, hierarchical, recording.solves,
+            tuple(groups), dtypes, recording.inputs(),
+        )  # fmt: skip
+    for solve, moving in zip(made.solves, made.slopes.moving if gradient else (), strict=False):
+        large = len(moving) > _FEW_TANGENTS and len(moving) * solve.size > _SMALL_SOLVE
+        if large or solve.settings.adjoint:
+            raise Untraceable("a solve is better served by its adjoint")
+    with _elsewhere(made):
+        check(made, gradient)
+    return made
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    with seeded(0), poutine.block(), pyro.validation_enabled(False):
+        yield
+
+
+@contextmanager
+def _elsewhere(made: Recorded) -> Iterator[None]:
+    """At other shared values. A param has no prior to give its scale, and moves by its own size."""
+    before, own = [x.detach().clone() for x in made.leaves], made.sites.populations
+    try:
+        with seeded(1):
+            for leaf, value in zip(made.leaves, before, strict=True):
+                unit = 1.0 if any(leaf is x.shared for x in own) else value.abs().clamp(0.01, 1)
+                leaf.data += 0.05 * unit * torch.randn_like(value)
+        yield
+    finally:
+        for leaf, value in zip(made.leaves, before, strict=True):
+            leaf.data.copy_(value)
+
+
+def _run(bound: BoundModel, sites: Sites, own: Tensor) -> Run:
+    shared = {k: x for each in sites.populations for k, x in each.shared_values().items()}
+    return replace(bound, divisible=False).run(shared, sites.values(own))
+
+
+def _random_state() -> list[Any]:
+    numpys: Any = np.random.get_state()
+    own = torch.get_rng_state().numpy().tobytes()
+    return [own, numpys[1].tobytes(), numpys[2:], random.getstate()]
+
+
+def _check_sites(run: Run, times: int) -> None:
+    for site in run.sites:
+        known = type(site.base).__module__.startswith(("torch.distributions", "pyro.distributions"))
+        if not known or (site.base.event_shape and type(site.base) is not dist.Delta):
+            raise Untraceable(f"site {site.name!r} is a {type(site.base).__name__}")
+        if isinstance(site.until, Tensor) or site.measured.shape[1] != times:
+            raise Untraceable(f"site {site.name!r} has a rule on states, or its own times")
+
+
+def _read(run: Run, hierarchical: bool) -> list[Tensor]:
+    """The groups of `Recorded`. The last one's mean has the gradient of `hyperparameter_term`."""
+    found = []
+    for site in run.sites:
+        shape = site.base.batch_shape + site.base.event_shape
+        found += [site.tidy(getattr(site.base, x).expand(shape)) for x in parameters_of(site)]
+    if not hierarchical:
+        return found
+    learned = [x for x in run.latent(per_subject=True) if x["infer"].get("learned")]
+    terms = [run.by_subject(x, x["fn"].log_prob(x["value"].detach()), 0) for x in learned]
+    costs = [-x.nan_to_num(0.0, 0.0, 0.0).mean(-1) for x in terms]
+    return [*found, sum(costs[1:], costs[0])[..., None, None]]
+
+
+def check(made: Recorded, gradient: bool = False) -> None:
+    """Raise `Untraceable` unless a run of the model agrees, up to single precision's rounding."""
+    with _apart(), torch.set_grad_enabled(gradient):
+        torch.rand(())  # other draws than those that were recorded
+        own = made.sites.rows(made.sites.draw(1)).detach().requires_grad_()
+        run = _run(made.bound, made.sites, own[None])
+        plain, (found, status) = _read(run, made.hierarchical), made.parameters(own)
+        found = [x[:, :, : y.shape[2], : y.shape[3]] for x, y in zip(found, plain, strict=True)]
+        solved, probes = ~run.failed() & torch.from_numpy(status == 0), []
+        for ours, theirs in zip(found, plain, strict=True):
+            sound = theirs.isfinite() & solved[..., None, None]
+            size = torch.where(sound, theirs.detach(), 0.0).abs()
+            size = size + 0.01 * size.mean(2, keepdim=True) + 1e-4 * size.median() + 1e-25
+            if not (solved.any() and ((ours - theirs).abs() <= 1e-3 * size)[sound].all()):
+                raise Untraceable("its recording gives other values than the model does")
+            probes.append(torch.randn_like(size) / size * sound)
+        if gradient:
+            _check_gradient(made, own, *(_along(probes, x) + 0 * own.sum() for x in (found, plain)))
+        given = iter(plain)
+        for site in run.sites:
+            twin = Redrawn(site, [next(given) for _ in parameters_of(site)])
+            with aside():
+                mean = twin.moment("mean")
+            if not torch.allclose(mean, site.moment("mean"), rtol=1e-4, equal_nan=True):
+                raise Untraceable(f"the distribution of site {site.name!r} cannot be made again")
+
+
+def _along(probes: list[Tensor], groups: Sequence[Tensor]) -> Any:
+    return sum(torch.where(x != 0, x * y, 0.0).sum() for x, y in zip(probes, groups, strict=True))
+
+
+def _check_gradient(made: Recorded, own: Tensor, replayed: Tensor, plain: Tensor) -> None:
+    inputs = [own, *(x for x in made.leaves if x.requires_grad)]
+    if leaves_behind(plain) - set(inputs):
+        raise Untraceable("it uses a tensor that needs a gradient, and is no param")
+    both = [torch.autograd.grad(x, inputs, materialize_grads=True) for x in (replayed, plain)]
+    learned = made.width - len(made.sites.etas)
+    for ours, theirs in zip(*([*x[0].T[:learned], *x[1:]] for x in both), strict=True):
+        ours, theirs = (x[theirs.isfinite()] for x in (ours, theirs))
+        close = (ours - theirs).abs() <= 0.02 * theirs.abs() + 2e-3 * theirs.abs().mean() + 1e-3
+        if (~close).sum() > 0.02 * len(close):  # a few draws may lie at a kink
+            raise Untraceable("its recording gives another gradient than the model does")
