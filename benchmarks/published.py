@@ -265,8 +265,7 @@ def starts(exact):
     name, make = "Parabolic PDE", problems.parabolic_pde
     near = [run(f"{name} near", make, s, chosen(make), exact, network=AT_THE_TRUTH) for s in SEEDS]
     cases = {"As printed": headline(name, chosen(make), exact), "At the truth": near}
-    longer = [run(f"{name} longer", make, s, chosen(make), exact, steps=1600) for s in SEEDS]
-    moments_table("starts", cases | {"As printed, 4 times the steps": longer})
+    moments_table("starts", cases)
 
 
 def jumps(_):

@@ -45,15 +45,17 @@ def test_a_folder_can_be_taken_in_at_a_glance():
 
 
 def test_no_modules_import_each_other():
-    files = [path for path in PACKAGE.rglob("*.py") if path.stem != "__init__"]
-    modules = {".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in files}
+    """Also through a package, which stands for its ``__init__`` and so for all that this imports."""
+    modules = {
+        ".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): x
+        for x in PACKAGE.rglob("*.py")
+    }
     graph = {
-        module: {x for name in imports([path]) for x in (name, name.rpartition(".")[0])}
-        & {*modules}
+        module: {x if x in modules else x.rpartition(".")[0] for x in imports([path])} & {*modules}
         for module, path in modules.items()
     }
-    order = list(TopologicalSorter(graph).static_order())  # raises on a cycle
-    assert order.index("pyro_localw2.infer.storage") < order.index("pyro_localw2.infer.result")
+    assert "pyro_localw2.data" in graph["pyro_localw2.decisions.control"]
+    TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
 def test_importing_loads_nothing_heavy():

@@ -161,8 +161,14 @@ def written_into(data, k, effect):
     ],
 )
 def test_what_has_no_compiled_form_is_run_as_it_is(predict):
-    joint = joint_for(model_of(predict), study(5, 5))
+    joint = joint_for(model_of(predict), data := study(5, 5))
     assert not joint.kernels and joint.route.startswith("torch, since the model cannot be recorded")
+    points, population = np.linspace(-1, 1, 10).reshape(5, 2, 1), joint.populations[0]
+    found = joint.density(np.arange(5), points, joint.shared.read())
+    for own, point in zip(found.T, torch.tensor(points[..., 0].T).float(), strict=True):
+        k = (population.loc[0] + population.scale[0] * point).exp()
+        noise = stats.norm(predict(data, k, torch.tensor([0.1, -0.2])), population.loc[1].exp())
+        np.testing.assert_allclose(own, np.nansum(noise.logpdf(data.values[..., 0]), 1), 1e-4)
 
 
 def test_a_failed_solve_has_no_likelihood():
