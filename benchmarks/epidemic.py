@@ -75,7 +75,7 @@ def weighed(size, proposal, count):
     return map(torch.cat, zip(*parts, strict=True))
 
 
-def monte_carlo(size, count=200_000):
+def monte_carlo(size, count=120_000):
     """Peaks under the posterior, by importance sampling from a mixture fitted to `SMC`'s draws."""
     pyro.set_rng_seed(0)
     (smc := lw.samplers.SMC(ring)).run(study(size)[0], size)
@@ -126,7 +126,7 @@ def by_cross_entropy(size, limit, seed):
     return {"estimate": float((totals[1] - totals[0]).exp()), "solves": used + SOLVES // 5}
 
 
-def main(sizes=(1, 3, 5, 8)):
+def main(sizes=(3, 5, 8)):
     def shown(method, size, limit, seeds):
         name = f"{method.__name__} {size} {limit}"
         runs = [

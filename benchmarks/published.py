@@ -276,7 +276,6 @@ def jumps(_):
         own = partial(make, rate=rate)
         cases[f"Rate {rate:g}"] = [run(f"Jump rate {rate}", own, s, reading) for s in SEEDS]
     changes = {
-        "3 times the steps": {"steps": 1200},
         "Their loss, our network": {"without": ("guide", "optim")},
         "Our loss, their network": {"without": ("loss",)},
     }

@@ -127,9 +127,8 @@ def fit_mixture(state: State, weights: Tensor | None = None) -> Mixture:
 
     # In units of the gradients, modes are far apart along the axes that part them.
     scaled, distances, tried = state.point[0] * (weights @ steep).sqrt(), [], []
-    for doubling in range(
-        int(math.log2(min(max(1 / squared(weights) / 16, 1), _MOST_COMPONENTS))) + 1
-    ):
+    most = min(max(1 / squared(weights) / max(16, 2 * size), 2), _MOST_COMPONENTS)
+    for doubling in range(int(math.log2(most)) + 1):
         while len(distances) < 2**doubling:  # the seeds of k-means++
             nearest = torch.stack(distances).amin(0) if distances else 1.0
             seeds = (halves * (nearest + 1e-9)).nan_to_num().multinomial(1)

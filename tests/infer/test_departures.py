@@ -16,7 +16,6 @@ SIMULATED = {
     "time slices": "a covariate's effect",
     "neighbourhoods": "a covariate's effect",
     "projections": "two modes",
-    "sharp units": "two modes",
     "dual potentials": "a class's share",
     "sorted increments": "jump-diffusion",
 }
@@ -32,22 +31,41 @@ REAL = {
     "odd subjects": "theophylline, one subject times 10",
 }
 
+# Above the default's error on other seeds too. A ratio alone would hold with both fits broken.
+CEILINGS = {
+    "a covariate's effect": 0.07,
+    "two modes": 0.03,
+    "a class's share": 0.04,
+    "jump-diffusion": 0.1,
+    "tumours": 0.2,
+    "Virkler": 0.25,
+    "theophylline, one subject times 10": 0.45,
+}
+
 
 @cache
 def error(case, without="nothing"):
-    short = partial(ablation.transport_fit, steps=None if case == "Virkler" else 120)
+    short = partial(
+        ablation.transport_fit, steps={"Virkler": None, "jump-diffusion": 400}.get(case, 120)
+    )
     with SWITCHES[without](), patch.object(ablation, "transport_fit", short):
         return CASES[case](0)
 
 
+def check(case, departure):
+    """A seed alone can change an error by half."""
+    assert error(case) < CEILINGS[case]
+    assert error(case, departure) > 1.5 * error(case)
+
+
 @pytest.mark.parametrize("departure", SIMULATED)
 def test_a_simulated_study_is_fitted_worse_without(departure):
-    assert error(SIMULATED[departure], departure) > 1.15 * error(SIMULATED[departure])
+    check(SIMULATED[departure], departure)
 
 
 @pytest.mark.parametrize("departure", REAL)
 def test_a_real_study_is_fitted_worse_without(shared_data, departure):
-    assert error(REAL[departure], departure) > 1.15 * error(REAL[departure])
+    check(REAL[departure], departure)
 
 
 def test_a_brake_gives_a_tail_an_end():

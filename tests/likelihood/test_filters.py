@@ -27,10 +27,12 @@ def particle_filter(values, density, jumps=0.0, particles=40_000):
     for row in values:
         level, state, total = 2 + 0.5 * torch.randn(particles), torch.zeros(particles), 0.0
         for gap, value in zip(TIMES.diff(prepend=torch.zeros(1)).tolist(), row, strict=True):
-            dt = gap / 50
-            for _ in range(50):
-                state = state + (level - state) * dt + 0.8 * dt**0.5 * torch.randn(particles)
-                state = state + (torch.rand(particles) < jumps * dt) - jumps * dt
+            kept, goal = math.exp(-gap), level - jumps  # the transition is exact
+            state = goal + kept * (state - goal)
+            state += 0.8 * ((1 - kept**2) / 2) ** 0.5 * torch.randn(particles)
+            counts = torch.poisson(torch.full((particles,), jumps * gap))
+            for number in range(int(counts.max())):
+                state += (counts > number) * (-gap * torch.rand(particles)).exp()
             weights = density(state, value)
             total += weights.logsumexp(0) - math.log(particles)
             kept = weights.softmax(0).multinomial(particles, True)
