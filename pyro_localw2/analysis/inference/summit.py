@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from pyro.distributions import MultivariateNormal
+from pyro.distributions import LogNormal, MultivariateNormal, Normal
 
 from ...infer.autoguides import AutoGaussianPopulation
 from ...infer.derived import learn
@@ -77,7 +77,7 @@ def respelled(
 ) -> Learned:
     """At the same shared values, with these sites left to the model, and these to their etas.
 
-    The other sites start as the Gaussian nearest to them.
+    The other sites start as the Gaussian nearest to them, which for a stated model is their prior.
     """
     bound, old = fitted.bound, fitted.fit.learned
     subjects = bound.subjects
@@ -89,7 +89,7 @@ def respelled(
     guide.prepare(*subjects.args, **bound.kwargs)
     population, draws = guide.population, old.typical(None)
     population.set_shape(Shape(population.width, population.inputs, form))
-    if population.width and not standardised:
+    if population.width and not fitted.fit.known.stated:
         population.imitate(draws)
         population.set_shape(population.shape and population.shape.with_form(form))
     set_shared(population, fitted.shared)
@@ -103,14 +103,20 @@ def estimable(fit: Any, data: Data) -> Fit:
     if not (isinstance(fit, Fit) and fit.known.stated):
         return fit
     given = Subjects.of(data)
-    with running(fit, given.take(torch.arange(16) % given.count), 0, design=True) as fitted:
+    with running(fit, given.take(torch.arange(max(16, given.count)) % given.count), 0, design=True) as fitted:
         bound, subjects = fitted.bound, fitted.bound.subjects
         if subjects.table is not None and subjects.table.values is None:
             subjects = filled(bound.model, subjects, bound.kwargs)
         hanging = with_hyperparameters(survey(bound.model, subjects.args, bound.kwargs, bound.plate))
         sites = [x for x in bound.plain.latent(True) if not (is_kept(x) or is_occasion(x))]
-        odds = {x["name"]: class_probabilities(unwrapped(x["fn"])) for x in sites}
-        free = [k for k, x in odds.items() if x is not None and (x == x[:1]).all()]
-        names = [name for name in odds if name not in free or name in hanging]
+        names = [x["name"] for x in sites if x["name"] in hanging or not _is_plain(x["fn"])]
         correlated = any(isinstance(unwrapped(x["fn"]), MultivariateNormal) for x in sites)
         return replace(fit, learned=respelled(fitted, (), names, Form(correlated)))
+
+
+def _is_plain(prior: Any) -> bool:
+    """Whether it is a Gaussian or a class, and the same for every subject."""
+    base = unwrapped(prior)
+    gaussian = isinstance(base, Normal | LogNormal)
+    parts = (base.loc, base.scale) if gaussian else (class_probabilities(base),)
+    return all(x is not None and bool((x == x[:1]).all()) for x in parts)

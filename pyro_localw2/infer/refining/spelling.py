@@ -85,7 +85,10 @@ class Spelling:
         shared = np.stack([probe.slope(0.0, step) for step in np.eye(len(at.shared))[seen]], 1)
         shifts = np.stack([probe.slope(axis, 0.0) for axis in axes[:width]], 1)
         place = _places(probe)[:, :width]
-        moves = np.hstack([shifts, *((shifts[:, i] * place[:, j])[:, None] for i, j in pairs)])
+        # A prior that is not centred on 0 guesses at a centre, which no shared value stands for.
+        sites = [site for each in joint.populations for site in each.varying]
+        zero = np.array([abs(m) < 0.05 * s for x in sites for m, s in zip(x.loc, x.scale, strict=True)])
+        moves = np.hstack([shifts * zero, *((shifts[:, i] * place[:, j])[:, None] for i, j in pairs)])
         of_moves, of_shared = _common(moves, shared)
         if not of_moves.shape[1]:
             return plain

@@ -48,7 +48,7 @@ def line(data):
     noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))[..., None]
     slope = pyro.sample("slope", dist.Normal(0.1, 1.0))[..., None]
     with pyro.plate("subjects", len(data)):
-        a = pyro.sample("a", dist.Normal(0.0, 1.0))[..., None]
+        a = pyro.sample("a", dist.Normal(3.0, 1.0))[..., None]
         lw.observe("y", dist.Normal(a + slope * data.times, noise), data)
 
 
