@@ -30,6 +30,7 @@ INTERNAL = {
         "estimated",
         "unrefined",
         "known",
+        "levels",
         "steps",
         "headlines",
         "modellers_table",
@@ -43,7 +44,7 @@ INTERNAL = {
     "Estimator": {"stages"},
     "Posterior": {"as_guide"},
     "PopulationGuide": {"adopt", "memory", "announce", "population", "prepare", "ready"}
-    | {"standardised", "follow_hyperparameters"},
+    | {"standardised", "follow_hyperparameters", "follow_levels"},
     "SimulationLoss": {
         "evaluate",
         "measure",

@@ -18,9 +18,9 @@ from ..likelihood.posterior import PROPOSALS, Sampled, around_modes, from_popula
 from ..model.columns import columns
 from ..model.run import Run, Values
 from ..model.study import Study
-from ..model.subjects import Data, Subjects, matching_rows
+from ..model.subjects import Data, matching_rows
 from .arguments import check_count
-from .running import Fitted, running
+from .running import Fitted, running, subjects_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -77,7 +77,7 @@ class Individuals:
 
         They have no measurement noise, and are NaN where a draw could not be solved.
         """
-        given = Subjects.of(design)
+        given = subjects_of(self.fit, design)
         if given.table is not None and given.count == len(self.ids):
             design = given.take(matching_rows(given.ids, self.ids))
         with running(self.fit, design, None, design=True) as fitted:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._process import ONE_AT_A_TIME, seeded
 from ..data.start import Start, start_of
 from ..infer.fitting import as_fit
+from ..infer.levels.models import arranged
 from ..infer.memory.review import review
 from ..infer.memory.statistics import anchored
 from ..infer.memory.study import ENTANGLED, Memory
@@ -83,6 +84,11 @@ class Fitted:
         return Simulation.of(found, [self.bound.plain]), found["mean"]
 
 
+def subjects_of(fit: Any, data: Data) -> Subjects:
+    """Those of a model in long format are its groups of rows."""
+    return Subjects.of(arranged(fit.model, data, fit.kwargs) if isinstance(fit, Fit) else data)
+
+
 def fit_of(fit: Any, data: Data) -> Fit:
     return fit if isinstance(fit, Fit) else as_fit(fit, *Subjects.of(data).args)
 
@@ -93,7 +99,7 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
 
     The caller's param store, handlers and module weights are as they were afterwards.
     """
-    subjects = Subjects.of(data)
+    subjects = subjects_of(fit, data)
     if not design and subjects.table is not None and subjects.table.values is None:
         raise ValueError("data is a design with no values. Pass the study's measurements.")
     fit = fit_of(fit, data)

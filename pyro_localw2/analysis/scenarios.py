@@ -20,12 +20,12 @@ from ..data.stated import as_written
 from ..infer.result import Fit
 from ..model.run import Run, Values
 from ..model.study import join
-from ..model.subjects import Data, Subjects
+from ..model.subjects import Data
 from ..population.intervals import check_level, interval_of
 from .arguments import check_count, choose
 from .inference.bayes import SharedPosterior
 from .refitting import seeds
-from .running import Fitted, fit_of, running
+from .running import Fitted, fit_of, running, subjects_of
 from .times import reported_times
 from .uncertainty import Bootstrap
 from .windows import Curves, Exposure, OnlyAtItsTimes, joined, on_the_grid
@@ -271,7 +271,7 @@ def probability(
 
 
 def _in_doubt(posterior: Any, design: Data, n: int | None, seed: int | None) -> Cohort:
-    given = Subjects.of(design)
+    given = subjects_of(posterior.fits[0], design)
     check_count("n", n := given.count if n is None else n, 1)
     rows, count = torch.arange(n) % given.count, min(n, len(posterior.fits))
     each = zip(posterior.fits, rows.tensor_split(count), seeds(seed, count), strict=False)

@@ -12,6 +12,7 @@ import torch
 
 from ..data import Trajectories
 from ..infer.batches import Batches
+from ..infer.levels.models import refuse_upper_level
 from ..infer.loading import rebuild_guide
 from ..infer.memory.study import Memory
 from ..infer.notices import Notices
@@ -118,6 +119,7 @@ def _names(names: Iterable[str]) -> list[str]:
 
 
 def _population_of(fit: Fit) -> Population:
+    refuse_upper_level(fit.model, "select_covariates")
     if fit.likelihood is None:
         raise ValueError(
             f"Covariates are selected by the likelihood, which this fit lacks: {fit.unrefined}. "

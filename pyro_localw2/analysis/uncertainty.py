@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data import Trajectories
+from ..infer.levels.models import refuse_upper_level
 from ..infer.result import Fit
 from ..model.subjects import Data
 from ..population.intervals import Interval, Scale, check_level, interval_of
@@ -147,6 +148,7 @@ def bootstrap(
         )
     if not same:
         raise ValueError("The fit is of other measurements or designs than these. Fit them first.")
+    refuse_upper_level(fit.model, "bootstrap")
     refit = Refit.of(fit, subjects, loss)
     folder = (
         None

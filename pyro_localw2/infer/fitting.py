@@ -17,7 +17,7 @@ from ..model.study import Study
 from ..model.subjects import Subjects
 from .autoguides import AutoSNN
 from .batches import Batches
-from .guide import population_guides
+from .guide import PopulationGuide, population_guides
 from .known import Known, Row, fixed_rows
 from .losses.arms import ArmsLoss, arms_among
 from .losses.local import LocalW2Loss
@@ -103,6 +103,8 @@ def fit(
         AutoSNN(model) if guide is None else guide,
         LocalW2Loss() if loss is None else loss,
     )
+    if isinstance(guide, PopulationGuide) and not arms_among(args):
+        model, args = guide.follow_levels(model, args, dict(kwargs or {}))
     if arms_among(args) and (refine or path or batch_size or ranks > 1):
         raise ValueError("Summaries take no refine=True, checkpoint, batch_size or distributed.")
     forget_derived()

@@ -25,6 +25,7 @@ from ..population.covariates import Encoding, covariates_of
 from ..population.even import Even
 from ..population.learned import source_of
 from ..population.population import SUMMARY_DRAWS, Population
+from .levels.models import Multilevel, levels_of, with_levels
 from .memory.study import Memory
 
 
@@ -37,6 +38,7 @@ class PopulationGuide(AutoGuide):
 
     memory: Memory | None = None
     """Of the study that it was trained on."""
+    _probed = False
     standardised: Sequence[str] = ()
     """Sites that follow the model's own location and scale, so that only an eta is learned."""
 
@@ -77,6 +79,7 @@ class PopulationGuide(AutoGuide):
         """Look at the model and start the population at its prior, unless that is done."""
         if self.ready:
             return
+        self._name_levels(args, kwargs)
         found = self._survey(args, kwargs)
         latent = [name for name, site in found.nodes.items() if is_latent(site)]
         if unknown := [name for name in self.keep_prior if name not in latent]:
@@ -93,6 +96,28 @@ class PopulationGuide(AutoGuide):
         values = [found.nodes[site.name]["value"] for site in found.sites]
         like = next((value for value in values if value.is_floating_point()), torch.empty(0))
         self.adopt(Population(found.sites, encoding, self.options).to(like.device, like.dtype))
+
+    def follow_levels(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The model and its arguments with a plate of subjects, of which this becomes the guide."""
+        if self.ready and not levels_of(self.model).own and not levels_of(self.model).upper:
+            return model, args
+        model = self.model if self.ready else model
+        found, args = with_levels(model, args, kwargs, self.plate, self.keep_prior)
+        if isinstance(found, Multilevel):
+            self._model, self.plate = (found,), found.levels.plate or self.plate
+        self._probed = True
+        return found, args
+
+    def _name_levels(self, args: Any, kwargs: Any) -> None:
+        if self._probed or self.master is not None or isinstance(self.model, Multilevel):
+            return
+        levels = levels_of(with_levels(self.model, args, kwargs, self.plate, self.keep_prior)[0])
+        if names := [*levels.own, *levels.upper]:
+            warnings.warn(
+                f"The sites {names} are random effects that rows pick by index. Plain SVI gives "
+                "each member one value, as a fixed effect. Use fit, which learns the population.",
+                stacklevel=4,
+            )
 
     def follow_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
         """Let shared values place the sites whose priors they are in, as their own priors need."""

@@ -17,6 +17,7 @@ from .autoguides import AutoGaussianPopulation, AutoParticles, AutoSNN
 from .estimates import Estimate, Likelihood
 from .guide import PopulationGuide, population_guides
 from .known import Known
+from .levels.models import Levels, Multilevel
 from .memory.fitted import departure
 from .memory.statistics import anchored
 from .memory.study import Memory
@@ -49,11 +50,13 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Fit:
         memory=Memory(**header.get("memory", {"kept": False})),
         marks={name: groups[name] for name in ("example", "traits") if name in groups},
         steps=header.get("history", []),
+        levels=Levels(**header.get("levels", {})),
         known=Known.restore(header.get("known", {})),
     )
     if model is not None:
         literals = storage.literals(model)
         missing = [name for name in header["spelled_out"] if name not in literals]
+        model = Multilevel(model, fit.levels) if fit.levels != Levels() else model
         model = anchored(model, fit.memory.statistics)
         reason = f"this one has no site {missing}" if missing and "sample" in literals else None
         if reason is None and "traits" in fit.marks:

@@ -17,6 +17,7 @@ from ..population.population import SUMMARY_DRAWS
 from . import storage
 from .estimates import Estimate, Likelihood, covariance_of, table_of
 from .known import Known
+from .levels.models import Levels
 from .memory.fitted import fingerprint
 from .memory.sampling import sample
 from .memory.study import Memory
@@ -67,6 +68,7 @@ class Fit:
     steps: list[dict[str, Any]] = field(default_factory=list)
     """The rows of `history`."""
     known: Known = field(default_factory=Known)
+    levels: Levels = field(default_factory=Levels)
 
     @property
     def history(self) -> "DataFrame":
@@ -199,6 +201,7 @@ class Fit:
             "history": self.steps,
             "broad": learned.broad,
             "known": vars(self.known),
+            "levels": vars(self.levels),
             "seed": None if self.seed is None else int(self.seed),
         }
         storage.write(Path(path).expanduser(), header, groups)

@@ -23,6 +23,7 @@ from .checkpoints import Checkpoint
 from .derived import learn
 from .guide import population_guides
 from .known import Known
+from .levels.models import levels_of
 from .losses.blind import detached
 from .losses.objective import SimulationLoss
 from .refining.hyperparameters import Hyperparameters
@@ -117,6 +118,9 @@ class _Course:
             message = f"The fit was interrupted after {steps} steps, and is not final."
             self.state.loss.notices.say("interrupted", message)
             return self._fit(self._learn(), False, unrefined="the fit was interrupted")
+        if upper := levels_of(self.task.model).upper:
+            message = f"With no likelihood stage, the groups' sites {[*upper]} are fixed effects."
+            self.state.loss.notices.say("levels", f"{message} Their spread is not estimated.")
         return self._fit(**ending, unrefined=reason)
 
     def _accept(self, error: OutOfReach) -> str:
@@ -254,4 +258,5 @@ class _Course:
             kwargs=task.kwargs,
             seed=task.seed,
             known=self.plan.known,
+            levels=levels_of(task.model),
         )

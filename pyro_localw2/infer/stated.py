@@ -35,6 +35,7 @@ from .derived import learn
 from .estimates import Estimate, Likelihood
 from .fitting import remembering
 from .known import Known
+from .levels.models import levels_of, refuse_upper_level, with_levels
 from .notices import listed
 from .refining.ladder import Rung
 from .refining.maximum import converge, finished
@@ -74,6 +75,9 @@ def from_model(
     subjects, given, keywords = Subjects.of(data), dict(values or {}), dict(kwargs or {})
     if hasattr(type(model), "for_study"):  # the library's, which starts from the data
         model = model.for_study(subjects.args[0])  # type: ignore[attr-defined]
+    model, args = with_levels(model, subjects.args, keywords)
+    refuse_upper_level(model, "from_model")
+    subjects = Subjects.among(args)
     measured = subjects.table is None or bool(subjects.table.mask.any())
     with ONE_AT_A_TIME, seeded(0), scoped_params(), poutine.block(), torch.no_grad():
         subjects = subjects if measured else filled(model, subjects, keywords)
@@ -156,7 +160,16 @@ def _stated(
         except OutOfReach as error:
             reason = str(error)
     parts = learned, likelihood, _rows(learned), reason, model, guide
-    return Fit([], None, [], subjects.count, *parts, kwargs=kwargs, known=Known(stated=True))
+    return Fit(
+        [],
+        None,
+        [],
+        subjects.count,
+        *parts,
+        kwargs=kwargs,
+        known=Known(stated=True),
+        levels=levels_of(model),
+    )
 
 
 class _Medians(Recorder):
@@ -205,8 +218,8 @@ def _likelihood(bound: BoundModel, population: Population) -> Likelihood:
         start = searched(Parameters.fitted(joint), np.flatnonzero(joint.weights))
         if len(lost := start.subjects[start.each("terms") < IMPOSSIBLE / 2]):
             warnings.warn(
-                f"The model cannot produce the data of subject(s) {listed(bound.subjects.ids[lost])}. "
-                "Look for a value outside the noise's support, or a design that the solver fails on.",
+                f"The model cannot produce the data of {listed(bound.subjects.ids[lost])}. Look "
+                "for a value outside the noise's support, or a design that the solver fails on.",
                 stacklevel=6,
             )
             raise OutOfReach(f"the likelihood of {len(lost)} subject(s) cannot be computed")

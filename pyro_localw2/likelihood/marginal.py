@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
@@ -13,8 +14,23 @@ from .parameters import Parameters
 from .rules import levels, rule_at
 
 
+class Penalised:
+    """For whatever has a ``log_likelihood`` ``at`` a point, ``scores`` and their ``counts``."""
+
+    @cached_property
+    def objective(self: Any) -> tuple[float, Array]:
+        """The penalised log-likelihood and its gradient."""
+        (penalty, slope, _), (cost, push) = self.at.penalty(), self.at.pulled
+        return self.log_likelihood - penalty - cost, self.counts @ self.scores - slope - push
+
+    @property
+    def merit(self: Any) -> float:
+        """By which basins are compared: the log-likelihood, with what is known beside the data."""
+        return self.log_likelihood - self.at.pulled[0]
+
+
 @dataclass(frozen=True, eq=False)
-class Marginal:
+class Marginal(Penalised):
     """An integral for each level that some subjects are on. Its arrays are in their order."""
 
     parts: list[Integral]
@@ -65,6 +81,11 @@ class Marginal:
         return self.nodes * self.at.joint.cost
 
     @property
+    def cost(self) -> float:
+        """Of the information, in steps: a pass for each shared value that is no move."""
+        return ((~self.parts[0].moving).sum() - 1) / 2 + 2 * (self.work > SETTINGS.work / 4)
+
+    @property
     def effective(self) -> float:
         """The harmonic mean of the subjects' effective numbers of nodes."""
         return len(self.subjects) / sum(float(np.square(x.weights).sum()) for x in self.parts)
@@ -76,17 +97,6 @@ class Marginal:
     @cached_property
     def log_likelihood(self) -> float:
         return float(self.counts @ self.each("terms"))
-
-    @cached_property
-    def objective(self) -> tuple[float, Array]:
-        """The penalised log-likelihood and its gradient."""
-        (penalty, slope, _), (cost, push) = self.at.penalty(), self.at.pulled
-        return self.log_likelihood - penalty - cost, self.counts @ self.scores - slope - push
-
-    @property
-    def merit(self) -> float:
-        """By which basins are compared: the log-likelihood, with what is known beside the data."""
-        return self.log_likelihood - self.at.pulled[0]
 
     @cached_property
     def noise(self) -> tuple[float, float]:

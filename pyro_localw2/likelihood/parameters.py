@@ -347,9 +347,13 @@ class Parameters:
         choosers = [odds for population in populations for odds in population.odds]
         for chooser, places in zip(choosers, self.family.places[-1].values(), strict=True):
             chooser.copy_(torch.from_numpy(self.weights[places]))
-        for population, part in zip(populations, self.parts(), strict=True):
+        each = zip(populations, self.family.parts, self._of_parts, strict=True)
+        for population, part, weights in each:
             if isinstance(part, Shape):
-                population.set_shape(part)
+                if population.shape is None or population.shape.form != part.form:
+                    population.set_shape(deepcopy(part))
+                if population.shape is not None:
+                    population.shape.weights.copy_(weights)
             elif isinstance(part, StandIn) and population.generator is not None:
-                moves = part.adjustment(part.weights)
+                moves = part.adjustment(weights)
                 population.generator.adjust(*(x.to(population.loc) for x in moves))

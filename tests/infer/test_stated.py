@@ -9,7 +9,7 @@ import torch
 from scipy import optimize
 
 import pyro_localw2 as lw
-from tests.intercepts import intercept, log_likelihood, study
+from benchmarks.intercepts import intercept, log_likelihood, study
 
 
 def bolus(data):

@@ -1,6 +1,5 @@
 """The posterior of the shared values and the population, with the subjects integrated out."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...infer.known import Row
+from ...infer.levels.models import refuse_upper_level
 from ...infer.refining.errors import Doubt
 from ...infer.refining.hyperparameters import Hyperparameters
 from ...infer.refining.newton import positive
@@ -79,7 +79,9 @@ class SharedPosterior:
             ["mean", "sd", "median", "low", "high"],
         )
 
-    def sample(self, n: int, *, covariates: Any = None, seed: int | None = None) -> dict[str, Tensor]:
+    def sample(
+        self, n: int, *, covariates: Any = None, seed: int | None = None
+    ) -> dict[str, Tensor]:
         """New subjects, as `Fit.sample` gives them, with the doubt about their population."""
         check_count("n", n, 1)
         each = zip(self.fits, np.array_split(np.arange(n), _FITS), seeds(seed, _FITS), strict=False)
@@ -112,7 +114,9 @@ def _some(covariates: Any, rows: np.ndarray) -> Any:
     return covariates and covariates[torch.from_numpy(rows % len(covariates))]
 
 
-def posterior(fit: Fit, data: Data, *, draws: int = 1000, seed: int | None = None) -> SharedPosterior:
+def posterior(
+    fit: Fit, data: Data, *, draws: int = 1000, seed: int | None = None
+) -> SharedPosterior:
     """The posterior of the shared values and the population, with the subjects integrated out.
 
     Shared sites have the model's priors. A subject's site that shared values place and spread, as
@@ -129,11 +133,14 @@ def posterior(fit: Fit, data: Data, *, draws: int = 1000, seed: int | None = Non
     check_count("draws", draws, _FITS)
     with on_its_study(fit, data, seed, "posterior") as fitted:
         fit, own_seed = fitted.fit, seeds(None, 1)[0]
+        refuse_upper_level(fit.model, "posterior")
         learned, joint = _as_written(fitted)
         with quietly():
             top, refinement = summit(joint)
             if not len(top.marginal.at.vector):
-                raise ValueError("The model has no shared value, and no population to be unsure of.")
+                raise ValueError(
+                    "The model has no shared value, and no population to be unsure of."
+                )
             torch.manual_seed(own_seed)
             axes = np.linalg.inv(np.linalg.cholesky(positive(top.top.information))).T
             density = _Density(top.marginal)
@@ -145,7 +152,10 @@ def posterior(fit: Fit, data: Data, *, draws: int = 1000, seed: int | None = Non
             found = {k: x[order] for k, x in _rows_at(points, rows, doubt).items()}
             each = [rows.learned_at(points[index], 2 * _POINTS) for index in order[:_FITS]]
     notices, tail = refinement.notices, weighted.pareto_k
-    if not (converged := weighted.effective > draws / 4 and (tail < _HEAVY or weighted.effective > len(weighted.weights) / 2)):
+    if not (
+        converged := weighted.effective > draws / 4
+        and (tail < _HEAVY or weighted.effective > len(weighted.weights) / 2)
+    ):
         notices.say(
             "weights",
             f"The posterior's draws are not reliable: {weighted.effective:.0f} are effective, and "
@@ -169,10 +179,14 @@ def _as_written(fitted: Fitted) -> tuple[Learned, Joint]:
     pinned = np.split(pins.centre & pins.spread, np.cumsum([len(x.loc) for x in sites]))
     standard = {site.name for site, own in zip(sites, pinned, strict=False) if own.all()}
     names = [x for x in bound.plain.nodes if {x, eta_of(x)} & standard and x[:4] != "eta("]
-    hanging = with_hyperparameters(survey(bound.model, bound.subjects.args, bound.kwargs, bound.plate))
+    hanging = with_hyperparameters(
+        survey(bound.model, bound.subjects.args, bound.kwargs, bound.plate)
+    )
     if not (names := names + [name for name in hanging if name in learned.owned]):
         return learned, joint
-    names += [k for k, role in learned.roles.items() if role == "population" and k not in learned.owned]
+    names += [
+        k for k, role in learned.roles.items() if role == "population" and k not in learned.owned
+    ]
     learned = respelled(fitted, names, (), Form(bool(at.family.form and at.family.form.correlated)))
     return learned, joint_with(fitted, learned, known, bayesian=True)
 
@@ -181,8 +195,14 @@ class _Density:
     """The log posterior a step away from its mode, to where each subject's nodes are carried."""
 
     def __init__(self, top: Marginal) -> None:
-        finest = top.parts[-1]
-        self.base = Integral.of(replace(top.at, barrier=0.0), top.patches, finest.level, finest.thin)
+        at, finest = replace(top.at, barrier=0.0), top.parts[-1]
+        for level in range(min(1, finest.level), finest.level + 1):
+            self.base = Integral.of(at, top.patches, level, finest.thin)
+            if (
+                abs(self.base.counts @ self.base.terms - top.log_likelihood)
+                < SETTINGS.likelihood_error / 2
+            ):
+                break
         self.least = SETTINGS.efficient * min(1.0, float(np.median(self.base.efficiency)))
 
     @np.errstate(all="ignore")

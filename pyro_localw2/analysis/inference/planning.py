@@ -18,6 +18,7 @@ from ..._process import seeded
 from ...data import Trajectories
 from ...infer.estimates import Estimate, table_of
 from ...infer.known import Known, Row, check_rows, key_of, row_of
+from ...infer.levels.models import refuse_upper_level
 from ...infer.refining.errors import Doubt
 from ...infer.refining.hyperparameters import Hyperparameters
 from ...infer.refining.knowledge import Knowledge
@@ -181,7 +182,9 @@ def power(
         raise ValueError(f"This design cannot identify {row!r}, with any number of subjects.")
     with np.errstate(all="ignore"):
         forward = SCALES[own.scale][0]
-        distance = abs(forward(own.estimate) - forward(np.float64(null))) * SLOPES[own.scale](own.estimate)
+        distance = abs(forward(own.estimate) - forward(np.float64(null))) * SLOPES[own.scale](
+            own.estimate
+        )
     if not np.isfinite(distance):  # a null at the edge; that of a spread is tested by its variance
         distance = abs(own.estimate - null) / (2 if own.statistic.startswith("sd") else 1)
     unit, critical = own.se * count**0.5, ndtri(1 - alpha / 2)
@@ -195,7 +198,9 @@ def power(
     errors = unit / np.sqrt(numbers)
     powers = ndtr(distance / errors - critical) + ndtr(-distance / errors - critical)
     index = pd.Index(numbers[1:], name="subjects")
-    return Power(float(powers[0]), needed, pd.DataFrame({"se": errors[1:], "power": powers[1:]}, index))
+    return Power(
+        float(powers[0]), needed, pd.DataFrame({"se": errors[1:], "power": powers[1:]}, index)
+    )
 
 
 @dataclass(eq=False)
@@ -230,7 +235,9 @@ class _Plan:
             rows = table(self.rows, doubt, max(len(self.fitted.bound), 2), {})
         if self.fitted.fit.known.stated:  # its etas are only how it is spelled here
             rows = [x for x in rows if "eta(" not in x.site]
-        vague = [x for x in rows if not x.se < 1e100 or (x.scale == "log" and x.se > 2 * x.estimate)]
+        vague = [
+            x for x in rows if not x.se < 1e100 or (x.scale == "log" and x.se > 2 * x.estimate)
+        ]
         if vague and not quiet:
             warnings.warn(
                 f"This design cannot identify {[row_of(x[:2]) for x in vague]}. Add times, doses "
@@ -261,7 +268,11 @@ class _Plan:
 
 @contextmanager
 def _planning(fit: Fit, design: Data, count: int, seed: int | None, what: str) -> Iterator[_Plan]:
-    with running(estimable(fit, design), design, seed, design=True) as fitted, needing_likelihood(what):
+    with (
+        running(estimable(fit, design), design, seed, design=True) as fitted,
+        needing_likelihood(what),
+    ):
+        refuse_upper_level(fitted.fit.model, what)
         yield _Plan.of(fitted, count)
 
 
@@ -293,7 +304,10 @@ def _windows(windows: Any, data: Trajectories, schedules: torch.Tensor) -> tuple
             f"{_MOST_TIMES} times can be moved. Let the subjects of an arm share their times."
         )
     ends = np.array((start, float(schedules.max())) if windows is None else windows, float)
-    if ends.shape not in ((2,), (count, 2)) or not (start <= ends[..., 0]).all() & (np.diff(ends) >= 0).all():
+    if (
+        ends.shape not in ((2,), (count, 2))
+        or not (start <= ends[..., 0]).all() & (np.diff(ends) >= 0).all()
+    ):
         raise ValueError(
             f"windows must be one (earliest, latest) for each of the {count} times, or one for "
             f"all, and none before the start at {start:g}. Got {windows!r}."
@@ -310,7 +324,11 @@ def _exchanged(merit: Any, times: Array, earliest: Array, latest: Array) -> Arra
             # Curves change fastest early on, so places are even in the root of the time.
             now = np.sqrt((times[place] - low) / ((high - low) or 1))
             near = now + np.array([-0.3, 0.3]) / (_CANDIDATES - 1) / max(sweep, 1) ** 1.5
-            roots = near if sweep else np.linspace(0, 1, _CANDIDATES).clip(0.05 * (low == earliest.min()))
+            roots = (
+                near
+                if sweep
+                else np.linspace(0, 1, _CANDIDATES).clip(0.05 * (low == earliest.min()))
+            )
             for time in {float(f"{x:.3g}") for x in low + (high - low) * roots.clip(0, 1) ** 2}:
                 trial = times.copy()
                 trial[place] = np.clip(time, low, high)

@@ -24,11 +24,11 @@ from ...model.bound import bind
 from ...model.observations import unwrapped
 from ...model.outcomes import class_probabilities
 from ...model.plates import is_kept, is_occasion
-from ...model.subjects import Data, Subjects
+from ...model.subjects import Data
 from ...model.survey import survey, with_hyperparameters
 from ...population.learned import Learned, source_of
 from ...population.shapes import Form, Shape
-from ..running import Fitted, running
+from ..running import Fitted, running, subjects_of
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def on_its_study(fit: Fit, data: Data, seed: int | None, what: str) -> Iterator[
         fit = fitted.fit
         if fit.likelihood is None and not fit.known.stated:
             raise OutOfReach(fit.unrefined)
-        if not fit.known.stated and fit.memory.measurements not in ("", fitted.study().digest()):
+        if not (fit.known.stated or fitted.is_the_study()):
             raise ValueError("The fit is of other measurements than data has. Fit these first.")
         yield fitted
 
@@ -102,12 +102,16 @@ def estimable(fit: Any, data: Data) -> Fit:
     """A stated model with the freedoms that `fit` would give its Gaussian sites and its classes."""
     if not (isinstance(fit, Fit) and fit.known.stated):
         return fit
-    given = Subjects.of(data)
-    with running(fit, given.take(torch.arange(max(16, given.count)) % given.count), 0, design=True) as fitted:
+    given = subjects_of(fit, data)
+    with running(
+        fit, given.take(torch.arange(max(16, given.count)) % given.count), 0, design=True
+    ) as fitted:
         bound, subjects = fitted.bound, fitted.bound.subjects
         if subjects.table is not None and subjects.table.values is None:
             subjects = filled(bound.model, subjects, bound.kwargs)
-        hanging = with_hyperparameters(survey(bound.model, subjects.args, bound.kwargs, bound.plate))
+        hanging = with_hyperparameters(
+            survey(bound.model, subjects.args, bound.kwargs, bound.plate)
+        )
         sites = [x for x in bound.plain.latent(True) if not (is_kept(x) or is_occasion(x))]
         names = [x["name"] for x in sites if x["name"] in hanging or not _is_plain(x["fn"])]
         correlated = any(isinstance(unwrapped(x["fn"]), MultivariateNormal) for x in sites)

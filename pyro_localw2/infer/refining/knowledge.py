@@ -6,6 +6,7 @@ one. The rows are linearised, and again whenever a maximum shows that to be too 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
@@ -42,13 +43,15 @@ class Knowledge:
         covariance: Of the earlier study's.
         bayesian: Whether the population has hyperpriors too, and all priors are densities of the
             vector, as a sampler needs.
+        constant: The shared sites' priors, if they are.
     """
 
     known: Known
     rows: Rows
     target: Array
     covariance: Array
-    bayesian: bool = False
+    bayesian: bool
+    constant: Any
 
     @staticmethod
     def of(known: Known, learned: Learned, joint: Joint, bayesian: bool = False) -> "Knowledge":
@@ -65,8 +68,9 @@ class Knowledge:
         slopes = np.array([SLOPES[x.scale](x.centre) for x in earlier])
         covariance = covariance_of(earlier).to_numpy() if earlier else np.zeros((0, 0))
         rows = rows.only([*fixed, *(x[:2] for x in earlier)])
+        constant = priors.constant_priors(joint) if known.priors or known.weight else None
         covariance = covariance / slopes / slopes[:, None]
-        return Knowledge(known, rows, np.array(target), covariance, bayesian)
+        return Knowledge(known, rows, np.array(target), covariance, bayesian, constant)
 
     @property
     def held(self) -> dict[Statistic, float]:
@@ -85,11 +89,11 @@ class Knowledge:
         """All that is no function of the rows."""
         terms = [(1.0, (0.0, np.zeros(len(at.vector))))]
         if self.known.priors:
-            terms += [(1.0, priors.of_shared(at, self.bayesian, gradient))]
+            terms += [(1.0, priors.of_shared(at, self.constant, self.bayesian, gradient))]
         if self.bayesian and len(at.free):
             terms += [(1.0, priors.of_population(at, gradient))]
         if weight := self.known.weight:
-            terms += [(weight, priors.of_shared(at, True, gradient))]
+            terms += [(weight, priors.of_shared(at, self.constant, True, gradient))]
             terms += [(weight, priors.of_one_subject(at))] if len(at.free) else []
         return sum(w * x[0] for w, x in terms), np.sum([w * x[1] for w, x in terms], 0)
 
@@ -157,7 +161,10 @@ class Knowledge:
                 variance
             )
         if self.known.priors:  # a heavy tail has no curvature, and is in conflict with nothing
-            pushes, bends = priors.of_shared(at, False)[1], curvature.diagonal().clip(1)
+            pushes, bends = (
+                priors.of_shared(at, self.constant, False)[1],
+                curvature.diagonal().clip(1),
+            )
             for index, place in enumerate(at.used.tolist(), len(at.free)):
                 gap = alone[index] + pushes[index] / bends[index]
                 error = np.sqrt(covariance[index, index] + 1 / bends[index])

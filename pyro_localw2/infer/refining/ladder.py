@@ -31,7 +31,7 @@ class Rung(NamedTuple):
         return self.fitted.value - self.fitted.marginal.at.pulled[0]
 
     def bic(self, value: float | None = None) -> float:
-        subjects = self.fitted.marginal.counts.sum()
+        subjects = self.fitted.marginal.at.joint.weights.sum()
         return self.parameters * math.log(subjects) - 2 * (
             self.fitted.value if value is None else value
         )

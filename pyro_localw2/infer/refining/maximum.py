@@ -85,11 +85,9 @@ def informed(found: Marginal) -> Marginal:
 
 
 def climb_to_top(
-    start: Marginal, tolerance: float, information: Array | None = None, **options: Any
-) -> Maximum[Marginal]:
-    # The information takes a pass over the nodes for each shared value that is no move.
-    cost = ((~start.parts[0].moving).sum() - 1) / 2 + 2 * (start.work > SETTINGS.work / 4)
-    here = informed(start)
+    start: Any, tolerance: float, information: Array | None = None, **options: Any
+) -> Maximum[Any]:
+    here, cost = informed(start), start.cost
     top = maximise(here, tolerance, information if here is start else None, cost=cost, **options)
     for _ in range(_LINEARISATIONS):
         if top.reason == HOPELESS or (here := informed(top.surface)) is top.surface:
@@ -121,6 +119,17 @@ def finished(found: Fitted, tolerance: float, exactly: bool, **options: Any) -> 
                 top=climb_to_top(found.marginal, 4 * tolerance, steps=steps, **options)
             )
     return found
+
+
+def unbarred(found: Fitted) -> Fitted:
+    """With a last step that undoes the barrier's push on each spread that the data keep from 0."""
+    at, curvature = found.marginal.at, positive(found.top.information)
+    covariance = np.linalg.inv(curvature)
+    sure = (at.logarithms > 0) & (covariance.diagonal() * at.logarithms**2 < 2)
+    step = found.top.step + covariance @ (at.penalty()[1] * sure)
+    return found._replace(
+        top=found.top._replace(step=step, gain=float(step @ curvature @ step) / 2)
+    )
 
 
 def _refine(found: Fitted, chosen: Array, tolerance: float, work: float, **options: Any) -> Fitted:

@@ -4,11 +4,14 @@ import numpy as np
 import torch
 from numpy import ndarray as Array
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ..._process import default_device, seeded
+from ...likelihood.joint import Joint
 from ...likelihood.parameters import Parameters
 from ...likelihood.rules import sobol
 from ...model.bound import as_far_as
+from ...model.run import Values
 
 Cost = tuple[float, Array]
 _WIDTHS = {"mean": 1.0, "shift": 1.0, "slope": 1.0, "fan": 1.0, "offset": 1.0, "logit": 1.5}
@@ -16,16 +19,38 @@ _WIDTHS = {"mean": 1.0, "shift": 1.0, "slope": 1.0, "fan": 1.0, "offset": 1.0, "
 _SUBJECTS = 32
 
 
-def of_shared(at: Parameters, unconstrained: bool, gradient: bool = True) -> Cost:
+def _priors_at(joint: Joint, values: Values, gradient: bool) -> dict[str, Distribution]:
+    with seeded(0):
+        head = as_far_as(joint.bound, [*values], gradient=gradient)
+        nodes = head.run(joint.runner.fixed | values, None).nodes
+    return {name: nodes[name]["fn"] for name in values}
+
+
+@torch.enable_grad()
+def constant_priors(joint: Joint) -> dict[str, Distribution] | None:
+    """Of the shared sites, unless any depends on a shared value, so that the model need not run."""
+    with joint.shared.at(joint.shared.read(), True) as values, default_device(joint.runner.device):
+        found = _priors_at(joint, values, True)
+        terms = [
+            fn.log_prob(values[name].detach().reshape(fn.shape())) for name, fn in found.items()
+        ]
+    return None if any(x.requires_grad for x in terms) else found
+
+
+def of_shared(
+    at: Parameters,
+    known: dict[str, Distribution] | None,
+    unconstrained: bool,
+    gradient: bool = True,
+) -> Cost:
     """Of the shared sites: the density of their values, or of their ``unconstrained`` ones."""
     joint, slope = at.joint, np.zeros(len(at.vector))
-    if not (names := [site.name for each in joint.populations for site in each.common]):
+    if not joint.shared.sites:
         return 0.0, slope
     with joint.shared.at(at.shared, gradient) as values, default_device(joint.runner.device):
-        with torch.set_grad_enabled(gradient), seeded(0):
-            head = as_far_as(joint.bound, names, gradient=gradient)
-            nodes = head.run(joint.runner.fixed | values, None).nodes
-            terms = [nodes[name]["fn"].log_prob(nodes[name]["value"]) for name in names]
+        with torch.set_grad_enabled(gradient):
+            fns = known or _priors_at(joint, values, gradient)
+            terms = [fn.log_prob(values[name].reshape(fn.shape())) for name, fn in fns.items()]
             for each in joint.populations if unconstrained else ():
                 if each.shared is not None:
                     frame = each.coordinates[1]

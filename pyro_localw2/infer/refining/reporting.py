@@ -20,6 +20,7 @@ from ..estimates import Estimate, Likelihood
 from .errors import Doubt
 from .ladder import Rung
 from .rows import DRAWS, Rows
+from .spelling import above, of_the_model
 from .stage import Refinement
 
 _SAMPLES, _SAMPLE = 80, 250
@@ -49,7 +50,9 @@ def record(rungs: list[Rung], chosen: Rung) -> Likelihood:
     ]
     measurements = float(joint.weights @ counted.sum((1, 2)).cpu().numpy())
     numbers = chosen.fitted.value, chosen.fitted.error, measurements
-    return Likelihood(*numbers, tried, str(checksum), joint.route, joint.independent)
+    return Likelihood(
+        *numbers, tried, str(checksum), joint.route, len(above(joint)[0]) or joint.independent
+    )
 
 
 def estimate(refinement: Refinement, chosen: Rung, statistics: Rows) -> list[Estimate]:
@@ -103,7 +106,8 @@ def table(
     if doubt.at.family.form is None:
         errors = np.maximum(errors, _shape_errors(statistics, subjects))
     errors = np.where(unknown | (errors < 1e-12), np.nan, np.hypot(errors, noise))
-    rows, names = [], doubt.at.joint.shared.names
+    rows, joint = [], doubt.at.joint
+    names = [joint.shared.names[i] for i in np.union1d(of_the_model(joint), doubt.at.used)]
     for index, (key, scale, error) in enumerate(zip(keys, scales, errors, strict=True)):
         value = float(values[key])
         if key in held:

@@ -16,6 +16,8 @@ from ...likelihood.joint import Joint
 from ...likelihood.modes import flipped
 from ...likelihood.moves import with_moves
 from ...likelihood.parameters import Parameters, Pins
+from ...model.decentring import eta_of
+from ..levels.models import levels_of
 
 _SAME = 2e-3
 """Two effects are one if they differ by less than this share, which differences can just tell."""
@@ -76,7 +78,9 @@ class Spelling:
         joint, width = at.joint, at.joint.layout.width
         seen = counted = seen_by_data(at)
         if joint.knowledge and joint.knowledge.known.priors:  # these see every shared site
-            counted = np.union1d(seen, np.arange(joint.shared.sites))
+            counted = np.union1d(
+                seen, [x for x in of_the_model(joint) if x < joint.shared.sites]
+            ).astype(int)
         plain = Spelling(Pins.none(width), counted, seen[:0], seen[:0])
         if not (width and len(seen)):
             return plain
@@ -87,8 +91,12 @@ class Spelling:
         place = _places(probe)[:, :width]
         # A prior that is not centred on 0 guesses at a centre, which no shared value stands for.
         sites = [site for each in joint.populations for site in each.varying]
-        zero = np.array([abs(m) < 0.05 * s for x in sites for m, s in zip(x.loc, x.scale, strict=True)])
-        moves = np.hstack([shifts * zero, *((shifts[:, i] * place[:, j])[:, None] for i, j in pairs)])
+        zero = np.array(
+            [abs(m) < 0.05 * s for x in sites for m, s in zip(x.loc, x.scale, strict=True)]
+        )
+        moves = np.hstack(
+            [shifts * zero, *((shifts[:, i] * place[:, j])[:, None] for i, j in pairs)]
+        )
         of_moves, of_shared = _common(moves, shared)
         if not of_moves.shape[1]:
             return plain
@@ -121,8 +129,23 @@ class Spelling:
         return replace(found, shared=absorbed(at, shift, stretch, self.moving))
 
 
+def above(joint: Joint) -> tuple[Array, Array]:
+    """The shared values of an upper level: its ``(groups, q)`` etas, and those that were added."""
+    found, names = levels_of(joint.bound.model), [x.partition("[")[0] for x in joint.shared.names]
+    etas = [
+        np.flatnonzero(np.isin(names, eta_of(k))).reshape(n, -1) for k, n in found.upper.items()
+    ]
+    added = np.isin(names, [f"{k}_{x}" for k in found.free for x in ("sd", "median")])
+    return np.hstack(etas) if etas else np.zeros((0, 0), np.int64), np.flatnonzero(added)
+
+
+def of_the_model(joint: Joint) -> Array:
+    """The shared values that are not `above`."""
+    return np.setdiff1d(np.arange(len(joint.shared)), np.append(*above(joint)))
+
+
 def seen_by_data(at: Parameters) -> Array:
-    every, probe = np.arange(len(at.shared)), _Probe.of(at, len(at.joint))
+    every, probe = of_the_model(at.joint), _Probe.of(at, len(at.joint))
     return every[at.joint.scored(probe.units, probe.points, at.shared, every)[1].any((0, 1))]
 
 

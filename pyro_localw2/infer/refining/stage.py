@@ -17,16 +17,19 @@ from ...likelihood.parameters import Parameters
 from ...likelihood.terms import WHILE_SEARCHING, Broad, unsupported
 from ...model.bound import BoundModel
 from ...model.columns import labels
+from ...model.decentring import eta_of
 from ...model.params import belongs_to_module
 from ...model.study import Study, join
 from ...population.population import Population
 from ...population.shapes import Form
 from ...settings import SETTINGS
+from ..levels.models import levels_of
 from ..notices import Notices, listed
 from .hyperparameters import wants_correlations
 from .ladder import Ladder, Rung, reformed
-from .maximum import History, finished
-from .spelling import Spelling, knowing_moves
+from .maximum import History, finished, unbarred
+from .nested import maximised
+from .spelling import Spelling, above, knowing_moves
 from .starts import (
     centre_and_spread,
     find_basins,
@@ -72,6 +75,7 @@ def joint_of(
     shared = sum(x.numel() for x in params.values()) + sum(
         len(x.loc) - x.width for x in populations
     )
+    shared -= sum(run.nodes[eta_of(x)]["value"].numel() for x in levels_of(bound.model).upper)
     own = sum(
         run.value_of(x)[0, 0].numel() for x in run.latent(True) if not x["fn"].support.is_discrete
     )
@@ -96,7 +100,9 @@ class Refinement:
         self.generators = "particles" if particles else "network"
         # A generator would let every covariate act on every site.
         linked = any(x.encoding.linked for x in joint.populations)
-        self.may_generate = generators and not (self.gaussian or linked)
+        # Until the end, the subjects' spread holds any groups', which would pass for a shape.
+        self.nested = bool(levels_of(joint.bound.model).upper)
+        self.may_generate = generators and not (self.gaussian or linked or self.nested)
 
     def climb(self, *, warm: bool, placed: bool, trained: bool) -> None:
         """Find the basin, and try the shapes. A ``warm`` refit keeps those that it starts with.
@@ -111,6 +117,9 @@ class Refinement:
         else:
             form = Form(by_class=self.gaussian and joint.classes > 1)
             start = Parameters.of(joint, [like_draws(*pair, form) for pair in pairs])
+        start.shared[above(joint)[0]] = 0
+        if not (warm or placed):
+            start.shared[above(joint)[1]] = 0
         self.spelling = Spelling.of(start)
         start = knowing_moves(self.spelling.loosened(start), self.spelling.seen)
         found: list[tuple[Marginal, np.ndarray | None]]
@@ -127,7 +136,7 @@ class Refinement:
         for ladder, _, other in others:
             if not same_basin(centre, other):
                 self._say_tied(self.ladder.best, ladder.best)
-        if not (warm or self.gaussian):
+        if not (warm or self.gaussian or self.nested):
             if self.generators == "network":
                 self.ladder.climb_others(self.unusual)
             if trained:
@@ -151,9 +160,17 @@ class Refinement:
         rung = self.ladder.contenders[-1] if particles else self.ladder.best
         index = next(i for i, x in enumerate(self.ladder.rungs) if x is rung)
         note = self.history.of(f"{rung.name}, finished")
-        rung = rung._replace(
-            fitted=finished(rung.fitted, self.ladder.tolerance, exactly, note=note)
-        )
+        if self.nested:
+            fitted = maximised(rung.fitted.marginal, self.ladder.tolerance, note=note)
+            more = fitted.marginal.at.estimated - rung.fitted.marginal.at.estimated
+            rung, index = Rung(rung.name, rung.parameters + more, fitted), 0
+            seen = np.union1d(fitted.marginal.at.used, np.append(*above(self.joint)))
+            self.ladder.rungs, self.spelling = [rung], replace(self.spelling, seen=seen)
+        else:
+            rung = rung._replace(
+                fitted=finished(rung.fitted, self.ladder.tolerance, exactly, note=note)
+            )
+        rung = rung._replace(fitted=unbarred(rung.fitted))
         form = rung.fitted.marginal.at.family.form
         apart = form is None or form.components > 1
         self.unusual.tell(self.study, self.notices, apart, bool(self.joint.broad.share))

@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
+from benchmarks.intercepts import ROWS, TIMES, fit, intercept, log_likelihood, log_prior, study
 from pyro_localw2.analysis.inference.importance import importance_sample
 from pyro_localw2.infer.refining.priors import _of_spreads
-from tests.intercepts import ROWS, TIMES, fit, intercept, log_likelihood, log_prior, study
 
 DATA = study(8)
 

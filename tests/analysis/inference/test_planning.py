@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
-from tests.intercepts import ROWS, TIMES, fit, intercept, study
+from benchmarks.intercepts import ROWS, TIMES, fit, intercept, study
 
 
 def exact_errors(tau, noise, subjects, size=4):

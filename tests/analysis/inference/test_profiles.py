@@ -4,7 +4,7 @@ import pytest
 from scipy import optimize, stats
 
 import pyro_localw2 as lw
-from tests.intercepts import ROWS, fit, intercept, log_likelihood, maximum, study
+from benchmarks.intercepts import ROWS, fit, intercept, log_likelihood, maximum, study
 
 
 def exact_end(data, place, inside, outside):
@@ -15,7 +15,7 @@ def exact_end(data, place, inside, outside):
 
 @pytest.mark.parametrize(("spelling", "place"), [("free", 0), ("centred", 1), ("noncentred", 1)])
 def test_the_interval_is_that_of_the_closed_form(spelling, place):
-    data = study(6)
+    data = study(6, tau=3.0)
     found = lw.profile(fit(intercept(spelling), data), data, ROWS[spelling][place])
     ends = [exact_end(data, place, found.estimate, x) for x in (0.01 if place else -9, 9)]
     assert [found.low, found.high] == pytest.approx(ends, abs=0.015)
@@ -24,7 +24,7 @@ def test_the_interval_is_that_of_the_closed_form(spelling, place):
 
 
 def test_a_spread_that_may_be_zero_has_an_open_end():
-    data = study(10, tau=0.0)
+    data = study(10, tau=0.0, seed=1)
     found = lw.profile(fit(intercept("free"), data), data, ("a", "sd"))
     assert (found.low, found.high) == pytest.approx((0, exact_end(data, 1, 0.02, 3)), abs=0.01)
 

@@ -8,7 +8,16 @@ import torch
 from scipy import stats
 
 import pyro_localw2 as lw
-from tests.intercepts import ROWS, fit, intercept, log_likelihood, log_prior, maximum, study, values
+from benchmarks.intercepts import (
+    ROWS,
+    fit,
+    intercept,
+    log_likelihood,
+    log_prior,
+    maximum,
+    study,
+    values,
+)
 
 DATA = study()
 

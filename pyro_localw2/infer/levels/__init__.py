@@ -1,0 +1,1 @@
+"""Random effects that a model picks by index, as in ``a[..., group]``."""
