@@ -23,6 +23,7 @@ nav:
       - docs/fitting.md
       - docs/simulators.md
       - docs/analysis.md
+      - docs/knowledge.md
       - docs/library.md
       - docs/decisions.md
       - docs/stochastic.md

@@ -51,12 +51,12 @@ def of_family(name, seed):
     return study.fitted("free", gaussian=False)[1], [*study.truth.values()]
 
 
-def two_classes(seed):
+def two_classes_fit(seed, subjects=100):
     """The second class eliminates three times as fast. The model does not know of classes."""
     torch.manual_seed(30_000 + seed)
-    times, fast = torch.tensor([0.25, 0.5, 1.0, 2.0]), torch.rand(100, 1) < 0.3
-    rate = 0.5 * 3.0**fast * (0.2 * torch.randn(100, 1)).exp()
-    values = torch.exp(-rate * times) + 0.03 * torch.randn(100, 4)
+    times, fast = torch.tensor([0.25, 0.5, 1.0, 2.0]), torch.rand(subjects, 1) < 0.3
+    rate = 0.5 * 3.0**fast * (0.2 * torch.randn(subjects, 1)).exp()
+    values = torch.exp(-rate * times) + 0.03 * torch.randn(subjects, 4)
 
     def model(data):
         noise = pyro.sample("noise", dist.LogNormal(-2.5, 1.0))[..., None]
@@ -64,26 +64,36 @@ def two_classes(seed):
             k = pyro.sample("k", dist.LogNormal(0.0, 1.0))[..., None]
             lw.observe("y", dist.Normal(torch.exp(-k * data.times), noise), data)
 
-    found = fit(model, lw.Trajectories(times, values[..., None])).estimates()
+    return fit(model, data := lw.Trajectories(times, values[..., None])), data
+
+
+def two_classes(seed):
+    found = two_classes_fit(seed)[0].estimates()
     median = 0.5 * np.exp(0.2 * 0.565949)  # the quantile 0.5 / 0.7 of the slow class
     truth = {("noise", "value"): 0.03, ("k", "median"): median}
     truth["k", "sd_log"] = (0.2**2 + 0.3 * 0.7 * np.log(3) ** 2) ** 0.5
     return found.loc[[*truth]], [*truth.values()]
 
 
-def coverage():
-    def measure(study, seed):
-        found, truth = study(seed)
-        return ((found["low"] <= truth) & (found["high"] >= truth)).tolist()
+def repeated(name, study):
+    """``(200, 2, rows)``: whether each interval covers, and each estimate."""
 
+    def measure(seed):
+        found, truth = study(seed)
+        covers = (found["low"] <= truth) & (found["high"] >= truth)
+        return [covers.tolist(), found["estimate"].tolist()]
+
+    return np.array(
+        [remembered("likelihood", f"{name} {x}", partial(measure, x)) for x in range(200)]
+    )
+
+
+def coverage():
     families = {"Continuous": "emax", "Binary": "binary", "Ordinal": "ordinal"}
     studies = {name: partial(of_family, x) for name, x in families.items()}
     rows = []
     for name, study in (studies | {"Two classes": two_classes}).items():
-        runs = [
-            remembered("likelihood", f"{name} {x}", partial(measure, study, x)) for x in range(200)
-        ]
-        each = np.mean(runs, 0)
+        each = repeated(name, study)[:, 0].mean(0)
         rows.append([name, f"{each.mean():.1%}", f"{each.min():.1%} to {each.max():.1%}"])
     write_section("outcome-coverage", table(["Study", "Covered", "By row"], rows))
 
@@ -144,13 +154,13 @@ def cost(subjects, times, shared):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
 
-    def model(data):
+    def model(data, x):
         noise = pyro.sample("noise", dist.LogNormal(-1.0, 1.0))[..., None]
         slopes = pyro.sample("slopes", dist.Normal(torch.zeros(shared), 0.3).to_event(1))
         with pyro.plate("subjects", len(data)):
             a = pyro.sample("a", dist.LogNormal(2.0, 1.0))[..., None]
             k = pyro.sample("k", dist.LogNormal(0.0, 1.0))
-            k = k * (slopes * data.covariates["x"]).sum(-1).exp()
+            k = k * (slopes * x).sum(-1).exp()
             lw.observe("y", dist.Normal(a * torch.exp(-k[..., None] * data.times), noise), data)
 
     def study(count):
@@ -160,11 +170,11 @@ def cost(subjects, times, shared):
         values = a * torch.exp(-k * (0.2 * x[:, :1]).exp() * clock) + 0.3 * torch.randn(
             count, times
         )
-        return lw.Trajectories(clock, values[..., None], covariates={"x": x})
+        return lw.Trajectories(clock, values[..., None]), x
 
-    fit(model, study(min(subjects, 30 + 2 * shared)))
+    fit(model, *study(min(subjects, 30 + 2 * shared)))
     peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-    converged = fit(model, study(subjects)).converged
+    converged = fit(model, *study(subjects)).converged
     rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) / 1024
     return [time.process_time() - start, rise, "yes" if converged else "no"]
 

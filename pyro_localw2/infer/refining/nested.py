@@ -162,7 +162,7 @@ def maximised(flat: Marginal, tolerance: float, **options: Any) -> Fitted:
     for steps in (SETTINGS.most_steps, 0):
         top = climb_to_top(
             top.surface,
-            tolerance,
+            tolerance / 25,  # a few groups leave the likelihood far from a quadratic
             top.information if steps or top.exact else None,
             steps=steps,
             **options,
