@@ -155,6 +155,8 @@ class Recording(TorchFunctionMode):
         return id(value) in self._known
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(x, Tensor) for x in types):
+            return NotImplemented  # such as `ByOccasion`, whose own calls are then seen
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if self.paused or not self._follows([args, *kwargs.values()]):
