@@ -32,8 +32,8 @@ def _pairs(context: Any, option: Any, given: tuple[str, ...]) -> dict[str, list[
     return pairs
 
 
-def _column(name: str, help: str, **more: Any) -> Any:
-    return click.option(name, **{"metavar": "COLUMN", "help": help} | more)
+def _column(name: str, help: str, multiple: bool = False) -> Any:
+    return click.option(name, metavar="COLUMN", multiple=multiple, help=help)
 
 
 def _pair(name: str, form: str, help: str) -> Any:

@@ -75,7 +75,8 @@ def of_model(path: Path, kind: str, seed: int, progress: bool) -> Analysis:
     priors = getattr(model, "priors", False)
     found = whole(fit(model, data, seed=seed, progress=progress, priors=priors))
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    return Analysis(found, data, None, text, left_out=[repr(model)] * stream)
+    summary = f"The stream: {repr(model).partition('(')[2][:-1]}."
+    return Analysis(found, data, None, text, left_out=[summary] * stream)
 
 
 def write(

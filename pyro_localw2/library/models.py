@@ -117,17 +117,19 @@ class Model:
         structure, estimates, rows = self.structure, fit.estimates(0.95), []
         terms = [(x, estimates.loc[x.name, "value"].to_numpy()[:3]) for x in structure.effects]
         if size := structure.allometry:
-            fixed = [(x, structure.power_of(x)) for x in structure.parameters]
-            terms += [(Effect(x, *size[:1], "power", size[1]), [p] * 3) for x, p in fixed if p]
-        for effect, slopes in sorted(terms, key=lambda x: structure.parameters.index(x[0].site)):
+            for power in dict.fromkeys((size.power, 1.0)):
+                sites = " ".join(x for x in structure.parameters if structure.power_of(x) == power)
+                terms.append((Effect(sites, size.covariate, "power", size.reference), [power] * 3))
+        for effect, slopes in terms:
             order = data.covariates[effect.covariate].cpu().sort()
             ends = [round(x * (len(data) - 1)) for x in (0.05, 0.95)]
+            places: dict[str, Any]
             places = {f"= {order.values[i]:.3g}": effect.term(data)[order.indices[i]] for i in ends}
             if effect.form in ("level", "below"):
                 places = {f"{'=' if effect.form == 'level' else '<'} {effect.reference}": 1.0}
             for text, term in places.items():
                 ratio, *interval = (math.exp(slope * term) for slope in slopes)
-                text = f"{effect.site}, {effect.covariate} {text}"
+                text = f"{effect.site.replace(' ', ', ')}: {effect.covariate} {text}"
                 rows.append((text, ratio, min(interval), max(interval)))
         return rows
 
@@ -199,10 +201,9 @@ class Model:
         options = ["doses=doses" if self._rerouted else "doses=data.doses"]
         options += ["lag={0: lag}"] * structure.lag + ["bioavailability={0: f}"] * structure.mixed
         options += ["duration=duration"] * (structure.absorption == "zero-order")
+        yield f"initial = torch.zeros(len(data), {len(states)})"
         if structure.response == "turnover":
-            yield f"initial = torch.stack([0 * e0] * {len(states) - 1} + [e0], -1)"
-        else:
-            yield f"initial = torch.zeros({len(states)})"
+            yield f"initial = initial + e0[..., None] * torch.eye({len(states)})[-1]"
         yield f"args = {', '.join(self._arguments)}"
         yield f"states = lw.solve_ode(rates, initial, data.times, args=args, {', '.join(options)})"
         yield f"c = states[..., {states.index('central')}] / v[..., None]"

@@ -150,6 +150,8 @@ def unsuited(structure: Structure, facts: Facts) -> str | None:
         return "log-normal noise cannot give a value of 0 or less"
     if structure.response == "turnover" and facts.signed:
         return "a turnover cannot give a response of 0 or less"
+    if structure.response == "turnover" and "e0" in structure.occasions:
+        return "a turnover's baseline cannot vary between occasions"
     return None
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +16,7 @@ from ..analysis.refitting import whole
 from ..data import Trajectories
 from ..infer import Fit, fit
 from ..model.subjects import Subjects
+from ..population.shapes import Form
 from .models import Model
 from .ready import effects_of, names, size_of, unsuited, usual_route
 from .screening import Screen, worth_of_spreads
@@ -32,6 +33,12 @@ _WORTH_A_PROCESS = 0.7
 """Seconds of a trial, beyond which starting workers pays."""
 _MOST_GRADES = 12
 """A covariate with so few whole values is a score, and is also tried as below a quartile."""
+_FAR_BEHIND = 30.0
+"""A change that has lost by so much BIC is tried again only after as much has been gained."""
+_SELDOM_VARY = Structure.shared - {"km"}
+"""With a spread at first, ``km`` follows the subjects along its ridge with ``vmax``."""
+_HEIRS = [("cl", "vmax"), ("vmax", "cl"), ("ka", "duration"), ("duration", "ka")]
+"""Sites that take each other's place."""
 _DOUBTFUL = 3
 """A part of a model is tried without, if the screen puts its worth under so many times its cost."""
 
@@ -140,12 +147,19 @@ class _Course:
     bar: Any
     trials: dict[tuple[Structure, bool], _Trial] = field(default_factory=dict)
     rows: list[dict[str, Any]] = field(default_factory=list)
+    losers: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For a change of structure or noise, its last BIC and the best one at that time."""
     best: _Trial = field(default_factory=lambda: _Trial(Structure(), False, Outcome(), 0))
 
     @property
     def cost(self) -> float:
         """Of a parameter."""
         return math.log(max(len(self.best.outcome.subjects), 2))
+
+    @property
+    def pruning(self) -> list[tuple[str, Callable[[], Iterable[_Change]]]]:
+        """Idle spreads are taken away together, and if that loses, one by one."""
+        return [("variability", self.spreads)] * 2
 
     def run(self, route: str | None, covariates: list[str], sizes: list[Allometry]) -> None:
         facts = self.facts
@@ -154,7 +168,8 @@ class _Course:
             self.routes = ROUTES["oral"]
         usual = usual_route(facts)
         first = Structure(usual if usual in self.routes else self.routes[0])
-        self.begin("structure", [replace(first, mixed=len(facts.compartments) > 1)])
+        first = replace(first, mixed=len(facts.compartments) > 1, shared=_SELDOM_VARY)
+        self.begin("structure", [first])
         self.covariates = covariates
         allometry = [
             (f"allometry by {x.covariate}, power {x.power:g}", {"allometry": x}) for x in sizes
@@ -163,15 +178,18 @@ class _Course:
         structure = [self.absorption, self.compartments, self.elimination]
         stages = [*(("structure", x) for x in structure), ("noise", self.noise)]
         self.settle(stages)
-        self.settle([("variability", self.spreads)])
-        self.settle([("structure", self.near_misses), ("variability", self.spreads)])
+        self.settle(self.pruning)
+        self.settle([("structure", self.near_misses), *self.pruning])
+        checked = self.best
         self.settle([("variability", self.occasions)])
         self.settle([("shape", self.correlations)])
         before = self.best
         self.settle([("covariates", self.additions), ("covariates", self.removals)])
         if self.best is not before:
-            self.settle([("shape", self.correlations), ("variability", self.spreads)])
+            self.settle([("shape", self.correlations), *self.pruning])
             self.settle([("covariates", self.additions), ("covariates", self.removals)])
+        if self.best is not checked:  # a part may have stood in for what has since been added
+            self.settle([("structure", self.simplifications)])
 
     def add_response(self, data: Trajectories, facts: Facts) -> None:
         self.data, self.facts, falls = data, facts, facts.falls
@@ -180,7 +198,7 @@ class _Course:
         self.begin(
             "response", [replace(self.best.structure, response=x, action=y) for x, y in kinds]
         )
-        self.settle([("variability", self.spreads)])
+        self.settle(self.pruning)
 
     def begin(self, stage: str, structures: list[Structure]) -> None:
         """The best of these is taken, since there is nothing that it could be compared with."""
@@ -195,7 +213,7 @@ class _Course:
         if self.best.outcome.bic == math.inf:
             raise ValueError(f"No model could be fitted. The first {self.rows[-1]['verdict']}")
 
-    def settle(self, stages: list[tuple[str, Callable[[], Iterable[_Change]]]]) -> None:
+    def settle(self, stages: Sequence[tuple[str, Callable[[], Iterable[_Change]]]]) -> None:
         """Go round until no stage gains."""
         idle = turn = 0
         while idle < len(stages):
@@ -205,21 +223,26 @@ class _Course:
 
     def step(self, stage: str, changes: Iterable[_Change]) -> bool:
         """Try each change of the best model, and say whether one of them took its place."""
-        parent, wanted = self.best, {}
+        parent, wanted = self.best, dict[tuple[Structure, bool], _Change]()
         for text, fields in changes:
-            fields = dict(fields)
-            correlated = fields.pop("correlated", parent.correlated)
-            structure = replace(parent.structure, **fields)
+            correlated = fields.get("correlated", parent.correlated)
+            structure = replace(parent.structure, **{} if "correlated" in fields else fields)
+            structure = _tidied(structure)
             key = structure, correlated and len(structure.varying) > 1
             if key not in self.trials and not unsuited(structure, self.facts):
-                wanted.setdefault(key, text)
+                wanted |= {key: (text, fields)} if self.deficit(fields) < _FAR_BEHIND else {}
         self.bar.set_description(stage.capitalize())
         outcomes = self.outcomes(list(wanted))
-        for (key, text), outcome in zip(wanted.items(), outcomes, strict=True):
-            trial = self.trials[key] = _Trial(*key, outcome, len(self.rows) + 1)
+        for (key, (text, _)), outcome in zip(wanted.items(), outcomes, strict=True):
+            trial = self.trials[key] = _Trial(key[0], key[1], outcome, len(self.rows) + 1)
             self.rows.append({"stage": stage, "parent": parent.row or None, "change": text})
             self.best = trial if outcome.bic < self.best.outcome.bic else self.best
-        for trial in (self.trials[key] for key in wanted):
+        for key, (_, fields) in wanted.items():
+            trial = self.trials[key]
+            if stage in ("structure", "noise") and parent.row:
+                undone = {name: getattr(parent.structure, name) for name in fields}
+                for change, loser in (fields, trial), (undone, parent):
+                    self.losers[repr(change)] = loser.outcome.bic, self.best.outcome.bic
             outcome, gap = trial.outcome, trial.outcome.bic - self.best.outcome.bic
             verdict = "kept" if trial is self.best else f"lost to {self.best.row} by {gap:.1f}"
             verdict = ", ".join(filter(None, [verdict * (gap < math.inf), outcome.note]))
@@ -283,28 +306,42 @@ class _Course:
         cost = self.cost * (len(worth) if self.best.correlated else 1)
         weak = sorted((x for x in worth if worth[x] < _DOUBTFUL * cost), key=worth.__getitem__)
         idle = [x for x in weak if worth[x] < cost / 2]
-        for sites in [idle] * (len(idle) > 1) + [[x] for x in weak]:
+        sets = [idle, *([x] for x in weak if x not in idle)] if idle else [[x] for x in weak]
+        tried = replace(structure, shared=structure.shared | {*idle}), self.best.correlated
+        for sites in [[x] for x in weak] if tried in self.trials else sets:
             if len(sites) < len(worth):
                 yield f"no spread of {', '.join(sites)}", {"shared": structure.shared | {*sites}}
 
     def near_misses(self) -> Iterator[_Change]:
-        """Structures that lost by less than their new sites' spreads cost, now without those."""
-        now, parts = self.best.structure, ("absorption", "lag", "compartments", "elimination")
-        rivals = [x for x in self.trials.values() if self.rows[x.row - 1]["stage"] == "structure"]
-        for rival in rivals:
-            fields = {x: getattr(rival.structure, x) for x in parts}
-            new = {*rival.structure.varying} - {*now.parameters}
-            kin = self.trials.get(
-                (replace(rival.structure, **{x: getattr(now, x) for x in parts}), False)
-            )
-            if (
-                kin
-                and kin is not rival
-                and rival.outcome.bic - kin.outcome.bic < (len(new) + 1) * self.cost
-            ):
-                text = self.rows[rival.row - 1]["change"].partition(", no spread")[0]
+        """Structures that lost by little more than their new sites' spreads cost, without those."""
+        now = self.best.structure
+        for text, fields in (*self.absorption(), *self.compartments(), *self.elimination()):
+            sites = replace(now, **fields).parameters
+            heirs = {x for x, y in _HEIRS if y in now.parameters and y not in sites}
+            new = {*sites} - {*now.parameters} - heirs
+            if self.deficit(fields) < (len(new) + 2) * self.cost:
                 text += f", no spread of {', '.join(sorted(new))}" * bool(new)
                 yield text, fields | {"shared": now.shared | new}
+
+    def simplifications(self) -> Iterator[_Change]:
+        now = self.best.structure
+        for text, fields in (
+            *self.absorption(),
+            *self.compartments(),
+            *self.elimination(),
+            *self.noise(),
+        ):
+            new = replace(now, **fields)
+            fewer = len(new.parameters + new.noises) < len(now.parameters + now.noises)
+            if fewer and self.deficit(fields) < self.cost:
+                yield text, fields
+
+    def deficit(self, fields: dict[str, Any]) -> float:
+        """By how much this change last lost, less all that has been gained since."""
+        if repr(fields) not in self.losers:
+            return -math.inf
+        bic, best = self.losers[repr(fields)]
+        return bic - best - (best - self.best.outcome.bic)
 
     def occasions(self) -> Iterator[_Change]:
         now = self.best.structure
@@ -364,12 +401,23 @@ class _Course:
         return table.astype({"parent": "Int64", "parameters": "Int64"})
 
 
+def _tidied(structure: Structure) -> Structure:
+    """Without what was said of sites that it no longer has."""
+    sites = {*structure.parameters}
+    return replace(
+        structure,
+        shared=structure.shared & (sites | _SELDOM_VARY),
+        effects=tuple(x for x in structure.effects if x.site in sites),
+        occasions=tuple(x for x in structure.occasions if x in sites),
+    )
+
+
 def _listed(effects: Iterable[Effect]) -> str:
     return ", ".join(x.name + " (linear)" * (x.form == "linear") for x in effects)
 
 
 def _described(structure: Structure, shape: bool | str) -> str:
-    shape = {True: "Gaussian, correlated", False: "Gaussian, independent"}.get(shape, shape)  # type: ignore[call-overload]
+    shape = str(Form(shape)) if isinstance(shape, bool) else shape
     parts = [str(structure), f"{', '.join(structure.varying)} vary: {shape}"]
     parts += [f"{', '.join(structure.occasions)} by occasion"] * bool(structure.occasions)
     if size := structure.allometry:

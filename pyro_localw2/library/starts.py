@@ -40,7 +40,7 @@ class Facts:
     bolus_k: float = 0.1
     level: float = 1.0
     """The upper quartile of the concentrations."""
-    least: float = 1e-3
+    least: float = 1e-14
     """The smallest size of one that is not 0."""
     zeros: bool = False
     positive: bool = True
@@ -123,9 +123,9 @@ def _pooled(data: Trajectories, level: Tensor, facts: Facts) -> dict[str, Any]:
     span = float(since[seen].max())
     k = torch.logspace(-1.5, 2, 29, dtype=torch.float64)[:, None, None] / span
     gains = torch.tensor([1e6, 2, 4, 8, 16, 32, 64, 128], dtype=torch.float64)[:, None]
-    doses = replace(data.doses, rate=data.doses.rate.clamp(min=0), switch=0)
-    doses = replace(doses, compartment=doses.compartment * (len(facts.compartments) > 1))
-    direct = replace(doses, compartment=1)
+    doses, into = data.doses, data.doses.compartment * (len(facts.compartments) > 1)
+    doses = replace(doses, rate=doses.rate.clamp(min=0), switch=0 * into, compartment=into)
+    direct = replace(doses, compartment=torch.ones_like(into))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of a steady state that a slow rate never reaches
         amounts = [
@@ -213,9 +213,9 @@ def next_start(
                 if (size := model.allometry) and site in start:
                     typical = float(data.covariates[size.covariate].median()) / size.reference
                     start[site] *= typical ** (sign * model.power_of(site))
-    k, size = cl / start["v"], abs(facts.baseline) or facts.swing
+    k, base = cl / start["v"], abs(facts.baseline) or facts.swing
     rest_of = {"f": 0.7, "e0": facts.baseline, "emax": 1.3 * facts.swing, "ec50": level / 3}
-    rest_of |= {"imax": 0.8, "smax": 2 * facts.swing / size, "ke0": 3 * k, "kout": 3 * k}
+    rest_of |= {"imax": 0.8, "smax": 2 * facts.swing / base, "ke0": 3 * k, "kout": 3 * k}
     rest_of |= {"response_noise": facts.swing / 10}
     start = rest_of | dict.fromkeys((x.name for x in structure.effects), 0.0) | start
     names = structure.parameters + structure.noises + [x.name for x in structure.effects]

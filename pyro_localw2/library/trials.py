@@ -4,6 +4,7 @@ It starts where its parent ended, has a Gaussian population, needs no transport 
 errors, and is left as soon as it cannot win.
 """
 
+import itertools
 import math
 import time
 import warnings
@@ -111,9 +112,12 @@ def _climb(at: Parameters, bar: float) -> Outcome:
     subjects, count = np.flatnonzero(at.joint.weights), len(at.vector)
     penalty = count * math.log(len(subjects))
 
+    calls, slack = itertools.count(), len(subjects) * at.joint.layout.size / 40
+
     def hopeless(here: Marginal, gain: float) -> bool:
-        most = here.log_likelihood + 5 * gain + 3 * here.noise[1] + len(subjects) * here.coarse / 20
-        return penalty - 2 * most > bar + SETTINGS.tie
+        """The first promises are too small, and the coarsest rule is too low."""
+        most = here.log_likelihood + 5 * gain + 3 * here.noise[1] + slack * here.coarse
+        return next(calls) > 1 and penalty - 2 * most > bar + SETTINGS.tie
 
     here = Marginal.of(at, _modes(at, subjects))
     for _ in range(3):  # a subject's mode may be left behind as the estimates move

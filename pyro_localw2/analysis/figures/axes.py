@@ -46,7 +46,9 @@ def decades(values: Any) -> float | None:
 
 def logarithmic(ax: "Axes", measured: Any, axes: str = "y") -> None:
     """If the measurements span decades. Below the least it is linear, so that a 0 still shows."""
-    for name in axes if (least := decades(measured)) else "":
+    if (least := decades(measured)) is None:
+        return
+    for name in axes:
         low, high = getattr(ax.dataLim, f"interval{name}")
         if low > least / 10:
             getattr(ax, f"set_{name}scale")("log")

@@ -42,6 +42,7 @@ def plot_predictive_check(
     strata = table[table["channel"] == name].groupby("stratum")
     if not len(strata):
         raise ValueError(f"Channel {name!r} has no limit, so there is no share to plot.")
+    above = ax is None and len(strata) > 1
     size = {1: (6.5, 3.8), 2: (4.6, 3.4), 4: (4.6, 3.2)}.get(len(strata), (3.4, 3.0))
     axes, ordered = panels(ax, len(strata), size, 3), sorted(strata, key=lambda x: _natural(x[0]))
     for ax, (stratum, rows) in zip(axes, ordered, strict=True):
@@ -51,7 +52,12 @@ def plot_predictive_check(
         ylabel = f"{name}, prediction-corrected" if check.corrected else name
         label(ax, ylabel=f"{name}: share" if shares else ylabel, title=stratum * (len(axes) > 1))
         label(ax, xlabel="time after dose" if check.after_dose else "time")
-    axes[0].legend(fontsize="small" if len(axes) == 1 else "x-small", frameon=False)
+    style: Any = {"fontsize": "small", "frameon": False}
+    if above:
+        handles = axes[0].get_legend_handles_labels()[0]
+        axes[0].figure.legend(handles=handles, loc="outside upper center", ncols=5, **style)
+    else:
+        axes[0].legend(**style)
     return axes[0] if len(axes) == 1 else axes
 
 
@@ -124,7 +130,7 @@ def plot_data(table: "DataFrame") -> np.ndarray:
     from matplotlib.collections import LineCollection
 
     channels = table.groupby("channel", sort=False)
-    shown = [(*x, log) for x in channels for log in range(1 + bool(decades(x[1]["dv"])))]
+    shown = [(k, x, log) for k, x in channels for log in range(1 + bool(decades(x["dv"])))]
     axes = panels(None, len(shown), (6.0, 3.4) if len(shown) == 1 else (4.6, 3.2), 2)
     for ax, (name, rows, log) in zip(axes, shown, strict=True):
         points = rows[["time", "dv"]].to_numpy()

@@ -187,7 +187,9 @@ class _Parts:
         else:
             with suppress(OSError, TypeError):  # a model that was typed in has no source
                 yield "code", source or inspect.getsource(model), ""
-        if self.fit.likelihood is None:
+        if self.fit.known.stated:
+            yield "text", "The values are those that were stated. Nothing was estimated.", ""
+        elif self.fit.likelihood is None:
             yield "text", "The estimates minimise a local Wasserstein distance to the data.", ""
         else:
             method = (
@@ -196,7 +198,7 @@ class _Parts:
                 "its probability. A standard error is the larger of the information's and the "
                 "sandwich's. The BIC counts subjects."
             )
-            yield "text", method, ""
+            yield "text", method + " The priors count too." * bool(self.fit.known.priors), ""
 
     def estimates(self) -> Iterator[Block]:
         shrinkage = self.people.shrinkage if self.people else {}
@@ -248,7 +250,7 @@ class _Parts:
 
     def checks(self, by: Any) -> Iterator[Block]:
         data, draw = self.study.data, diagnostics.plot_predictive_check
-        options = [{"by": dose_groups(data) if by is None else by}]
+        options: list[dict[str, Any]] = [{"by": dose_groups(data) if by is None else by}]
         if data is not None and data.doses is not None:
             options.append({"by": by, "after_dose": True, "corrected": True})
         for option in options:
@@ -262,7 +264,8 @@ class _Parts:
                 )
                 yield self.figure(draw(check, channel=name), caption)
             for name in () if check.corrected else check.shares["channel"].unique():
-                yield self.figure(draw(check, channel=name, shares=True), f"{name}: shares")
+                shares = f"{name}: the observed shares, which should stay in the simulated bands"
+                yield self.figure(draw(check, channel=name, shares=True), shares)
 
     def subjects(self) -> Iterator[Block]:
         subjects, channels = Subjects.of(self.data), self.study.channels[0]

@@ -53,7 +53,7 @@ def smooth_curves(people: Individuals, subjects: Subjects) -> Curves | None:
     with suppress(ValueError, KeyError, RuntimeError):  # a model may read the values themselves
         design = data.replace(times=grid.to(data.times), values=None, lower=None, upper=None)
         args = subjects.with_table(design).args
-        central = {name: x.median(0, keepdim=True).values for name, x in people.draws.items()}
+        central = {name: x[None] for name, x in people.modes.items()}
         own = replace(people, draws=central).predict(args)[0]
         with running(people.fit, args, 0, design=True) as fitted:
             typical = typical_predictions(fitted)[..., fitted.study().channels[1]]
@@ -110,7 +110,7 @@ class _Axis(NamedTuple):
             powers = 10 ** np.arange(np.floor(np.log10(self.low)), np.log10(self.high))
             values = np.outer(powers, [1, 3][: 1 + (self.high < 100 * self.low)]).ravel()
         else:
-            values = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+            values = np.array(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
         values = values[(values >= self.low) & (values <= self.high)]
         values = values[:: 1 + len(values) // 6]
         return [(int(at), f"{x:g}") for at, x in zip(self.place(values), values, strict=True)]
