@@ -1,13 +1,14 @@
 """Other projects' streams, beside NONMEM's objective: ``python -m benchmarks.stream_suite``."""
 
+import math
 import re
 import tempfile
 import warnings
 import zipfile
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import pyro
 import torch
 
 import pyro_localw2 as lw
@@ -24,6 +25,46 @@ METHODS = {
 """Those whose objective approximates the marginal likelihood, as SAEM's and MCMC's do not."""
 
 
+def approximation_error(fit, data, values, title):
+    """NONMEM's approximation of -2 log L, by Wang 2007, less the exact one."""
+    names, found = fit.model.etas, lw.individuals(fit, data, seed=0)
+    point = torch.stack([found.modes[x].double() for x in names], -1)
+    point = point if "Conditional" in title else 0 * point
+    values = {name: torch.tensor(x, dtype=torch.float64) for name, x in values.items()}
+    moves = 1e-3 * torch.eye(len(names)).double()[:, None]
+
+    def given(etas):
+        return values | dict(zip(names, etas.unbind(-1), strict=True))
+
+    def cost(etas, sites):
+        trace = pyro.poutine.trace(pyro.condition(fit.model, given(etas))).get_trace(data)
+        own = [x for k, x in trace.nodes.items() if k.split(" at ")[0] in sites]
+        return -sum(x["fn"].log_prob(x["value"]) for x in own)
+
+    def slopes(function):
+        return ((function(point + moves) - function(point - moves)) / 2e-3).movedim(0, 1)
+
+    def curvature(sites):
+        return slopes(lambda x: torch.autograd.grad(cost(x.requires_grad_(), sites).sum(), x)[0])
+
+    def moment(name, etas):
+        full = getattr(fit.model.predict(data, **given(etas)), name)
+        return full.expand(*etas.shape[:-1], *data.mask.shape[1:]).where(data.mask, 1).flatten(-2)
+
+    total = 2 * cost(point, [*names, "Y"]) - len(names) * math.log(2 * math.pi)
+    if "Laplac" in title:
+        information = curvature([*names, "Y"])
+    else:
+        mean, sd = (moment(x, point) for x in ("mean", "stddev"))
+        shifts, stretches = (slopes(partial(moment, x)) / sd[:, None] for x in ("mean", "stddev"))
+        information = curvature(names) + shifts @ shifts.mT
+        information += 2 * stretches @ stretches.mT * ("Interaction" in title)
+        if "Conditional" not in title:
+            score = shifts @ ((data.values.flatten(1) - mean) / sd).nan_to_num()[..., None]
+            total -= (score.mT @ torch.linalg.solve(information, score)).flatten()
+    return float((total + information.logdet()).sum()) + 2 * fit.likelihood.value
+
+
 def outcome(path):
     """Why the stream is refused; or its last method, and our OFV less NONMEM's at its estimates."""
     try:
@@ -38,10 +79,13 @@ def outcome(path):
         theirs = final_estimates(results).get("OBJ")
         if not (method and theirs):
             return {"skipped": title[:60]}
-        ours = lw.from_model(model, data, results).likelihood.ofv
+        fit = lw.from_model(model, data, results)
     except ValueError as error:
         return {"skipped": str(error)}
-    return {"method": method, "gap": ours - theirs, "ofv": ours}
+    gap = left = fit.likelihood.ofv - theirs
+    if abs(gap) > 5:
+        left += approximation_error(fit, data, model.values_from(results), title)
+    return {"method": method, "gap": gap, "left": left}
 
 
 def main():
@@ -53,15 +97,15 @@ def main():
                 remembered("stream_suite", str(x.relative_to(folder)), partial(outcome, x))
                 for x in sorted(paths)
             ]
-    refused = Counter(x["refused"].split()[0].strip(",") for x in found if "refused" in x)
-    print(refused)
     rows = []
     for method in METHODS:
-        gaps = [x["gap"] for x in found if x.get("method") == method]
-        span = f"{min(gaps):.1f} to {max(gaps):.1f}"
-        rows.append([method, len(gaps), sum(abs(x) <= 5 for x in gaps), span])
-    text = f"{len(found) - refused.total()} of {len(found)} are read.\n\n"
-    header = ["NONMEM's last method", "Streams", "Within 5", "Our OFV less NONMEM's"]
+        gaps, left = ([x[k] for x in found if x.get("method") == method] for k in ("gap", "left"))
+        left = [x for x, gap in zip(left, gaps, strict=True) if abs(gap) > 5]
+        spans = [f"{min(x):.2f} to {max(x):.2f}" if x else "" for x in (gaps, left)]
+        rows.append([method, len(gaps), spans[0], len(left), spans[1]])
+    text = f"{sum('refused' not in x for x in found)} of {len(found)} are read.\n\n"
+    header = ["NONMEM's last method", "Streams", "Our OFV less NONMEM's", "Gaps over 5"]
+    header.append("Those gaps, by NONMEM's approximation")
     write_section("streams", text + table(header, rows))
 
 
