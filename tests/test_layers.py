@@ -45,7 +45,7 @@ def test_a_folder_can_be_taken_in_at_a_glance():
 
 
 def test_no_modules_import_each_other():
-    """Also through a package, which stands for its ``__init__`` and so for all that this imports."""
+    """Also through a package, which stands for all that its ``__init__`` imports."""
     modules = {
         ".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): x
         for x in PACKAGE.rglob("*.py")
