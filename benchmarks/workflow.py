@@ -20,7 +20,7 @@ from . import study_models as models
 from .outcome_models import STUDIES
 from .record import DATA, remembered, table, write_section
 
-SEARCHES, REPLICATES = 40, 8
+SEARCHES, REPLICATES = 80, 8
 TRUE = {("cl", "x0"): 0.2, ("v", "x9"): 0.35}
 
 
@@ -81,7 +81,10 @@ def search(seed):
     data = covariate_study()
     fit, seconds = fitted(oral, data, seed)
     start = time.process_time()
-    found = lw.select_covariates(fit, data, list(data.covariates)).table
+    selection = lw.select_covariates(fit, data, list(data.covariates))
+    found, typical = selection.table, selection.fit.estimates().xs("median", level="statistic")
+    cl = 4 * np.exp(TRUE["cl", "x0"] * selection.reference.get("x0", 0))
+    truth = pd.Series({"ka": 1.0, "cl": cl, "v": 70.0})[typical.index]
     cost = (time.process_time() - start) / seconds
     chosen = found[found["selected"]].set_index(["site", "covariate"])
     errors = [
@@ -95,7 +98,8 @@ def search(seed):
         "false": false,
         "cost": cost,
         "errors": errors,
-        "npde": lw.residuals(fit, data)["npde"].tolist(),
+        "typical": truth.between(typical["low"], typical["high"]).tolist(),
+        "npde": lw.residuals(fit, data)["npde"].tolist() if seed < 40 else [],
     }
 
 
@@ -122,8 +126,10 @@ def covariates():
     runs, header = pd.DataFrame(runs), ["Site", "Covariate", "Effect", "SE", "Ratio, 95th to 5th"]
     covered = np.mean(np.abs(runs["errors"].sum()) < stats.norm.ppf(0.95))
     row = [f"{runs[x].sum()} of {SEARCHES}" for x in ("both", "false")]
-    row += [f"{covered:.0%}", f"{runs['cost'].median():.1f} ({runs['cost'].max():.1f})"]
-    names = ["Both found", "Any false one", "90% intervals cover", "Time in fits (most)"]
+    row += [f"{covered:.0%}", f"{np.mean(runs['typical'].sum()):.0%}"]
+    row += [f"{runs['cost'].median():.1f} ({runs['cost'].max():.1f})"]
+    names = ["Both found", "Any false one", "90% intervals cover: effects", "Typical values"]
+    names += ["Time in fits (most)"]
     write_section("search", table(names, [row]))
     scores = np.concatenate(runs["npde"])
     moments = f"{scores.mean():.3f}", f"{scores.std():.3f}", f"{np.mean(abs(scores) > 1.96):.1%}"
