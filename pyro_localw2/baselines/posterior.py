@@ -13,6 +13,7 @@ from torch import Tensor
 from .._process import seeded
 from ..infer import AutoGaussianPopulation, AutoParticles
 from ..infer.guide import PopulationGuide
+from ..infer.memory.study import Memory
 from ..model.bound import bind
 from ..model.params import own_param_store
 from ..model.run import Model
@@ -47,6 +48,7 @@ class Posterior:
     r_hat: float | None = None
     ess: float | None = None
     _kept: dict[str, Tensor] = field(default_factory=dict)
+    _memory: Memory | None = None
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
         """``n`` draws of each of the model's sites for a new subject, as `Fit.sample` gives."""
@@ -80,6 +82,7 @@ class Posterior:
         guide: PopulationGuide = AutoGaussianPopulation(model.model, **sites)
         if not model.hierarchical and len(model.own.sites) > len(model.kept):
             guide = AutoParticles(model.model, particles=_GUIDE_DRAWS, **sites)
+        guide.memory = self._memory
         with pyro.get_param_store().scope():
             guide.prepare(*args)
         guide.population.imitate(draws)
@@ -162,7 +165,9 @@ def fit_bayesian(
         inside = bayesian.own.constrain(bayesian.own.free(own))
         inside |= {name: outside.pop(name) for name in bayesian.kept if name in outside}
         posterior = Posterior(outside, inside, bayesian, params, **diagnostics)
-        return replace(posterior, _kept=_drawn_by_the_model(posterior, bayesian, args))
+        kept = _drawn_by_the_model(posterior, bayesian, args)
+        memory = Memory.of(model, Subjects.among(args), args, {})
+        return replace(posterior, _kept=kept, _memory=memory)
 
 
 @torch.no_grad()

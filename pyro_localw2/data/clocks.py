@@ -63,7 +63,9 @@ def last_measured(data: Trajectories) -> Tensor:
 def last_record(data: Trajectories) -> Tensor:
     """``(N,)``: the time of each subject's last sample, dose, covariate or other row."""
     stated = stated_of(data)
-    ends = [data.times[..., -1] if stated is None or stated.last is None else stated.last]
+    ends = [data.times[..., -1]]
+    if stated and stated.last is not None and (stated.laid == data.times.cpu()).all():
+        ends = [stated.last]  # unless a time was corrected since
     ends += [x.times[..., -1] for x in data.varying.values()]
     ends += [] if data.doses is None else [dosing_span(data.doses)[1]]
     return torch.stack([x.detach().cpu().double().expand(len(data)) for x in ends]).amax(0)

@@ -5,6 +5,7 @@ property changes the circumstances, and then asks a function for its answer agai
 """
 
 import html
+import inspect
 import math
 import random
 
@@ -166,6 +167,36 @@ def select_covariates(fit, data, truth, _):
     assert abs(effects[0]) < 0.05
 
 
+def error_of_the_median(fit, truth):
+    """As in `identifiability`, of log k."""
+    information = (truth.k * truth.TIME / NOISE).pow(2).groupby(truth.ID).sum()
+    return (1 / (1 / information + fit.summary().sd_log["k"] ** 2)).sum() ** -0.5
+
+
+def evaluate_design(fit, data, truth, _):
+    error = lw.evaluate_design(fit, data, n=512).se["k", "median"]
+    assert error == pytest.approx(0.1 * error_of_the_median(fit, truth), rel=0.2)
+
+
+def power(fit, data, truth, _):
+    table = lw.power(fit, data, ("k", "median"), null=0.09, subjects=[len(data)]).table
+    assert table.se.item() == pytest.approx(0.1 * error_of_the_median(fit, truth), rel=0.2)
+
+
+def optimise_design(fit, data, truth, _):
+    held = [(float(x), float(x)) for x in torch.atleast_2d(data.times)[0]]
+    simulate(fit, lw.optimise_design(fit, data, held).design, truth, _)
+
+
+def profile(fit, data, truth, _):
+    found = lw.profile(fit, data, ("k", "median"))
+    assert [found.low, found.high] == near([0.1, 0.1])
+
+
+def posterior(fit, data, truth, _):
+    assert [lw.posterior(fit, data, draws=100, seed=0).draws["k", "median"].mean()] == near(0.1)
+
+
 def report(fit, data, truth, folder):
     lw.report(fit, data, folder / "report.html")
     text = html.unescape((folder / "report.html").read_text(encoding="utf-8"))
@@ -175,6 +206,8 @@ def report(fit, data, truth, folder):
 QUICK = [simulate, probability, individuals, residuals, predictive_check, goodness_of_fit]
 QUICK += [identifiability, forecast, best_dose, attainment]
 SLOW = [rare_probability, bootstrap, cross_validate, select_covariates, report]
+SLOW += [evaluate_design, power, optimise_design, profile, posterior]
+OF_AN_SDE = {"assimilate", "feedback_policy"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -200,6 +233,15 @@ def ask(function, fit, folder, *, company=False, clocks=False, stale=False, spel
     function(fit, data, rows.dropna(subset="DV").reset_index(drop=True), folder)
 
 
+def test_no_function_is_left_out():
+    functions = {x: getattr(lw, x) for x in lw.__all__ if inspect.isfunction(getattr(lw, x))}
+    arguments = {name: [*inspect.signature(x).parameters] for name, x in functions.items()}
+    taking = {
+        k for k, x in arguments.items() if x[0] == "fit" and {"data", "design", "patient"} & {*x}
+    }
+    assert taking == {x.__name__ for x in QUICK + SLOW} | OF_AN_SDE
+
+
 @pytest.mark.parametrize("function", QUICK)
 @pytest.mark.parametrize("change", ["company", "clocks", "stale", "spelled"])
 def test_each_change_alone(fit, function, change, tmp_path):
@@ -210,3 +252,40 @@ def test_each_change_alone(fit, function, change, tmp_path):
 def test_all_changes_at_once(fit, function, tmp_path):
     other = function is not bootstrap  # which takes only the study itself
     ask(function, fit, tmp_path, company=other, clocks=other, stale=True, spelled=True)
+
+
+def drifting(data):
+    with pyro.plate("subjects", len(data)):
+        k = pyro.sample("k", dist.LogNormal(0.0, NOISE), infer={"keep_prior": True})
+        weight, push = data.covariates["WT"], data.covariates["push"]
+        gain = (
+            k * weight / weight.median() * torch.tensor([*FACTORS.values()])[data.covariates["SEX"]]
+        )
+
+        def drift(t, x, gain, push):
+            rates = torch.zeros_like(x)
+            view = rates[:1]
+            view += gain * push
+            return rates
+
+        x = lw.solve_sde(
+            drift, lambda *_: NOISE, [0.0], data.times.double(), args=(gain, push), dt=0.5
+        )
+        lw.observe("y", dist.Normal(x, 1.0), data)
+
+
+def test_all_changes_at_once_to_the_functions_of_an_sde(at_prior):
+    def subjects(weights, sexes):
+        covariates = {"WT": weights, "SEX": [*sexes], "push": [1.0] * len(sexes)}
+        return lw.Trajectories(
+            [1.0, 2.0], torch.ones(len(sexes), 2, 1), covariates=covariates, start=0
+        )
+
+    fit, one = at_prior(drifting, subjects([40.0, 70, 140], "fmx")), subjects([70.0], "m")
+    lw.simulate(fit, one)
+    one.covariates["WT"].numpy()[:] = 140  # so its gain is 2 * 1.5
+    assert flat(lw.assimilate(fit, one, members=16).mean) == near([3, 6])
+    # The least of 2 u² + (6 u - 6)² is at u = 18 / 19.
+    costs = (lambda t, x, u: u[:, 0] ** 2), lambda x: (x[:, 0] - 6) ** 2
+    policy = lw.feedback_policy(fit, one, "push", *costs, particles=200)
+    assert flat(policy(0.0, torch.zeros(1, 1))) == near(18 / 19)

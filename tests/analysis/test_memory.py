@@ -77,6 +77,13 @@ def test_doses_that_are_as_many_as_the_times_are_no_statistic(at_prior):
     assert lw.simulate(fit, study(doses=lw.Doses(0, 9.0))).predictions.round().unique() == 9
 
 
+def test_a_bayesian_fit_remembers_too():
+    model, data = scaled_by(STATISTICS["median"]), study()
+    found = lw.baselines.fit_bayesian(model, data, population="pooled", steps=1, draws=4, seed=0)
+    predicted = lw.simulate(found, data[6:]).predictions[:, 0, 0]
+    assert predicted.tolist() == pytest.approx((WEIGHTS[6:] / 66.67).tolist(), abs=0.02)
+
+
 def test_a_guide_of_plain_svi_remembers_too():
     model, data = scaled_by(STATISTICS["median"]), study()
     guide = lw.AutoSNN(model)
@@ -208,6 +215,20 @@ def test_an_edited_model_is_refused_and_a_rewritten_one_is_not(at_prior, tmp_pat
             lw.load(path, scaled_by(edited))
 
 
+def test_other_noise_of_the_same_moments_is_another_model(at_prior, tmp_path):
+    def under(noise):
+        def model(data):
+            with pyro.plate("subjects", len(data)):
+                own = pyro.sample("own", dist.Normal(0.0, 1.0))[..., None]
+                lw.observe("y", noise(own + 0 * data.times), data)
+
+        return model
+
+    at_prior(under(lambda x: dist.Normal(x, 2**0.5)), study()).save(tmp_path / "a.fit")
+    with pytest.raises(ValueError, match="another likelihood"):
+        lw.load(tmp_path / "a.fit", under(lambda x: dist.Laplace(x, 1.0)))
+
+
 def test_an_edited_stream_is_refused(at_prior, tmp_path):
     def stream(theta, power):
         (tmp_path / "d.csv").write_text("1,0,100,0,60\n1,1,0,5,60\n2,0,100,0,80\n2,2,0,4,80\n")
@@ -296,6 +317,18 @@ def test_a_dose_is_missed_among_those_followed_as_long(at_prior, mistake):
     fit = at_prior(bolus, design.replace(values=values, doses=lw.Doses(times, amounts)))
     (notice,) = [x for x in fit.notices if "lost dose row" in x]
     assert notice.subjects == ((3, 5) if mistake == "lost" else (3,))
+
+
+@pytest.mark.parametrize("since", [0, 1])
+def test_a_hazard_that_counts_the_time_before_entry_is_named(at_prior, since):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            rate = pyro.sample("rate", dist.LogNormal(-2.0, 0.3))[..., None]
+            at_risk = data.times - since * data.start[..., None]
+            lw.observe("event", lw.Hazard(rate * at_risk, rate + 0 * at_risk), data)
+
+    data = lw.Trajectories([[2.0], [7.0], [9.0]], torch.ones(3, 1, 1), start=[0.0, 5.0, 0.0])
+    assert any("before they entered" in x for x in at_prior(model, data).notices) != since
 
 
 def test_a_dose_row_that_was_entered_twice_is_named():

@@ -171,3 +171,10 @@ def test_a_regimen_follows_the_last_row_at_the_latest_covariate(fit, hold):
     patient = table([*rows, (1, 1, 30, 2, 0, None, 0.25)], hold=hold, ignore=["OCC"])
     best = lw.best_dose(fit, patient, lw.Target(trough=(1, None)), [100], [12], n=32).best
     assert [best["trough"], best["auc"]] == close([100 / math.expm1(0.6), 2000])
+
+
+def test_a_regimen_follows_a_time_that_was_corrected_in_place(fit):
+    patient = table([(1, 1, 0, 1, 100, None, 1), (1, 1, 2, 0, 0, 100 / math.e, 1)], ignore=["OCC"])
+    patient.times[..., 0] = 5
+    best = lw.best_dose(fit, patient, lw.Target(peak=(1, None)), [100], [12], doses=1, n=32).best
+    assert best["peak"] == close(100 + 100 / math.e)

@@ -33,10 +33,14 @@ class Trial:
         run = self.bound.run(self.shared, self.source)
         return {site["name"]: run.value_of(site) for site in run.latent(per_subject=True)}
 
-    def traits(self, own: Values) -> Values:
+    def traits(self, own: Values, densities: bool = False) -> Values:
         """``(N, anything)``: all that the model says of each subject, at these values."""
         run = self.bound.run(self.shared, own)
         found = {f"{x.name} {k}": x.moment(k)[0] for x in run.sites for k in ("mean", "variance")}
+        for site in run.measurements if densities else ():  # a likelihood may have no moments
+            with suppress(ValueError, NotImplementedError):
+                density = site["fn"].log_prob(site["value"])
+                found[f"{site['name']} likelihood"] = run.by_subject(site, density, 0)[0]
         for site in run.latent(per_subject=True):
             if site["name"] not in self.source(torch.arange(1), 1).values:
                 found[f"{site['name']} prior"] = run.by_subject(
@@ -44,13 +48,13 @@ class Trial:
                 )[0]
         return {name: _blank_failed(run, x) for name, x in found.items()}
 
-    def repeatable(self, own: Values) -> Values:
+    def repeatable(self, own: Values, densities: bool = False) -> Values:
         """The traits, with NaN for those that chance or rounding would change, as in chaos."""
         nudged = {
             k: x * (1 + 1e-6) if x.is_floating_point() and (x % 1).any() else x
             for k, x in own.items()
         }
-        first, second = self.traits(own), self.traits(nudged)
+        first, second = self.traits(own, densities), self.traits(nudged, densities)
         unsure = {k: differs(x, second[k], 1e-4).any(1, True) for k, x in first.items()}
         if self.bound.divisible and any(
             x.any() or not (first[k] % 1).nan_to_num().any()
@@ -59,7 +63,7 @@ class Trial:
         ):  # random counts are often the same twice, but not in so many subjects
             rows = torch.arange(len(self.bound)).repeat(8)
             many, copies = self.on(rows), {k: x[:, rows] for k, x in own.items()}
-            one, other = many.traits(copies), many.traits(copies)
+            one, other = many.traits(copies, densities), many.traits(copies, densities)
             unsure = {k: x | differs(one[k], other[k], 1e-4).any() for k, x in unsure.items()}
         return {k: x.masked_fill(unsure[k], torch.nan) for k, x in first.items()}
 
@@ -104,7 +108,7 @@ def fingerprint(
     """What the model says of made-up subjects, by which an edited one is known. It may be empty."""
     with suppress(Exception), trying(learned, model, (memory.example(_MADE_UP),), kwargs) as trial:
         own = trial.draw()
-        return {"example": own, "traits": trial.repeatable(own)}
+        return {"example": own, "traits": trial.repeatable(own, True)}
     return {}
 
 
@@ -114,7 +118,7 @@ def departure(
     """How a model differs from the one that left this fingerprint, if it is seen to."""
     try:
         with trying(learned, model, (memory.example(_MADE_UP),), kwargs) as trial:
-            found = trial.traits(marks.get("example", {}))
+            found = trial.traits(marks.get("example", {}), True)
     except (KeyError, ValueError) as error:
         return f"this one fails on subjects like the study's, with {error!r}"
     except Exception:  # it may need another device or dtype

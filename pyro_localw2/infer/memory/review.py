@@ -10,6 +10,7 @@ from torch import Tensor
 from ...data import Trajectories
 from ...data.clocks import last_measured
 from ...data.doses import dosing_span
+from ...data.start import start_of
 from ...model.run import Model, Run, Values
 from ...model.study import Study
 from ...model.subjects import Subjects
@@ -44,6 +45,7 @@ def review(
             memory = replace(
                 memory, statistics=needed, entangled=_entangled(trial, own, traits, apart)
             )
+            _name_early_risk(trial, own, everyone.table, notices)
     if memory.entangled:
         notices.say("entangled", ENTANGLED)
     elif (data := everyone.table) is not None and (lacking := _fewer_doses(data)) is not None:
@@ -97,6 +99,28 @@ def _needed(statistics: Statistics, trial: Trial, own: Values, traits: Values) -
         return True
 
     return {key: x for key, x in statistics.items() if matters(key)}
+
+
+def _name_early_risk(
+    trial: Trial, own: Values, data: Trajectories | None, notices: Notices
+) -> None:
+    """A hazard that counts from time 0 credits late entrants with surviving until they enter."""
+    subjects, start = trial.bound.subjects, None if data is None else start_of(data.times)
+    if data is None or start is None or start.assumed or not (start.times > 0).any():
+        return
+    if not any(site.is_event for site in trial.bound.plain.sites):
+        return
+    latest = data[start.times.argmax().repeat(subjects.count)]
+    entry = latest.start.to(data.times).max().expand(2)
+    design = latest.replace(times=entry, values=None, lower=None, upper=None)
+    run = trial.under(subjects=subjects.with_table(design)).bound.run(trial.shared, own)
+    if early := [x.name for x in run.sites if x.is_event and (x.base.cumulative > 1e-6).any()]:
+        notices.say(
+            "entry",
+            f"Subjects start after time 0, but the cumulative hazard of {early} is not 0 there. "
+            "They count as at risk before they entered, so the hazard comes out too low. Subtract "
+            "its value at data.start, or give start=0 if they were at risk from then.",
+        )
 
 
 def _fewer_doses(data: Trajectories) -> tuple[Tensor, Tensor] | None:
