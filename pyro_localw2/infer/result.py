@@ -19,7 +19,7 @@ from .estimates import Estimate, Likelihood, covariance_of, table_of
 from .known import Known
 from .levels.models import Levels
 from .memory.fitted import fingerprint
-from .memory.sampling import sample
+from .memory.sampling import sample, table_to_save
 from .memory.study import Memory
 from .moments.linearising import Unreachable
 from .notices import Notice
@@ -174,7 +174,8 @@ class Fit:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, that holds no pickle and no subject's data. See `load`."""
         learned = self.learned
-        groups = {"params": learned.params, "table": learned.table}
+        table = learned.table if self.marks else table_to_save(learned, self.memory)
+        groups = {"params": learned.params, "table": table}
         groups |= {f"population{i}": x.state_dict() for i, x in enumerate(learned.populations)}
         memory = self.memory.to_save(learned.populations)
         kwargs = {

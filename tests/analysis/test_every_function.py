@@ -250,7 +250,7 @@ def test_each_change_alone(fit, function, change, tmp_path):
 
 @pytest.mark.parametrize("function", SLOW)
 def test_all_changes_at_once(fit, function, tmp_path):
-    other = function is not bootstrap  # which takes only the study itself
+    other = function not in (bootstrap, profile, posterior)  # which take only the study itself
     ask(function, fit, tmp_path, company=other, clocks=other, stale=True, spelled=True)
 
 

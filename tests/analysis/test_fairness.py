@@ -59,6 +59,33 @@ def test_curves_of_events(at_prior, kind):
     assert max(outside(shares)) > 0.25
 
 
+def test_events_in_arms_of_other_risk_and_follow_up(at_prior):
+    def model(data, shape=2):
+        with pyro.plate("subjects", len(data)):
+            own = pyro.sample("z", dist.LogNormal(-2.0, 0.3), infer={"keep_prior": True})
+            cumulative = ((own * data.covariates["risk"])[..., None] * data.times) ** shape
+            lw.observe(
+                "event",
+                lw.Hazard(cumulative, shape * cumulative / data.times.clamp(min=1e-9)),
+                data,
+            )
+
+    def study(risk=(1.0, 2.5) * 150):
+        time = np.sqrt(random.exponential(size=300)) / (random.lognormal(-2, 0.3, 300) * risk)
+        lost = random.uniform(0, 20 / np.square(risk))
+        ends, seen = np.minimum(time, lost)[:, None], 1.0 * (time < lost)[:, None, None]
+        return lw.Trajectories(ends, seen, covariates={"risk": risk}, start=0.0)
+
+    random = np.random.default_rng(0)
+    fit = at_prior(model, data := study())
+    shares = pd.concat([lw.predictive_check(fit, study(), 20, seed=i).shares for i in range(6)])
+    assert abs((shares.observed - shares["median"])[shares.time.between(3, 8)].mean()) < 0.025
+    assert abs(lw.residuals(fit, data, n=100).iwres.mean()) < 0.1  # a martingale's
+    assert lw.goodness_of_fit(fit, data, 19, seed=0).p_value > 0.05
+    fit.kwargs = {"shape": 1}
+    assert lw.goodness_of_fit(fit, data, 19, seed=0).p_value == 0.05
+
+
 def test_a_marker_of_subjects_whom_either_of_two_events_removes(at_prior):
     def model(data):
         with pyro.plate("subjects", len(data)):

@@ -241,7 +241,7 @@ def test_an_edited_stream_is_refused(at_prior, tmp_path):
 
     at_prior(*stream(0.5, 0.75)).save(tmp_path / "run.fit")
     lw.load(tmp_path / "run.fit", stream(0.8, 0.75)[0])  # other initial estimates
-    with pytest.raises(ValueError, match="gives site 'Y' another mean"):
+    with pytest.raises(ValueError, match="gives site 'Y' another"):
         lw.load(tmp_path / "run.fit", stream(0.5, 1)[0])
 
 
@@ -354,6 +354,23 @@ def test_a_saved_fit_holds_no_subjects_covariate(at_prior, tmp_path):
     ]
 
 
+def test_no_covariate_follows_from_a_saved_site_and_its_eta(tmp_path):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            own = pyro.sample("own", dist.Normal(data.covariates["wt"] / 50, 1.0))[..., None]
+            return lw.observe("y", dist.Normal(own + 0 * data.times, 0.3), data)
+
+    data = study().replace(values=model(study().replace(values=None)))
+    fit = lw.fit(model, data, guide=lw.AutoGaussianPopulation(model), seed=0, progress=False)
+    fit.save(tmp_path / "a.fit")
+    kept, saved = (x.sample(2000, seed=0) for x in (fit, lw.load(tmp_path / "a.fit")))
+    exact = [
+        (50 * (x["own"] - x["eta(own)"])[:, None] - WEIGHTS).abs().amin(1).lt(0.1).float().mean()
+        for x in (kept, saved)
+    ]
+    assert exact[0] == 1 and exact[1] < 0.05 and kept["own"].equal(saved["own"])
+
+
 def test_no_notice_has_a_subject_in_its_text():
     """A subject reaches a notice by ``subjects=`` or ``details=``, which are never saved."""
     private, texts = {"subject", "locate", "ids", "observed", "recorded"}, 0
@@ -378,15 +395,16 @@ def test_no_notice_has_a_subject_in_its_text():
     assert texts > 15
 
 
-def test_a_number_in_the_model_holds_a_typical_value():
-    """As docs/translating.md shows."""
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_typical_value_that_varies_can_be_held(kept):
+    """As docs/translating.md shows, or by a number in a prior that is kept."""
 
     def model(data):
-        omega = pyro.sample("omega", dist.LogNormal(-1.0, 0.5))
         with pyro.plate("subjects", len(data)):
-            v = pyro.sample("v", dist.LogNormal(math.log(25), omega), infer={"keep_prior": True})
+            v = pyro.sample("v", dist.LogNormal(math.log(25), 0.5), infer={"keep_prior": kept})
             lw.observe("y", dist.LogNormal(v.log()[..., None] + 0 * data.times, 0.1), data)
 
     values = (math.log(41) + 0.2 * torch.randn(30, 1, 1) + 0.1 * torch.randn(30, 2, 1)).exp()
-    fit = lw.fit(model, lw.Trajectories([0.0, 1.0], values), seed=0, progress=False)
+    data, fixed = lw.Trajectories([0.0, 1.0], values), None if kept else {("v", "median"): 25}
+    fit = lw.fit(model, data, fixed=fixed, seed=0, progress=False)
     assert fit.summary()["median"]["v"] == pytest.approx(25, rel=0.02)

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ...data import Trajectories
 from ...infer.losses.objective import SimulationLoss
 from ...infer.notices import Notices
 from ...infer.result import Fit
+from ...model.observations import Observation
 from ...model.run import Simulation
 from ...model.study import Study, before_stop
 from ...model.subjects import Data, Subjects
@@ -19,6 +21,7 @@ from ...transport.residuals import hold_after
 from ..arguments import check_count
 from ..refitting import WARM_STEPS, Refit, in_parallel, loss_of, seeds
 from ..running import Fitted, running
+from .survival import survival_curves
 
 _EVALUATIONS = 8
 _PILOTS = 128
@@ -62,7 +65,8 @@ def goodness_of_fit(
     A fit is closer to its own data than to a fresh study. So without ``refit`` the p-value is
     exact for held-out subjects, and conservative for the fitted ones: a small one stands, and a
     large one proves less than it seems to. With ``refit``, each simulated study is fitted too,
-    from a warm start, which gives it the same advantage. The rest is as for `bootstrap`.
+    from a warm start, which gives it the same advantage. The rest is as for `bootstrap`. Where
+    only events are observed, the loss is the Kaplan-Meier curve's distance from the mean one.
     """
     from joblib import delayed
 
@@ -71,6 +75,8 @@ def goodness_of_fit(
     common, *each = seeds(seed, n + 1)
     with running(fit, data, each[0]) as fitted:
         loss, subjects = loss_of(fitted.fit, loss), fitted.bound.subjects
+        if events := _only_events(fitted, refit):
+            return _of_events(fitted, events, n)
         judge = _Judge(fitted, loss, common)
         observed = judge(judge.as_recorded())
         if not refit:
@@ -82,6 +88,27 @@ def goodness_of_fit(
     tasks = [delayed(_refitted)(replace(job, subjects=x), i, steps, s) for i, (x, s) in pairs]
     results = sorted(in_parallel(tasks, n_jobs, "Refits", progress))
     return GoodnessOfFit(observed, torch.tensor([value for _, value in results]))
+
+
+def _only_events(fitted: Fitted, refit: bool) -> list[Observation]:
+    sites = [x for x in fitted.bound.plain.sites if x.measured.any()]
+    if any(x.mask.any() for x in sites):
+        return []
+    if not (events := [x for x in sites if x.is_event]):
+        raise ValueError(
+            "These data have nothing that a simulation can be compared with. Pass several "
+            "subjects, whose outcome the model can draw."
+        )
+    if refit:
+        raise ValueError("refit=True needs a measurement beside the events. Leave it out.")
+    return events
+
+
+def _of_events(fitted: Fitted, sites: list[Observation], n: int) -> GoodnessOfFit:
+    strata = np.zeros(len(fitted.bound))
+    curves = np.hstack([x for site in sites for *_, x in survival_curves(fitted, site, strata, n)])
+    losses = np.square((curves - curves.mean(0)) / curves.std(0).clip(1e-3)).mean(1)
+    return GoodnessOfFit(float(losses[0]), torch.from_numpy(losses[1:]))
 
 
 def _refitted(job: Refit, index: int, steps: int, seed: int) -> tuple[int, float]:

@@ -162,7 +162,12 @@ def _beyond_limits(
 
 
 def _sd_per_scale(site: Observation) -> Tensor:
-    """Of noise such as Student's, whose ``scale`` is not its SD; 1 if it has no SD."""
+    """Of noise such as Student's, whose ``scale`` is not its SD; 1 if it has no SD.
+
+    It is NaN for an event, whose martingale residual is not scaled.
+    """
+    if site.is_event:
+        return torch.full_like(site.measured, torch.nan, dtype=torch.float32)
     if hasattr(site.base, "loc") and not isinstance(site.base, Normal | LogNormal):
         with suppress(NotImplementedError, AttributeError):
             return site.tidy(site.base.stddev / site.base.scale)[0].nan_to_num(1, 1)
@@ -199,7 +204,12 @@ def _linearised(
     variance = torch.where(seen, scale.square(), 1.0).nan_to_num(1, 1)
     marginal_residual = torch.where(seen, residual + (offset @ slopes)[:, 0], 0.0)
     cwres = whitened(variance, spread, marginal_residual)
-    columns = typical, own, residual / scale, cwres.masked_fill(~seen, torch.nan)
+    columns = (
+        typical,
+        own,
+        residual / scale.where(~widening.flatten(1).isnan(), 1.0),
+        cwres.masked_fill(~seen, torch.nan),
+    )
     return {k: x.reshape(moved.shape) for k, x in zip(_COLUMNS[1:], columns, strict=False)}
 
 

@@ -20,6 +20,7 @@ from ...model.run import Run, Values
 from ..running import Fitted
 
 _POINTS, _FINER = 41, 4
+_PEERS, _GROUPS = 30, 12
 
 
 class _Records(NamedTuple):
@@ -68,7 +69,13 @@ def survival_curves(
     for label in np.unique(strata[present]):
         rows = (strata == label) & present
         followed = own.followed[rows]
-        until = np.vstack([followed, _follow_up(entry[rows], followed, ended[rows], n)])
+        until = np.tile(followed, (1 + n, 1))
+        # Follow-up may go with the covariates, so it is drawn among subjects of like risk.
+        order = np.argsort(times[f"{site.name} risk"][rows], kind="stable")
+        for peers in np.array_split(order, np.clip(len(order) // _PEERS, 1, _GROUPS)):
+            until[1:, peers] = _follow_up(
+                entry[rows][peers], followed[peers], ended[rows][peers], n
+            )
         for name in (x for x in ending if x != site.name):
             until = np.minimum(until, times[name][:, rows])
         pairs = zip(
@@ -101,7 +108,10 @@ def _cumulative(run: Run, name: str) -> Tensor:
 def _event_times(
     fitted: Fitted, data: Trajectories, kinds: dict[str, _Records], grid: np.ndarray, n: int
 ) -> dict[str, np.ndarray]:
-    """``(1 + n, N)`` times of each kind's first event, the data's first; NaN if a solve failed."""
+    """``(1 + n, N)`` times of each kind's first event, the data's first; NaN if a solve failed.
+
+    Each kind also has a ``risk``: the mean logarithm of each subject's last cumulative hazard.
+    """
     times = torch.tensor(grid[0] if (grid == grid[0]).all() else grid).to(data.times)
     design = data.replace(times=times, values=None, lower=None, upper=None)
 
@@ -117,11 +127,13 @@ def _event_times(
             found[f"{name} within"] = _through(
                 -left.lerp(right, torch.rand_like(level)).log(), hazard, clock
             )
+            found[f"{name} risk"] = hazard[..., -1].clamp(min=1e-30).log()
             found[f"{name} chance"] = (left - right).masked_fill(run.failed().cpu(), 0)
         return found
 
     drawn, found = fitted.under(fitted.bound.subjects.with_table(design)).map(read, n), {}
     for name, (_, event, before) in kinds.items():
+        found[f"{name} risk"] = drawn[f"{name} risk"].mean(0).numpy()
         chosen = (drawn[f"{name} chance"].T.relu() + 1e-300).multinomial(1).T
         within = drawn[f"{name} within"].gather(0, chosen)[0].numpy()
         within = np.where(before < event, within.clip(np.nextafter(before, np.inf), event), event)

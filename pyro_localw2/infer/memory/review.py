@@ -64,7 +64,7 @@ def _telling(everyone: Subjects, read: list[str]) -> tuple[Tensor, int]:
         columns += [x for name, x in data.covariates.items() if name in read]
         columns += [x.values[..., 0] for name, x in data.varying.items() if name in read]
     ends = [int(end(x.double())) for x in columns for end in (torch.argmin, torch.argmax)]
-    ends = [*dict.fromkeys([0, everyone.count - 1, *ends])][: 2 * _TRIED]
+    ends = [*dict.fromkeys(ends if len({*ends}) > 1 else [0, everyone.count - 1])][: 2 * _TRIED]
     others = torch.linspace(0, everyone.count - 1, _TRIED, device="cpu").long().tolist()
     return torch.tensor([*dict.fromkeys(ends + others)], device="cpu"), len(ends)
 
@@ -78,7 +78,9 @@ def _entangled(trial: Trial, own: Values, traits: Values, count: int) -> bool:
                 apart = trial.on(pair).traits({name: x[:, pair] for name, x in own.items()})
                 if any(differs(x[pair], apart[name]).any() for name, x in traits.items()):
                     return True
-                if all(x.isfinite().all() for x in apart.values()):
+                if not any(
+                    (x[pair].isfinite() & ~apart[k].isfinite()).any() for k, x in traits.items()
+                ):
                     break
     return False
 

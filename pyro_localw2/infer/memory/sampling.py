@@ -3,6 +3,7 @@
 That table has a fixed number of rows, and is of the study's own covariates.
 """
 
+import hashlib
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +24,8 @@ from .fitted import Trial, differs, trying
 from .study import Memory
 
 _AT_ONCE, _TRIED, _DIMENSIONS = 100_000, 9, 8
+_BLUR = 0.15
+"""In SDs of an eta. It takes 1% off its correlations."""
 
 
 def sample(
@@ -75,6 +78,18 @@ def sample(
             rows = _nearest_rows(learned, made | draws, n)
         made |= {name: learned.table[name][rows] for name in missing}
     return {name: (made | draws)[name] for name in learned.roles if name in made or name in draws}
+
+
+def table_to_save(learned: Learned, memory: Memory) -> Values:
+    """With a little noise in each eta, as a site less its eta would give a subject's covariate."""
+    table = dict(learned.table)
+    for name in (x for x in map(eta_of, learned.table) if x in table and memory.read):
+        eta = table[name].cpu()
+        # The seed is of what the file will not hold, so that the noise cannot be taken out again.
+        random = np.random.default_rng([*hashlib.sha256(eta.numpy().tobytes()).digest()])
+        noise = _BLUR * eta.std(0) * torch.from_numpy(random.standard_normal(eta.shape)).to(eta)
+        table[name] = eta.mean(0) + (eta - eta.mean(0) + noise) / (1 + _BLUR**2) ** 0.5
+    return table
 
 
 def _by_name(covariates: Mapping[str, Any] | Trajectories, n: int) -> dict[str, Any]:
