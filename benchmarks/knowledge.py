@@ -10,6 +10,7 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
@@ -86,7 +87,9 @@ def toenail(data):
 
 
 def toenail_data():
-    return lw.read_table(DATA / "toenail.csv", values="y", covariates=["treatment"], start=0.0)
+    return lw.read_table(
+        pd.read_csv(DATA / "toenail.csv").drop(columns="visit"), value="y", covariates=["treatment"]
+    )
 
 
 def posteriors():

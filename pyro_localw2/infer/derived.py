@@ -14,11 +14,11 @@ from ..model.supports import Support, describe_support
 from ..model.survey import survey
 from ..population.learned import Learned, even_values
 from ..population.population import Population
+from ..settings import SETTINGS
 
 TABLE_ROWS = 10_000
 _MOST_RUNS = 400
 _LARGEST_DERIVED = 8
-_LARGEST_SHARED = 64
 
 
 @torch.no_grad()
@@ -60,7 +60,9 @@ def learn(
         if site["type"] != "param" or name not in store or any(store[name] is x for x in weights):
             continue
         params[name] = store[name].detach().clone()
-        if params[name].numel() <= _LARGEST_SHARED and not belongs_to_module(name, store[name]):
+        if params[name].numel() <= SETTINGS.most_shared and not belongs_to_module(
+            name, store[name]
+        ):
             roles[name] = "shared"
             supports[name] = describe_support(store.get_state()["constraints"][name])
     data = bound.subjects.table

@@ -14,6 +14,7 @@ from pyro import poutine
 from torch import Tensor
 
 from .._process import ONE_AT_A_TIME, seeded
+from ..data.start import start_of
 from ..likelihood.applicability import OutOfReach
 from ..likelihood.joint import IMPOSSIBLE
 from ..likelihood.parameters import Parameters
@@ -147,6 +148,8 @@ def _stated(
     source = source_of([population], None)
     bound = bind(model, several, kwargs, found.plate, *source)
     learned = learn(model, [population], bound, *source)
+    if subjects.table is not None and (start := start_of(subjects.table.times)) and start.assumed:
+        learned = replace(learned, start=None)  # a first sample says nothing of other subjects
     guide.model_params, likelihood = learned.params, None
     reason: str | None = "it was stated for a design, which has no measurements"
     if measured:

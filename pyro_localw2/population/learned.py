@@ -138,10 +138,12 @@ class Learned:
         found, continuous = {}, {}
         with np.errstate(all="ignore"):
             for name, values in draws.items():
+                if self.roles[name] == "shared":
+                    each = columns({name: values[:1]}, most=None)
+                    found |= {(label, "value"): x[0] for label, x in each.items()}
+                    continue
                 for label, x in columns({name: values}).items():
-                    if self.roles[name] == "shared":
-                        found[label, "value"] = x[0]
-                    elif name in discrete:
+                    if name in discrete:
                         counts = np.bincount(x.astype(int), minlength=discrete[name]) + 0.5
                         for kind, count in enumerate(counts):
                             found[f"{label}={kind}", "share"] = count / (len(x) + 1)

@@ -69,7 +69,7 @@ class SharedPosterior:
         import pandas as pd
 
         check_level(level)
-        shared = columns({k: x for k, x in self.draws.items() if isinstance(k, str)})
+        shared = columns({k: x for k, x in self.draws.items() if isinstance(k, str)}, most=None)
         each = {(label, "value"): x for label, x in shared.items()}
         each |= {k: x.numpy() for k, x in self.draws.items() if not isinstance(k, str)}
         levels = [0.5, (1 - level) / 2, (1 + level) / 2]

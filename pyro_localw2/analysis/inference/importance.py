@@ -45,19 +45,19 @@ class Weighted(NamedTuple):
 class _Student(NamedTuple):
     mean: Array
     root: Array
-    count: int
+    draws: int
 
     def draw(self) -> Array:
         from scipy.special import chdtri, ndtri
 
         engine = torch.quasirandom.SobolEngine(len(self.mean) + 1, scramble=True)
-        uniform = engine.draw(self.count, dtype=torch.float64).numpy().clip(1e-9, 1 - 1e-9)
+        uniform = engine.draw(self.draws, dtype=torch.float64).numpy().clip(1e-9, 1 - 1e-9)
         white = ndtri(uniform[:, 1:]) * np.sqrt(_TAILS / chdtri(_TAILS, uniform[:, :1]))
         return self.mean + white @ self.root.T
 
     def log_mass(self, points: Array) -> Array:
         squares = np.square(np.linalg.solve(self.root, (points - self.mean).T)).sum(0)
-        height = math.log(self.count) - np.linalg.slogdet(self.root)[1]
+        height = math.log(self.draws) - np.linalg.slogdet(self.root)[1]
         return height - (_TAILS + len(self.mean)) / 2 * np.log1p(squares / _TAILS)
 
 

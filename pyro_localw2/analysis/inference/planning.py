@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from numpy import ndarray as Array
 
 from ..._process import seeded
 from ...data import Trajectories
+from ...data.start import start_of
 from ...infer.estimates import Estimate, table_of
 from ...infer.known import Known, Row, check_rows, key_of, row_of
 from ...infer.levels.models import refuse_upper_level
@@ -120,17 +121,17 @@ def optimise_design(
             time. By default each may be anywhere from the start to the last time.
         rows: The keys of `Fit.estimates`, or names of shared values, that the study is for.
     """
-    given = Subjects.of(design)
-    if (data := given.table) is None:
+    if Subjects.of(design).table is None:
         raise TypeError("optimise_design moves the times of Trajectories, and design has none.")
-    schedules, groups = data.times.expand(len(data), -1).unique(dim=0, return_inverse=True)
-    ends = _windows(windows, data, schedules)
-
-    def placed(times: Array) -> Subjects:
-        own = torch.from_numpy(np.sort(times)).to(data.times)
-        return given.with_table(data.replace(times=own[groups] if len(own) > 1 else own[0]))
-
     with _planning(fit, design, _SIMULATED, seed, "optimise_design") as plan:
+        data = cast(Trajectories, (given := plan.fitted.bound.subjects).table)
+        schedules, groups = data.times.expand(len(data), -1).unique(dim=0, return_inverse=True)
+        ends = _windows(windows, data, schedules)
+
+        def placed(times: Array) -> Subjects:
+            own = torch.from_numpy(np.sort(times)).to(data.times)
+            return given.with_table(data.replace(times=own[groups] if len(own) > 1 else own[0]))
+
         criterion, search_seed = plan.criterion(rows), int(torch.randint(2**62, ()))
 
         def merit(times: Array) -> float:
@@ -298,6 +299,8 @@ def _information(found: Marginal) -> Array:
 def _windows(windows: Any, data: Trajectories, schedules: torch.Tensor) -> tuple[Array, Array]:
     """The ``(T,)`` earliest and latest times."""
     count, start = schedules.shape[1], float(data.start.max())
+    if (known := start_of(data.times)) and known.assumed:
+        start = min(start, 0.0 if data.doses is None else float(data.doses.times.min()))
     if schedules.numel() > _MOST_TIMES:
         raise ValueError(
             f"The design has {len(schedules)} schedules of {count} times, and at most "

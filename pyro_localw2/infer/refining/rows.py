@@ -84,7 +84,7 @@ class Rows:
     def __call__(self, at: Parameters, count: int = DRAWS) -> Array:
         """From so many even draws, which serve for differences."""
         if all(kind == "value" for _, kind in self.keys):
-            found = columns({name: x[None] for name, x in self.shared_at(at).items()})
+            found = columns({name: x[None] for name, x in self.shared_at(at).items()}, most=None)
             return self.on_scale(found[label][0] for label, _ in self.keys)
         moved = self.learned_at(at, count, self._scratch if at.family.form else None)
         return self.of_draws(moved.typical(self.study, count), moved)
