@@ -21,7 +21,7 @@ class Batches:
         self.everyone = self.own = Subjects.among(args)
         self.ranks, count = ranks, self.everyone.count
         if batch_size is None and count > SETTINGS.batch_from and self.everyone.table is not None:
-            batch_size = SETTINGS.batch
+            batch_size = max(SETTINGS.batch, ranks * SETTINGS.pooled_from)
         if (batch_size is not None or ranks > 1) and not count:
             raise ValueError(
                 "batch_size and distributed need the subjects among the model's positional "

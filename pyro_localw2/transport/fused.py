@@ -24,6 +24,7 @@ class Compared(NamedTuple):
     regrid: Regrid | None
     mask: Tensor | None
     data: Tensor
+    reach: float
     views: Sequence[View]
     blocks: Callable[[int], list[np.ndarray]]
 
@@ -39,24 +40,19 @@ def covers(given: Compared, values: Tensor) -> bool:
 
 
 def divergences(
-    given: Compared, values: Tensor, last: Tensor | None
-) -> tuple[Tensor, list[tuple[int, Debiased]]] | None:
-    """The gradient in the values, and each view's divergence for each first simulation of a pair.
-
-    None if a residual is out of bounds.
+    given: Compared, values: Tensor, last: Tensor | None, failed: Tensor
+) -> tuple[Tensor, list[tuple[int, Debiased]], np.ndarray]:
+    """The gradient in the values; each view's divergence, by the first simulation of its pair; and
+    ``(K, N)``, how far each draw is out of reach. The gradient includes that of their mean.
     """
     from .kernels.viewing import AXES, from_points, to_points
 
     views: Any = given.views
     (count, subjects, _, channels), (slices, paths, lines) = values.shape, views
-    job, axes = _job(given, values, last)
-    points, largest = np.empty((1 + count, subjects, 2 * AXES + len(job.columns))), [0.0]
+    job, axes = _job(given, values, last, failed)
+    points = np.empty((1 + count, subjects, 2 * AXES + len(job.columns)))
     room, grain = (3, max(job.values.shape[2], job.transposed.shape[1])), _grain(values)
-    run_in_chunks(
-        lambda *x: largest.append(to_points(job, points, np.empty(room), *x)), subjects, grain=grain
-    )
-    if max(largest) > BOUND:
-        return None
+    run_in_chunks(lambda *x: to_points(job, points, np.empty(room), *x), subjects, grain=grain)
     pulls, parts, pairs = np.zeros((count, *points.shape[1:])), [], count // 2
     places = (2 * AXES, len(job.columns) // channels, channels), (0, 1, axes)
     places += ((AXES, lines.count if axes > 1 else 1, 1),)  # type: ignore[assignment]
@@ -74,7 +70,7 @@ def divergences(
         subjects,
         grain=grain,
     )
-    return torch.from_numpy(gradient.reshape(values.shape)), parts
+    return torch.from_numpy(gradient.reshape(values.shape)), parts, (job.peaks - job.reach).clip(0)
 
 
 def _grain(values: Tensor) -> int:
@@ -86,7 +82,7 @@ def _rows(tensor: Tensor, axes: int = 1) -> np.ndarray:
     return array.reshape(*array.shape[:axes], -1)
 
 
-def _job(given: Compared, values: Tensor, last: Tensor | None) -> tuple[Any, int]:
+def _job(given: Compared, values: Tensor, last: Tensor | None, failed: Tensor) -> tuple[Any, int]:
     """And the number of axes. It draws the same random numbers as the views themselves would."""
     from .kernels.viewing import AXES, Viewing
 
@@ -110,6 +106,7 @@ def _job(given: Compared, values: Tensor, last: Tensor | None) -> tuple[Any, int
     return Viewing(
         _rows(values, 2), _rows(given.residuals.centre), _rows(given.residuals.scale), data,
         shares, sources, np.empty((0, 0), bool) if given.mask is None else _rows(given.mask),
-        np.empty((0, 0, 0), np.int64) if last is None else _rows(last, 2), channels, maps.LINEAR,
-        columns, channels**-0.5, basis[:grid], basis.T.copy(), limits, directions,
+        np.empty((0, 0, 0), np.int64) if last is None else _rows(last, 2), _rows(failed),
+        np.zeros(failed.shape), np.zeros(failed.shape, np.int64), channels, maps.LINEAR, BOUND,
+        given.reach, columns, channels**-0.5, basis[:grid], basis.T.copy(), limits, directions,
     ), axes  # fmt: skip

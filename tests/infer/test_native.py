@@ -80,6 +80,12 @@ def failing(data):
         lw.observe("y", dist.Normal(decay(data, k), 0.1), data)
 
 
+def far_out(data):
+    with pyro.plate("subjects", len(data)):
+        k = pyro.sample("k", dist.Normal(0.0, 1.0))
+        lw.observe("y", dist.Normal((k[..., None] ** 3 * data.times).exp(), 0.1), data)
+
+
 def two_sites(data):
     with pyro.plate("subjects", len(data)):
         a, k = pyro.sample("both", dist.LogNormal(torch.zeros(2), 0.3).to_event(1)).unbind(-1)
@@ -129,6 +135,7 @@ def assert_as_in_torch(monkeypatch, *args, native=True, **options):
         (plain, True, {"num_particles": 2}),
         (plain, False, {"guide": lambda x: lw.AutoSNN(x, covariates=["weight"]), "radius": 1.0}),
         *((model, False, {}) for model in (centred, kept, classes, stopped, failing, two_sites)),
+        (far_out, True, {}),
     ],
 )
 def test_a_native_step_is_the_step_in_torch(monkeypatch, model, ragged, options):

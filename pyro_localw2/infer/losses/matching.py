@@ -76,13 +76,15 @@ class Matching:
     def __call__(self, simulation: Simulation) -> Distance:
         if torch.is_grad_enabled() and self.steps >= self.due and self.history:
             self._refresh()
-        values, cost, found = simulation.censored(self.study), None, None
-        mask = self.study.mask if self.gaps else None
-        given = Compared(self.residuals, self.regrid, mask, self.data, self.views, self._blocks)
-        if self.divergence is debiased_w2 and not simulation.failures and covers(given, values):
-            found = divergences(given, values, simulation.last)
-        if found is not None:
-            clouds, gradients, parts = [values], [found[0]], found[1]
+        values, mask = simulation.censored(self.study), self.study.mask if self.gaps else None
+        given = Compared(
+            self.residuals, self.regrid, mask, self.data, self.reach, self.views, self._blocks
+        )
+        if self.divergence is debiased_w2 and covers(given, values):
+            gradient, parts, excess = divergences(given, values, simulation.last, simulation.failed)
+            clouds, gradients, cost = [values], [gradient], None
+            if simulation.failures or excess.any():
+                cost = _charged(simulation.failed, torch.from_numpy(excess).to(values))
         else:
             residual = hold_after(self.residuals(values), simulation.last)
             residual, cost = self._bounded(residual, simulation)
@@ -159,8 +161,7 @@ class Matching:
         failed = simulation.failed
         residual = residual.masked_fill(failed[..., None, None], 0.0)
         excess = (residual.abs().amax((-1, -2)) - self.reach).relu()
-        cost = _FAILURE_COST * (failed | (excess > 0)) + excess
-        return residual.clamp(-BOUND, BOUND), cost
+        return residual.clamp(-BOUND, BOUND), _charged(failed, excess)
 
     def _remember(self, simulation: Simulation) -> None:
         self.steps += 1
@@ -204,6 +205,10 @@ class Matching:
         self.reach = max(BOUND, float(residual.abs().max()) + 1)
         residual = residual.clamp(-BOUND, BOUND)
         self.data = self.regrid(residual) if self.regrid else residual
+
+
+def _charged(failed: Tensor, excess: Tensor) -> Tensor:
+    return _FAILURE_COST * (failed | (excess > 0)) + excess
 
 
 def _tensors_of(view: View) -> Iterator[tuple[View, str]]:

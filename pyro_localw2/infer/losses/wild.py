@@ -23,7 +23,13 @@ class WildValues:
 
     def calibrate(self, simulated: Tensor, mask: Tensor) -> None:
         """A wild value stands out twice as far as any of these simulated residuals."""
-        height, usual = _spikes(simulated, mask)
+        size, counts = simulated.abs().mul_(mask), mask.sum(1)
+        # Medians are slow, and only those few matter that could pass the widest subjects'.
+        widest = size.sum(2).amax(2).amax(0).topk(min(16, len(mask))).indices
+        least = _usual(simulated[:, widest], mask[widest]).abs().max()
+        rows = (2 * (size >= least).sum(2) >= counts).any(2).any(0)
+        rows |= size.amax((0, 2, 3)) > _compressed(SETTINGS.least_spike / 2)
+        height, usual = _spikes(simulated[:, rows], mask[rows])
         self.threshold = max(SETTINGS.least_spike, 2 * float(height.max()))
         self.farthest = float(_expanded(usual.abs()).max())
 

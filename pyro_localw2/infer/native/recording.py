@@ -27,6 +27,8 @@ from ...model.sites import describe
 from ...population.population import Population
 from .replay import Recorded, Redrawn, Sites, parameters_of
 
+_MOST_VALUES = 100_000
+"""Beyond these, torch's cost per call is lost in the work, which it does in single precision."""
 _FEW_TANGENTS, _SMALL_SOLVE = 6, 64
 """With more tangents, and more of their values, an adjoint gains more than a replay would."""
 
@@ -43,6 +45,8 @@ def record(
     owned = {name for each in populations for name in each.sites}
     kept = [x for x in like.latent(per_subject=True) if x["name"] not in owned]
     names = [name for name, site in like.nodes.items() if site["type"] == "param"]
+    if len(bound) * bound.size > _MOST_VALUES:
+        raise Untraceable("the study is so large that it would gain nothing")
     if like.stochastic or not all(is_gaussian(x["fn"]) for x in kept):
         raise Untraceable("it draws random numbers of its own")
     if any(name not in store for name in names):

@@ -7,7 +7,7 @@ of every measurement's distribution. Torch then draws from those as it does in a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..._kernels import run_in_chunks
 from ...compiler.expression import ZERO, Expr, equal, rows, where
 from ...compiler.mapping import Inputs, Mapped
 from ...compiler.slopes import Slopes, slopes_of, stacked
@@ -26,10 +25,6 @@ from ...model.coordinates import Coordinates
 from ...model.observations import Observation
 from ...model.run import Run, Simulation, Values
 from ...population.population import Population, Standard
-
-_VALUES_AT_ONCE = 250_000
-"""With a solve's states and tangents, which then stay in the processor's cache."""
-_VALUES_PER_THREAD = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,36 +102,22 @@ class Recorded:
         moving = self.slopes.moving if wanted else ((),) * len(self.solves)
         count, (subjects, times) = len(own), self.data.value.shape[:2]
         shared = np.concatenate([[], *(x.numpy(force=True).ravel() for x in self.leaves)])
-        points, status = np.empty((count, self.width + len(shared))), np.zeros(count, np.int64)
+        points, subject = np.empty((count, self.width + len(shared))), np.arange(count) % subjects
         points[:, : self.width], points[:, self.width :] = own.numpy(force=True), shared + moves
-        shape = count // subjects, subjects, times, len(self.groups[0])
-        found = [torch.empty(shape, dtype=x, device="cpu") for x in self.dtypes]
-        arrays = [x.numpy().reshape(count, times, -1) for x in found]
-        solves, chunks = [*zip(self.solves, moving, strict=True)], list[tuple[slice, Inputs]]()
-        size = times * (shape[3] + sum(x.size * (1 + len(y)) for x, y in solves))
-
-        @np.errstate(over="ignore")
-        def work(start: int, stop: int) -> None:
-            pieces = math.ceil((stop - start) / max(256, _VALUES_AT_ONCE // size))
-            for i in range(pieces):
-                part = slice(*(start + (stop - start) * j // pieces for j in (i, i + 1)))
-                subject = np.arange(part.start, part.stop) % subjects
-                given = Inputs(
-                    points[part], self.data.subject, shared=self.data.shared, rows=subject
-                )
-                solved = [x(Mapped(x.inputs)(given)[0], subject, y) for x, y in solves]
-                for _, codes in solved:
-                    status[part] = np.maximum(status[part], codes)
-                states = stacked([x for x, _ in solved]) if solved else given.state
-                given = given._replace(value=self.data.value, state=states[:1])
-                for array, group in zip(arrays, Mapped((), self.groups)(given)[1], strict=True):
-                    array[part] = group
-                chunks.extend([(part, given._replace(state=states))] * wanted)
-
-        run_in_chunks(work, count, grain=1 + _VALUES_PER_THREAD // size)
+        given = Inputs(points, self.data.subject, shared=self.data.shared, rows=subject)
+        solves = zip(self.solves, moving, strict=True)
+        solved = [solve(Mapped(solve.inputs)(given)[0], subject, x) for solve, x in solves]
+        status = reduce(np.maximum, [x for _, x in solved], np.zeros(count, np.int64))
+        states = stacked([x for x, _ in solved]) if solved else given.state
+        given = given._replace(value=self.data.value, state=states[:1])
+        groups = Mapped((), self.groups)(given)[1].reshape(
+            len(self.groups), -1, subjects, times, len(self.groups[0])
+        )
+        found = [torch.from_numpy(x).to(y) for x, y in zip(groups, self.dtypes, strict=True)]
         if not wanted:
             return found, status
-        return _Attached.apply(found, partial(self._pull_back, chunks), own, *self.leaves), status
+        pull_back = partial(self._pull_back, given._replace(state=states))
+        return _Attached.apply(found, pull_back, own, *self.leaves), status
 
     @cached_property
     def slopes(self) -> Slopes:
@@ -151,17 +132,9 @@ class Recorded:
         return slopes_of(total, solves, len(leaves), tuple(leaves))
 
     @np.errstate(all="ignore")
-    def _pull_back(self, chunks: list[tuple[slice, Inputs]], grads: Sequence[Tensor]) -> list[Any]:
-        arrays = [x.numpy().reshape(-1, *x.shape[2:]) for x in grads]
-        gradient = np.empty((len(arrays[0]), len(self.slopes.chained.totals)))
-
-        def work(start: int, stop: int) -> None:
-            for part, given in chunks[start:stop]:
-                pull = np.array([x[part] for x in arrays], np.float64)
-                totals = self.slopes.summed(given._replace(pull=pull))[0]
-                gradient[part] = self.slopes.gradient(given, totals)
-
-        run_in_chunks(work, len(chunks))
+    def _pull_back(self, given: Inputs, grads: Sequence[Tensor]) -> list[np.ndarray]:
+        pull = np.array([x.numpy().reshape(-1, *x.shape[2:]) for x in grads], np.float64)
+        gradient = self.slopes.gradient(given, self.slopes.summed(given._replace(pull=pull))[0])
         found, shared, start = [gradient[:, : self.width]], gradient[:, self.width :].sum(0), 0
         for leaf in self.leaves:
             found.append(shared[start : (start := start + leaf.numel())].reshape(leaf.shape))

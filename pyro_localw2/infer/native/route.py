@@ -158,7 +158,7 @@ class Route:
 
     def refuse(self, reason: str) -> None:
         self.recorded, self.seen, self.refusal = None, None, reason
-        _LOG.info("Transport runs in torch, since the model cannot be recorded: %s.", reason)
+        _LOG.info("Transport runs in torch, since the model was not recorded: %s.", reason)
 
     def _record(self, args: Any, kwargs: dict[str, Any], hierarchical: bool) -> None:
         from .recording import record  # imports numba

@@ -27,8 +27,13 @@ class Viewing(NamedTuple):
     sources: Int2
     mask: Bool2  # (N, M), or no rows
     last: Int3  # (K, N, D), or no rows
+    failed: Bool2  # (K, N): these count as residuals of 0
+    peaks: Real2  # (K, N), for each one's largest residual if that is out of bounds
+    places: Int2  # and for where that is
     channels: int
     linear: float
+    bound: float
+    reach: float  # a peak beyond it is pulled back
     columns: Int1  # of the time slices
     factor: float
     basis: Real2  # (G, AXES)
@@ -73,6 +78,18 @@ def _compress(job: Viewing, residual: np.ndarray) -> None:
 
 
 @subroutine
+def _clip(job: Viewing, k: int, i: int, residual: np.ndarray) -> None:
+    keep_small()
+    peak, place = 0.0, 0
+    for j in range(job.values.shape[2]):
+        if abs(residual[j]) > job.bound:
+            if abs(residual[j]) > peak:
+                peak, place = abs(residual[j]), j
+            residual[j] = math.copysign(job.bound, residual[j])
+    job.peaks[k, i], job.places[k, i] = peak, place
+
+
+@subroutine
 def _view(job: Viewing, path: np.ndarray, point: np.ndarray) -> None:
     _combine(pointer(path), len(job.basis), pointer(job.basis), AXES, pointer(point))
     for a in range(AXES):
@@ -83,9 +100,9 @@ def _view(job: Viewing, path: np.ndarray, point: np.ndarray) -> None:
 
 
 @kernel()
-def to_points(job: Viewing, points: Real3, memory: Real2, start: int, stop: int) -> float:
-    """Fill ``(1 + K, N, columns)``, and give the largest residual if any is in a tail."""
-    residual, path, largest = memory[0], memory[1], 0.0
+def to_points(job: Viewing, points: Real3, memory: Real2, start: int, stop: int) -> None:
+    """Fill ``(1 + K, N, columns)``."""
+    residual, path = memory[0], memory[1]
     size, grid, channels, u = job.values.shape[2], len(job.basis), job.channels, np.uint64
     for i in range(start, stop):
         for j in range(grid):
@@ -101,13 +118,14 @@ def to_points(job: Viewing, points: Real3, memory: Real2, start: int, stop: int)
                     residual[j] = residual[held]
             for j in range(size if len(job.mask) else 0):
                 residual[j] = residual[j] if job.mask[i, j] else 0.0
-            for j in range(size if far else 0):
-                largest = max(largest, abs(residual[j]))
+            for j in range(size if job.failed[k, i] else 0):
+                residual[j] = 0.0
+            if far:
+                _clip(job, k, i, residual)
             for j in range(grid if len(job.shares) else 0):
                 left, right = residual[u(job.sources[i, j])], residual[u(job.sources[i, grid + j])]
                 path[j] = left * job.shares[i, j] + right * job.shares[i, grid + j]
             _view(job, path if len(job.shares) else residual, points[1 + k, i])
-    return largest
 
 
 @subroutine
@@ -134,6 +152,7 @@ def from_points(
     stop: int,
 ) -> None:
     """From the ``(K, N, columns)`` gradient at the simulated points, to that of the values."""
+    limit = min(job.bound, job.linear) + math.expm1(max(job.bound - job.linear, 0.0))
     path, residual = memory[1], memory[0 if len(job.shares) else 1]
     size, grid, channels, u = job.values.shape[2], len(job.basis), job.channels, np.uint64
     for i in range(start, stop):
@@ -156,3 +175,11 @@ def from_points(
             for j in range(size):  # the slope is 1 / (scale * growth)
                 beyond = abs(values[j] - centre[j]) - job.linear * scale[j]
                 out[j] = residual[j] / (scale[j] + max(beyond, 0.0))
+            for j in range(size if job.peaks[k, i] or job.failed[k, i] else 0):
+                if job.failed[k, i] or abs(values[j] - centre[j]) > limit * scale[j]:
+                    out[j] = 0.0
+            if job.peaks[k, i] > job.reach:
+                j = job.places[k, i]
+                gap = values[j] - centre[j]
+                growth = abs(gap) + (1 - job.linear) * scale[j]
+                out[j] += math.copysign(1 / job.peaks.size, gap) / growth
