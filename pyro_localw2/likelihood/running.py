@@ -1,5 +1,6 @@
 """The torch route: each subject's log density, by running the model."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from numpy import ndarray as Array
 
 from .._process import default_device
 from ..model.bound import BoundModel
-from ..model.run import Run, Values
+from ..model.run import Recorder, Run, Values
 from ..model.study import join
 from .filters.filtering import Filter, Filtered
 from .layout import Layout
@@ -20,6 +21,15 @@ from .terms import Broad, Columns, other_terms, value_terms, wrong_stop
 
 Reading = dict[str, Array]
 """The ``(R, K)`` ``density`` and any cost of a wrong ``stop``; perhaps the fields of `Columns`."""
+
+
+class _Across(Recorder):
+    """Gives the shared sites a value for each copy."""
+
+    def _given(self, msg: Any) -> torch.Tensor:
+        value, prior = self.shared[msg["name"]], msg["fn"]
+        lead = self.outer[: len(self.outer) - len(prior.batch_shape)]
+        return value.reshape(-1, *lead[1:], *prior.shape())
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +45,7 @@ class Runner:
     ranks: int = 1
     filter: Filter | None = None
     _last: dict[bytes, BoundModel] = field(default_factory=dict)
+    _batches: list[bool] = field(default_factory=list)
 
     def read(
         self, units: Array, points: Array, shared: Array, broad: Broad, described: bool = False
@@ -80,6 +91,38 @@ class Runner:
             bound = replace(bound, model=torch.enable_grad()(partial(bound.model)))
             bound.map(read, self.fixed | values, own, points.shape[1])
         return np.sum(found, 0)
+
+    def across(self, shared: Array) -> Reading:
+        """`read` of all subjects at ``(K, p)`` shared values, for a model with no other sites."""
+        if self.batches(shared[0]):
+            return self._together(shared)
+        units = np.arange(len(self.bound))
+        each = [self.read(units, np.zeros((len(units), 1, 0)), x, Broad(), True) for x in shared]
+        return {name: np.stack([x[name][:, 0] for x in each]) for name in each[0]}
+
+    def batches(self, shared: Array) -> bool:
+        """Whether shared values with one more axis give the same results, as is tried once."""
+        if not self._batches:
+            sites = np.arange(len(shared)) < self.shared.sites
+            tried, self._batches[:] = shared + np.linspace(-0.1, 0.1, 7)[:, None] * sites, [False]
+            with suppress(Exception):  # whatever a model raises on an extra axis, it runs without
+                both = self._together(tried)["density"], self.across(tried)["density"]
+                self._batches[0] = np.allclose(*both, 1e-3)
+        return self._batches[0]
+
+    @torch.no_grad()
+    def _together(self, shared: Array) -> Reading:
+        bound, given, left = self.bound, Values(), torch.from_numpy(shared)
+        for each in self.shared.populations:
+            if each.shared is not None:
+                own, left = left.to(each.shared).tensor_split([len(each.shared)], 1)
+                given |= each.coordinates[1].constrain(each.coordinates[1].free(own))
+        outer = (len(shared),) + (1,) * bound.depth
+        recorder = _Across(bound.plate, self.fixed | given, None, outer)
+        with self.shared.at(shared[0]), default_device(self.device):
+            nodes = recorder.record(bound.model, bound.subjects.args, bound.kwargs)
+            run = Run(nodes, outer, bound.plate, recorder.solutions, bound.plain.ending)
+            return {k: x.cpu().double().numpy() for k, x in self._of_run(None, True, run).items()}
 
     def _on(self, rows: Array) -> BoundModel:
         if np.array_equal(rows, np.arange(len(self.bound))):

@@ -18,6 +18,7 @@ from ...population.shapes import Form, Shape
 from ...settings import SETTINGS
 from .maximum import History, climb_to_top
 from .newton import HOPELESS, Maximum
+from .scattering import best_of_many
 from .spelling import absorbed
 
 _DRAWS = 2048
@@ -134,6 +135,8 @@ def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
     # The priors go first, so that a seed changes the answer only by finding a better basin.
     yield "the priors", priors
     yield "transport", transported
+    if (best := best_of_many(priors)) is not None:
+        yield "the best of many", best
     # Kept sites have their centres among the shared values.
     located = np.isin(priors.free, priors.family.named("mean")) * 1.5
     located = np.append(located, np.full(len(priors.used), float(len(joint.layout.etas) > 0)))
