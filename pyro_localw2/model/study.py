@@ -263,8 +263,9 @@ class Study:
         lower, upper = self.limits or (values - torch.inf, values + torch.inf)
         timed = join([x.measured & x.is_event for x in self.sites], False)
         times = self.times.expand(values.shape).to(values)
-        fields = values, (values >= upper) * 1.0 - (values <= lower) * 1.0, self.far, times * timed
-        fields += (join([site.weights for site in self.sites]).to(values),)
+        weights = join([site.weights for site in self.sites]).to(values)
+        sides = (values >= upper) * 1.0 - (values <= lower) * 1.0
+        fields = values, sides, self.far, times * timed, weights
         table = (torch.stack(fields, -1).detach().float().nan_to_num(torch.inf) + 0).cpu().numpy()
         seen, subjects = self.measured.cpu().numpy(), []
         for own, present in zip(table.swapaxes(1, 2), seen.swapaxes(1, 2), strict=True):

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -168,9 +168,10 @@ def _sd_per_scale(site: Observation) -> Tensor:
     """
     if site.is_event:
         return torch.full_like(site.measured, torch.nan, dtype=torch.float32)
-    if hasattr(site.base, "loc") and not isinstance(site.base, Normal | LogNormal):
+    noise: Any = site.base
+    if hasattr(noise, "loc") and not isinstance(noise, Normal | LogNormal):
         with suppress(NotImplementedError, AttributeError):
-            return site.tidy(site.base.stddev / site.base.scale)[0].nan_to_num(1, 1)
+            return site.tidy(noise.stddev / noise.scale)[0].nan_to_num(1, 1)
     return torch.ones_like(site.measured, dtype=torch.float32)
 
 

@@ -11,6 +11,7 @@ from ...data import Trajectories
 from ...data.clocks import last_measured
 from ...data.doses import dosing_span
 from ...data.start import start_of
+from ...model.outcomes import Hazard
 from ...model.run import Model, Run, Values
 from ...model.study import Study
 from ...model.subjects import Subjects
@@ -116,7 +117,8 @@ def _name_early_risk(
     entry = latest.start.to(data.times).max().expand(2)
     design = latest.replace(times=entry, values=None, lower=None, upper=None)
     run = trial.under(subjects=subjects.with_table(design)).bound.run(trial.shared, own)
-    if early := [x.name for x in run.sites if x.is_event and (x.base.cumulative > 1e-6).any()]:
+    hazards = {x.name: x.base for x in run.sites if isinstance(x.base, Hazard)}
+    if early := [name for name, x in hazards.items() if (x.cumulative > 1e-6).any()]:
         notices.say(
             "entry",
             f"Subjects start after time 0, but the cumulative hazard of {early} is not 0 there. "

@@ -78,11 +78,9 @@ class Memory:
         for name, x in data.varying.items():
             covariates.setdefault(name, _numeric(x.values))["varying"] = True
         # Labels that differ between subjects, as dates do, mean nothing to a model.
-        if (
-            data.occasion
-            and 0 < len(x := _occasions(data)) <= data.varying[data.occasion].values.shape[-1]
-        ):
-            covariates[data.occasion]["occasions"] = x
+        occasions = _occasions(data)
+        if data.occasion and 0 < len(occasions) <= data.varying[data.occasion].values.shape[-1]:
+            covariates[data.occasion]["occasions"] = occasions
         read = list(covariates) if read is None else read
         parts = covariates, read, statistics, [*data.channels], _layout(data), [*kwargs]
         memory = Memory(*parts, weights=weights)
@@ -271,11 +269,11 @@ def _occasions(data: Trajectories) -> list[Any]:
 def _numeric(values: Tensor) -> dict[str, Any]:
     low, high = _range(values)
     whole = not (values % 1).any()
-    ends = [math.ceil(low), math.floor(high)] if whole else [low, high]
+    ends = [float(math.ceil(low)), float(math.floor(high))] if whole else [low, high]
     # An end that several subjects share, as the last of some codes, is nobody's own.
     for side, x in enumerate((values.min(), values.max())):
         ends[side] = float(x) if whole and (values == x).sum() > 2 else ends[side]
-    return {"range": [*map(float, ends)], "whole": whole}
+    return {"range": ends, "whole": whole}
 
 
 def _range(values: Tensor) -> list[float]:
