@@ -66,6 +66,12 @@ class Curves:
         """Between ``(N,)`` times. ``known`` are ``(n, T)`` predictions to reproduce, or NaN."""
         if end.isinf().any():
             return self._to_the_end(design, column, start, known)
+        blur = torch.finfo(design.times.dtype).eps * torch.maximum(start.abs(), end.abs())
+        if ((end > start) & (blur > 0.01 * (end - start))).any():
+            raise ValueError(
+                f"Times in {design.times.dtype} are too coarse for so short a window at "
+                f"{float(end.max()):g}. Give the design float64 times, or count from a nearer zero."
+            )
         with _resumed(self.fitted):
             try:
                 return self._exposure(design, column, start, end, known, shared=False)

@@ -44,7 +44,8 @@ def cast_times(times: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize >= times.dtype.itemsize or times.numel() == 0:
         return cast
     exact, rounded = times.detach().reshape(-1), cast.detach().reshape(-1)
-    span = (exact.max() - exact.min()) or exact.abs().max()
+    # A lone time has no span to be judged by, but there may be a dose near it.
+    span = (exact.max() - exact.min()) or exact.abs().max().clamp(max=1e3)
     blurred = (rounded.to(exact.dtype) - exact).abs().max() > 1e-6 * span
     # Steps as small as float64's own rounding are noise in the file, not distinct times.
     merged = (rounded.diff() == 0) & (exact.diff().abs() > 1e-12 * span)

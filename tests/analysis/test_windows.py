@@ -83,6 +83,14 @@ def test_a_window_without_an_end_follows_the_curve_until_it_vanishes(fit, at_pri
         lw.simulate(at_prior(level, data), data).auc(0, math.inf)
 
 
+def test_a_window_far_from_time_zero(fit):
+    doses, window = lw.Doses([1.7e9, 1.7e9 + 12], 100.0), (1.7e9, 1.7e9 + 12)
+    cohort = lw.simulate(fit, lw.Trajectories([1.7e9 + 1], doses=doses, subjects=1), 3, seed=0)
+    assert cohort.trough(*window).numpy() == close(100 * (-12 * cohort.parameters["k"]).exp())
+    with pytest.raises(ValueError, match="too coarse for so short a window"):
+        lw.simulate(fit, lw.Trajectories([1.7e9], doses=doses, subjects=1)).auc(*window)
+
+
 def test_a_cohort_without_its_model_does_not_count_the_next_dose(fit):
     design = lw.Trajectories(torch.arange(25.0), doses=lw.Doses([0.0, 12.0], 100.0), subjects=1)
     cohort = pickle.loads(pickle.dumps(lw.simulate(fit, design, 4, seed=0)))
