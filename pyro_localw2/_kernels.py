@@ -30,6 +30,7 @@ Float2 = Annotated[np.ndarray, "float", 2]
 Float3 = Annotated[np.ndarray, "float", 3]
 
 _PROGRESS: ContextVar[bool | None] = ContextVar("progress", default=None)
+_HELD: ContextVar[int | None] = ContextVar("threads", default=None)
 _IN_CHUNK = ContextVar("in_chunk", default=False)
 
 
@@ -98,6 +99,37 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+def thread_count() -> int:
+    import torch
+
+    return _HELD.get() or torch.get_num_threads()
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def threads_to_kernels(enabled: bool = True) -> Iterator[None]:
+    """Leave torch and NumPy one thread. Theirs spin after a call, on the cores that ours need."""
+    import torch
+
+    if not enabled or (count := torch.get_num_threads()) == 1:
+        yield
+        return
+    token = _HELD.set(count)
+    torch.set_num_threads(1)
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        torch.set_num_threads(count)
+        _HELD.reset(token)
+
+
 def run_in_chunks(work: Callable[[int, int], Any], count: int, *, grain: int = 1) -> None:
     """Call ``work(start, stop)`` on disjoint ranges that cover ``range(count)``.
 
@@ -105,9 +137,7 @@ def run_in_chunks(work: Callable[[int, int], Any], count: int, *, grain: int = 1
     loads a second OpenMP runtime, which resets torch's thread count and kills forked children.
     A call from inside ``work`` stays on its thread, since the others are taken.
     """
-    import torch
-
-    threads = torch.get_num_threads()
+    threads = thread_count()
     chunks = min(threads, count // max(grain, 1))
     if chunks <= 1 or _IN_CHUNK.get():
         work(0, count)

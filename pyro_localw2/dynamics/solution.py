@@ -39,6 +39,7 @@ class Solution:
     stochastic: bool = False
     adrift: Tensor | None = None
     """The times, if nothing but the first of them said when to start."""
+    compiled: bool = False
 
     @cached_property
     def any_failed(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import pyro
 import torch
 
-from .._kernels import showing_compiles
+from .._kernels import showing_compiles, threads_to_kernels
 from .._process import ONE_AT_A_TIME, default_device, progress_bar, seeded
 from ..likelihood.applicability import OutOfReach
 from ..likelihood.joint import Joint
@@ -62,7 +62,7 @@ def run_stages(task: Task, plan: Plan, seed: int | None) -> Fit:
         for part in population_guides(task.guide) if plan.known.priors else ():
             part.follow_hyperparameters(*task.batches.draw(), **task.kwargs)
         state = training.start(task, Schedule.of(plan.steps, task.batches.per_pass))
-        with progress_bar(shown=plan.progress) as bar:
+        with progress_bar(shown=plan.progress) as bar, threads_to_kernels(state.loss.in_kernels):
             return _Course(task, plan, state, bar).run()
 
 
@@ -106,7 +106,8 @@ class _Course:
         try:
             if joint is not None:
                 try:
-                    return self._refined(joint)
+                    with threads_to_kernels(bool(joint.kernels)):
+                        return self._refined(joint)
                 except OutOfReach as error:
                     reason = self._accept(error)
             self._train()

@@ -10,6 +10,7 @@ from numpy import ndarray as Array
 from pyro import poutine
 from torch import Tensor
 
+from .._kernels import thread_count
 from .._process import seeded
 from ..compiler.expression import ZERO, load, rows
 from ..compiler.mapping import Inputs, Mapped
@@ -85,7 +86,7 @@ class Kernel:
         constants[: len(shared) + 2] = *(shared * self.units), *broad
         subjects = subjects.repeat(points.shape[1])
         own = np.ascontiguousarray(points).reshape(len(subjects), points.shape[2])
-        most = max(1, _VALUES_PER_CALL * torch.get_num_threads() // self.data.value.shape[1])
+        most = max(1, _VALUES_PER_CALL * thread_count() // self.data.value.shape[1])
         parts = (slice(first, first + most) for first in range(0, len(own), most))
         return [
             Inputs(own[x], self.data.subject, shared=constants, rows=subjects[x]) for x in parts

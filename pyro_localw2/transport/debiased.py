@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import as_array, run_in_chunks
+from .._kernels import as_array, run_in_chunks, thread_count
 from ..settings import SETTINGS
 from .assignment import ENTRIES_PER_THREAD, assign
 
@@ -79,7 +79,7 @@ def compare(
             match_lines(job, keys, np.empty((2, size)), task, mask)
 
     # Blocks within a radius overlap, and threads would then write to one subject.
-    overlap = torch.get_num_threads() > 1 and np.bincount(blocks.ravel()).max() > 1
+    overlap = thread_count() > 1 and np.bincount(blocks.ravel()).max() > 1
     entries = 3 * size * (size + 32 if features > 1 else 8)
     grain = len(totals) if overlap else 1 + ENTRIES_PER_THREAD // entries
     run_in_chunks(assignments if features > 1 else sorts, len(totals), grain=grain)

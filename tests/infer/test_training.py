@@ -4,6 +4,7 @@ import sys
 import torch
 import tqdm
 
+from pyro_localw2 import _kernels
 from pyro_localw2.infer.training import Adam
 from pyro_localw2.settings import SETTINGS
 
@@ -26,3 +27,19 @@ def test_the_progress_bar_does_not_flood_a_log(model, data, quick, capsys, monke
     quick(model, data, steps=40, progress=True)
     log = capsys.readouterr().err
     assert "40/40" in log and log.count("\r") <= 5
+
+
+def test_a_fit_lends_torchs_threads_to_the_kernels_and_gives_them_back(model, data, quick):
+    seen = []
+
+    def watched(data):
+        seen.append((torch.get_num_threads(), _kernels.thread_count()))
+        model(data)
+
+    alone = quick(watched, data, steps=6)
+    torch.set_num_threads(2)
+    try:
+        assert quick(watched, data, steps=6).losses == alone.losses
+        assert (1, 2) in seen and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)

@@ -129,9 +129,10 @@ def solve_ode(
         plan = replace(plan, extras=plan.extras._replace(events=len(events), delays=len(delays)))
 
     with device_memory("solving an ODE"):
-        values, status = _solve(rhs, stop, problem, plan, settings, compiled)
+        values, status, compiled = _solve(rhs, stop, problem, plan, settings, compiled)
     unplaced = adrift(problem.times, t0, onset, doses)
-    return publish(Solution(values[..., :size] if events else values, status, adrift=unplaced))
+    values = values[..., :size] if events else values
+    return publish(Solution(values, status, adrift=unplaced, compiled=compiled))
 
 
 def _with_past(
@@ -149,10 +150,11 @@ def _solve(
     plan: Plan,
     settings: Settings,
     compiled: bool | None,
-) -> tuple[Tensor, np.ndarray]:
+) -> tuple[Tensor, np.ndarray, bool]:
+    """The values, the status, and whether it was compiled."""
     shape = (*problem.batch, problem.times.shape[-1], problem.size)
     if not problem.count:
-        return torch.zeros(shape, dtype=problem.dtype, device=problem.device), np.zeros(0)
+        return torch.zeros(shape, dtype=problem.dtype, device=problem.device), np.zeros(0), True
     tracer = Tracer(problem.dtype, problem.device)
     try:
         if compiled is False:
@@ -179,13 +181,13 @@ def _solve(
             values = attach(values, problem, wanted, tensors, back)
             if recording is not None:
                 record(recording, values, *traced, problem, plan, settings)
-        return values, status
+        return values, status, True
 
     _refuse_uncompiled(why, stop, plan, settings)
     values, status = fallback.solve(rhs, problem, plan, settings)
     if compiled is None:
         notice(rhs, why, "on torchdiffeq")
-    return values.reshape(shape), status
+    return values.reshape(shape), status, False
 
 
 def _refuse_uncompiled(

@@ -16,6 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..._devices import device_memory
+from ..._kernels import threads_to_kernels
 from ..._process import aside
 from ...data.summaries import Summaries
 from ...model.bound import BoundModel, bind
@@ -50,6 +51,7 @@ from .terms import (
 )
 from .workers import workers
 
+_SMALL = 10_000
 _CHECK_GRADIENTS_AT = 100
 """By this step the draws are no longer wild, and a fit with a likelihood has left transport."""
 
@@ -108,6 +110,14 @@ class LossState:
     def __post_init__(self) -> None:
         self.parts, self.direct = population_guides(self.guide), only_populations(self.guide)
         self.gates = self.gates or [Gate() for _ in self.parts]
+
+    @property
+    def in_kernels(self) -> bool:
+        """Whether torch has too little of a step's work to need threads."""
+        if self.bound is None or self.blind or sum(map(torch.numel, self.weights)) > _SMALL:
+            return False
+        solves, values = self.bound.plain.solutions, self.bound.plain.subjects * self.bound.size
+        return all(x.compiled for x in solves) and (bool(solves) or values <= 10 * _SMALL)
 
     def holding(self) -> list[Tensor]:
         if not (self.held and torch.is_grad_enabled()):
@@ -222,7 +232,8 @@ class SimulationLoss(ELBO):
 
     def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
         """The same, adding its gradient to the weights. This is what ``SVI.step`` calls."""
-        with device_memory("computing the loss and its gradient"):
+        known = self._state is not None and self._state.model == model and self._state.in_kernels
+        with device_memory("computing the loss and its gradient"), threads_to_kernels(known):
             value = self.differentiable_loss(model, guide, *args, **kwargs)
             assert self._state is not None
             if value.requires_grad:

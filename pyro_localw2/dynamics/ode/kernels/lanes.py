@@ -11,6 +11,8 @@ import numpy as np
 from ...._kernels import Int1
 from ....compiler import layout as L
 from ....compiler.calling import call, entry, inlined, inner, optional, refer_to, run
+from ....transport.kernels.simd import at as shifted
+from ....transport.kernels.simd import pointer
 from .desk import (
     CAP,
     CROSSED,
@@ -259,17 +261,23 @@ def _nudge(job: Job, desk: Desk, lane: int) -> None:
 @inlined
 def _interpolate(job: Job, desk: Desk, lane: int, end: float) -> None:
     """Write the outputs that the step passed."""
-    at, work, times, out = job.at, desk.work, job.times, job.out
-    j, row = np.uint64(desk.counts[lane, OUTPUT]), np.uint64(desk.counts[lane, ROW])
-    subject, scale = np.uint64(desk.counts[lane, SUBJECT]), 1 / work[L.STEP, lane]
-    while times[row, j] < end:  # no step goes past the last output
-        x = (times[row, j] - work[L.TIME, lane]) * scale
-        c = i = 0
-        for m in range(at.curve, at.curve + len(out) * at.size):  # faster than two short loops
-            out[np.uint64(c), subject, j, np.uint64(i)] = _curve(work, lane, m, at.width, x)
-            c, i = (c + 1, 0) if i + 1 == at.size else (c, i + 1)
-        j += np.uint64(1)
-    desk.counts[lane, OUTPUT] = j
+    count, size, width = desk.counts[lane], job.at.size, job.at.width * L.LANES
+    _, subjects, length, _ = job.out.shape
+    times, j = shifted(pointer(job.times), count[ROW] * job.times.shape[1]), count[OUTPUT]
+    if not times[j] < end:
+        return
+    now, scale = desk.work[L.TIME, lane], 1 / desk.work[L.STEP, lane]
+    curve, values = shifted(pointer(desk.work), job.at.curve * L.LANES + lane), len(job.out) * size
+    out, skip = shifted(pointer(job.out), count[SUBJECT] * length * size), subjects * length * size
+    while times[j] < end:  # no step goes past the last output
+        x, place, i = (times[j] - now) * scale, j * size, 0
+        for m in range(values):  # faster than two short loops
+            k = shifted(curve, m * L.LANES)
+            high = k[3 * width] + x * k[4 * width]
+            out[place + i] = k[0] + x * (k[width] + x * (k[2 * width] + x * high))
+            place, i = (place + skip, 0) if i + 1 == size else (place, i + 1)
+        j += 1
+    count[OUTPUT] = j
 
 
 @inner
