@@ -146,8 +146,7 @@ def _table(
     data = reading.read()
     notes = [*reading.left_out, *said]
     for line in reading.left_out:
-        if progress or "Row " in line:  # a fault in a covariate is never passed over in silence
-            click.echo(f"Left out: {line}", err=True)
+        click.echo(f"Left out: {line}", err=True)
     weight = weight and next(x for x in data.covariates if x.casefold() == weight.casefold())
     if len(data.channels) == 2 and channel is None:
         first, second = data.channels

@@ -16,7 +16,7 @@ from ..library.searching import WEIGHT
 
 _OCCASIONS = ("occ", "occasion", "period")
 _OF_DOSES = re.compile(r"(dose|adm|input|out)([\W_].*)?|c|day", re.I).fullmatch
-_MOST_LEVELS = 8
+_MOST_LEVELS, _CHANGES = 8, "it changes within a subject"
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def reading_of(
             continue
         reason = _unfit(table, column, subject, np.array(ids))
         size = WEIGHT(name) or (weight and column == asked[-1])
-        if reason == "it changes within a subject" and size:
+        if size and reason and reason.startswith(_CHANGES):
             first.append(name)
             left_out.append(f"Column {name!r} changes, and each subject's first value is used.")
         elif reason is None:
@@ -91,8 +91,8 @@ def _unfit(table: Table, column: int, subject: np.ndarray, ids: np.ndarray) -> s
     try:
         values, levels = covariates.read_covariate(table, column, subject, ids, None)
     except ValueError as error:
-        changes = "varying=" in str(error)
-        return "it changes within a subject" if changes else str(error).rstrip(".")
+        said, _, rest = str(error).partition(" Correct one, or if it changes")
+        return (f"{_CHANGES}. {said}" if rest else said).rstrip(".")
     if len(values.unique()) == 1:
         return "it is the same for all subjects"
     return f"it has {len(levels)} levels" if levels and len(levels) > _MOST_LEVELS else None

@@ -89,7 +89,8 @@ def write(
         content = text().encode()
         atomically(folder / name, lambda file: file.write(content))
 
-    for name in FILES:  # none may be left from another analysis
+    names = [*FILES[:4], *analysis.texts]
+    for name in names:  # a fault must not leave another analysis's file beside this one's
         (folder / name).unlink(missing_ok=True)
     found.save(folder / "study.fit")
     for name, text in analysis.texts.items():
@@ -102,7 +103,7 @@ def write(
     options = options | {"origin": origin | options["origin"], "source": analysis.source}
     report(analysis.searched or found, data, folder / "report.html", **options)
     shutil.rmtree(folder / TRIALS, ignore_errors=True)
-    return [x for x in (folder / name for name in FILES) if x.exists()] + more
+    return [folder / name for name in names] + more
 
 
 def as_csv(table: Any) -> str:

@@ -31,6 +31,8 @@ ROUTES = {"iv": ["bolus"], "oral": ["first-order", "zero-order", "transit"]}
 WEIGHT = re.compile(r"(b(ody)?[ _]?)?(wt|wgt|weight|bw|mass)([\W_].*|0|bl|b|kg)?", re.I).fullmatch
 _WORTH_A_PROCESS = 0.7
 """Seconds of a trial, beyond which starting workers pays."""
+_MOST_JOBS = 4
+"""A step seldom has more trials."""
 _MOST_GRADES = 12
 """A covariate with so few whole values is a score, and is also tried as below a quartile."""
 _FAR_BEHIND = 30.0
@@ -87,7 +89,7 @@ def search(
         channel: That of the concentration. By default the first.
         seed: Of the last fit. The trials use no chance.
         n_jobs: Processes, as joblib counts them; the result is the same with any number. By
-            default all cores, or joblib's own backend, once trials are slow enough to need them.
+            default up to four, or joblib's own backend, once trials are slow enough to need them.
         checkpoint: A folder that keeps each finished trial, and from which the search resumes.
         progress: Whether to show a progress bar.
     """
@@ -257,7 +259,7 @@ class _Course:
         return self.best is not parent
 
     def outcomes(self, keys: list[tuple[Structure, bool]]) -> list[Outcome]:
-        from joblib import Parallel, delayed
+        from joblib import Parallel, cpu_count, delayed
 
         parent, tasks = self.best, []
         for structure, correlated in keys:
@@ -273,7 +275,7 @@ class _Course:
             tasks.append(delayed(_remembered)(self.folder, *task, parent.outcome.bic + room))
         spent = sum(x.outcome.seconds for x in list(self.trials.values())[1:])
         slow = spent > _WORTH_A_PROCESS * max(len(self.trials), 4)
-        jobs = self.n_jobs or (-1 if slow else None)
+        jobs = self.n_jobs or (min(cpu_count(), _MOST_JOBS) if slow else None)
         found = []
         for outcome in Parallel(jobs if tasks[1:] else 1, return_as="generator")(tasks):
             found.append(outcome)

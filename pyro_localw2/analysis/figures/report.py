@@ -23,11 +23,11 @@ from ..._files import atomically
 from ...infer.notices import listed
 from ...infer.result import Fit
 from ...model.study import Study
-from ...model.subjects import Data, Subjects
+from ...model.subjects import Data
 from ..checks.predictive import predictive_check
 from ..checks.residuals import residuals
 from ..posteriors import Individuals, individuals
-from ..running import running
+from ..running import running, subjects_of
 from ..selection import Selection
 from . import diagnostics, population
 from .axes import decades, label
@@ -98,7 +98,7 @@ def report(
     said = [str(x.message) for x in caught if issubclass(x.category, UserWarning | RuntimeWarning)]
     for message in dict.fromkeys(said):
         warnings.warn(message, stacklevel=2)
-    record = {**(origin or {}), "Checksum of the data as read": Subjects.of(data).digest()}
+    record = {**(origin or {}), "Checksum of the data as read": subjects_of(fit, data).digest()}
     record["Seed of the fit"] = "none was given" if fit.seed is None else str(fit.seed)
     record["Seed of this report's simulations"] = str(seed)
     versions = [f"Python {platform.python_version()}", *(f"{x} {version(x)}" for x in _PACKAGES)]
@@ -268,7 +268,7 @@ class _Parts:
                 yield self.figure(draw(check, channel=name, shares=True), shares)
 
     def subjects(self) -> Iterator[Block]:
-        subjects, channels = Subjects.of(self.data), self.study.channels[0]
+        subjects, channels = subjects_of(self.fit, self.data), self.study.channels[0]
         curves = smooth_curves(self.people, subjects) if self.people else None
         most = MOST_PANELS // max(len(self.channels), 1)
         for name in self.channels:
