@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,13 @@ def progress_bar(items: Any = None, *, shown: bool, **options: Any) -> Any:
     """A log keeps every line, so outside a terminal or a notebook it moves once a minute."""
     from tqdm.auto import tqdm
 
-    if not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
-        options |= {"mininterval": 60, "maxinterval": math.inf, "miniters": 1}
-    return tqdm(items, disable=not shown, **options)
+    if "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()):
+        return tqdm(items, disable=not shown, **options)
+    options |= {"mininterval": 60, "maxinterval": math.inf, "miniters": 1}
+    bar = tqdm(items, disable=not shown, **options)
+    for name in ("set_description", "set_postfix_str"):
+        setattr(bar, name, partial(getattr(bar, name), refresh=False))
+    return bar
 
 
 def default_device(device: torch.device | str) -> AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """Each native part of a step, beside the torch route that it stands in for."""
 
 import logging
+import types
 
 import pyro
 import pyro.distributions as dist
@@ -13,7 +14,6 @@ import pyro_localw2 as lw
 from pyro_localw2.infer.losses import matching
 from pyro_localw2.infer.moments import linearising
 from pyro_localw2.infer.moments.moves import Moves
-from pyro_localw2.infer.native import route
 from pyro_localw2.population.moves import shared_scalars
 from pyro_localw2.population.networks import Network
 
@@ -121,7 +121,7 @@ def steps(model, data, count=8, between=lambda step: None, guide=lw.AutoSNN, **o
 def assert_as_in_torch(monkeypatch, *args, native=True, **options):
     found, replayed = steps(*args, **options)
     assert replayed == native
-    monkeypatch.setattr(route.Route, "is_native", lambda *_: False)
+    options["compiled"] = False
     monkeypatch.setattr(matching, "covers", lambda *_: False)
     for (value, gradient), (expected, slope) in zip(found, steps(*args, **options)[0], strict=True):
         assert value == pytest.approx(expected, rel=2e-3)
@@ -142,13 +142,16 @@ def test_a_native_step_is_the_step_in_torch(monkeypatch, model, ragged, options)
     assert_as_in_torch(monkeypatch, model, study(ragged, 1 + (model is two_sites)), **options)
 
 
-@pytest.mark.parametrize("kind", ["number", "tensor", "array", "attribute", "data"])
+@pytest.mark.parametrize("kind", ["number", "tensor", "array", "class", "module", "data"])
 def test_a_change_between_steps_is_followed_at_once(monkeypatch, kind):
     data, held = study(), {"number": 1.0, "tensor": torch.ones(1), "array": torch.ones(1).numpy()}
+
+    config = types.ModuleType("config")
 
     class Model:
         def __call__(self, data):
             factor = held["number"] * held["tensor"] * float(held["array"][0]) * self.attribute
+            factor = factor * config.factor
             with pyro.plate("subjects", len(data)):
                 k = pyro.sample("k", dist.LogNormal(0.0, 0.3)) * data.covariates["weight"]
                 lw.observe("y", dist.Normal(factor * (-k[..., None] * TIMES).exp(), 0.1), data)
@@ -156,27 +159,31 @@ def test_a_change_between_steps_is_followed_at_once(monkeypatch, kind):
     def change(step):
         if step not in (0, 6):
             return
-        model.attribute, value = 1.0, 1.0 + step / 6
+        Model.attribute, config.factor, value = 1.0, 1.0, 1.0 + step / 6
         if kind == "number":
             held[kind] = value
-        elif kind == "attribute":
-            model.attribute = value
+        elif kind == "class":
+            Model.attribute = value
+        elif kind == "module":
+            config.factor = value
         else:
-            (data.covariates["weight"] if kind == "data" else held[kind])[:] = value
+            (data.covariates["weight"].numpy() if kind == "data" else held[kind])[:] = value
 
-    assert_as_in_torch(monkeypatch, model := Model(), data, 12, change)
+    assert_as_in_torch(monkeypatch, Model(), data, 12, change)
 
 
-def test_a_change_that_cannot_be_seen_is_found_by_the_next_check(monkeypatch, caplog):
+def test_a_change_that_cannot_be_seen_is_found_by_the_next_check(caplog):
+    hidden = bytearray(1)
+
     def model(data):
         with pyro.plate("subjects", len(data)):
-            k = pyro.sample("k", dist.LogNormal(0.0, 0.3)) * pytest.hidden
+            k = pyro.sample("k", dist.LogNormal(0.0, 0.3)) * hidden[0]
             lw.observe("y", dist.Normal((-k[..., None] * TIMES).exp(), 0.1), data)
 
     def change(step):
-        monkeypatch.setattr(pytest, "hidden", 1.0 + (step > 6), raising=False)
+        hidden[0] = 1 + (step > 6)
 
-    with caplog.at_level(logging.INFO, "pyro_localw2"):
+    with caplog.at_level(logging.INFO, "pyro_localw2"), pytest.warns(match="has changed"):
         assert not steps(model, study(), 52, change)[1]
     assert "native code" in caplog.text and "other values" in caplog.text
 
@@ -220,6 +227,14 @@ def test_another_study_between_steps_leaves_nothing_behind():
     usual = [loss.loss_and_grads(plain, guide, data) for _ in range(8)]
     assert loss.loss(plain, guide, other) > 5 * max(usual)
     assert max(loss.loss_and_grads(plain, guide, data) for _ in range(4)) < 2 * max(usual)
+
+
+@pytest.mark.parametrize("model", [plain, lambda data: [plain(data), torch.rand(())]])
+def test_values_that_are_written_through_numpy_are_seen(model):
+    data, guide, loss = study(), lw.AutoSNN(model), lw.LocalW2Loss()
+    usual = [loss.loss_and_grads(model, guide, data) for _ in range(8)]
+    data.values.numpy()[:] += 3
+    assert loss.loss_and_grads(model, guide, data) > 5 * max(usual)
 
 
 def test_replayed_differences_are_those_of_the_model():

@@ -1,6 +1,7 @@
 import itertools
 import sys
 
+import pytest
 import torch
 import tqdm
 
@@ -26,9 +27,10 @@ def test_the_progress_bar_does_not_flood_a_log(model, data, quick, capsys, monke
     monkeypatch.setattr(tqdm.std, "time", lambda: next(clock))  # a step then takes a second
     quick(model, data, steps=40, progress=True)
     log = capsys.readouterr().err
-    assert "40/40" in log and log.count("\r") <= 5
+    assert "40/40" in log and log.count("\r") <= 3
 
 
+@pytest.mark.filterwarnings("ignore:The fitted population")
 def test_a_fit_lends_torchs_threads_to_the_kernels_and_gives_them_back(model, data, quick):
     seen = []
 

@@ -43,6 +43,7 @@ class _LocalLoss(SimulationLoss):
         views: Sequence[View] | None = None,
         num_particles: int = 1,
         prior_weight: float = 0.0,
+        compiled: bool = True,
     ) -> None:
         super().__init__(
             context=context,
@@ -56,6 +57,7 @@ class _LocalLoss(SimulationLoss):
         if views is not None and not (views and all(map(callable, views))):
             raise ValueError(f"views={views!r} must be a list of views, such as [Paths()].")
         self.radius, self.views, self.finds_design = radius, views, radius is None
+        self.compiled = compiled
 
     def evaluate(self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distance:
         if not (arms := arms_among(args)):
@@ -124,6 +126,7 @@ class LocalW2Loss(_LocalLoss):
         num_particles: The number of pairs of simulations in a step.
         prior_weight: Pull the shared sites and the population towards their priors, about as
             strongly as this many subjects would.
+        compiled: False calls the model in every step, where native code would stand in for it.
     """
 
     _divergence = staticmethod(debiased_w2)

@@ -198,6 +198,7 @@ class SimulationLoss(ELBO):
     """Whether it can train a site that no gradient reaches."""
     finds_design = False
     """Whether its neighbourhoods follow the model's tensor arguments too."""
+    compiled = True
 
     def __init__(
         self,
@@ -264,7 +265,9 @@ class SimulationLoss(ELBO):
         """Simulate, measure, and add the terms that train what the distance cannot."""
         learning = torch.is_grad_enabled()
         if not (state.blind or (learning and state.steps + 1 == _CHECK_GRADIENTS_AT)) and (
-            state.route.is_native(args, kwargs, state.steps, bool(state.hierarchical))
+            state.route.is_native(
+                args, kwargs, state.steps, bool(state.hierarchical), state.notices
+            )
         ):
             return self._replayed(state)
         state.route.seen = None
@@ -282,7 +285,12 @@ class SimulationLoss(ELBO):
                 state.places = design_places(bound, values, own, run) if wanted else []
         study = self._study_of(state, run, pilots, [x.read(bound) for x in state.places])
         _count_failures(state, study, simulation)
-        if state.direct and state.measure and not (self.prior_weight or state.blind):
+        if (
+            self.compiled
+            and state.direct
+            and state.measure
+            and not (self.prior_weight or state.blind)
+        ):
             state.route.ran(bound, args, [part.population for part in state.parts])
         if state.measure is None:  # the study has nothing but events
             return Distance(simulation.values.new_zeros(()))
