@@ -133,7 +133,7 @@ def measure(label, tolerance):
 
 
 def in_process(folder, *request):
-    settings = {"OMP_NUM_THREADS": "1", "NUMBA_CACHE_DIR": folder, "PYRO_LOCALW2_CACHE": folder}
+    settings = {"OMP_NUM_THREADS": "1", "PYRO_LOCALW2_CACHE": folder}
     settings["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
     command = [sys.executable, "-m", __spec__.name, json.dumps(request)]
     return json.loads(subprocess.check_output(command, env=os.environ | settings))

@@ -5,16 +5,20 @@ itself, and is kept in ``benchmarks/results/speed``; delete that folder to measu
 """
 
 import argparse
+import compileall
 import json
 import math
 import os
 import resource
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pyro
@@ -26,11 +30,12 @@ from pyro_localw2 import problems
 from pyro_localw2.problems.predator_prey import rates
 
 from . import nlmixr2, study_models
-from .record import DATA, remembered, table, timed, write_section
+from .record import DATA, ROOT, remembered, table, timed, write_section
 
 PAGE = "speed.md"
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-STEPS = {(20_000, 20): (2000, 20), (20_000, 80): (2000, 80), (2000, 200): (2000, 20)}
+STEPS = {(20_000, 20): (2000, 20), (2000, 200): (2000, 20)}
+RELEASE = "c3ca671"
 TIMINGS = ["First (s)", "Warm (s)", "Range", "Time / ours", "Peak MB"]
 
 
@@ -38,10 +43,23 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def lotka_volterra_fit():
-    problem = problems.lotka_volterra()
-    data, _ = problem.generate(0)
-    return timed(lambda: lw.fit(problem.model, data, seed=0, progress=False), 5)
+def lotka_volterra_fit(repeats=5):
+    problem, fits = problems.lotka_volterra(), []
+    data, own = problem.generate(0)
+    found = timed(
+        lambda: fits.append(lw.fit(problem.model, data, seed=len(fits), progress=False)), repeats
+    )
+    errors = [lw.scaled_error(own["c"], x.sample(20_000, seed=0)["c"]) for x in fits]
+    return found | {"error": statistics.fmean(errors)}
+
+
+def readme_loop():
+    """The README's own lines, up to its ``SVI`` loop."""
+    code = (ROOT / "README.md").read_text("utf-8").split("```python")[1].split("```")[0]
+    setup, rest = code.split("\nsvi = ")
+    exec(setup, names := {})
+    loop = "pyro.clear_param_store()\nsvi = " + rest.split("\n\n")[0]
+    return timed(lambda: exec(loop, names), 3)
 
 
 def published_step():
@@ -75,10 +93,36 @@ def study_fit(name, repeats):
     return timed(lambda: lw.fit(model, data, seed=0, progress=False), repeats)
 
 
-def refits():
-    data = study_models.phenobarbital_data()
-    fit = lw.fit(study_models.phenobarbital, data, seed=0, progress=False)
-    return timed(lambda: lw.bootstrap(fit, data, 200, seed=0, progress=False), 0)
+def refits(count):
+    """The seconds of 200 refits, from those of so many, and of a fit."""
+    model, data = study_models.phenobarbital, study_models.phenobarbital_data()
+    one, fit = study_fit("phenobarbital", 1), lw.fit(model, data, seed=0, progress=False)
+    many = timed(lambda: lw.bootstrap(fit, data, count, seed=0, progress=False), 0)
+    return {"seconds": 200 / count * many["first"], "fit": one["median"]}
+
+
+def on_threads(stage):
+    """How many times as fast a whole fit is on two threads as on one."""
+    problem, data = noisy_study(*((8000, 20) if stage == "transport" else (2000, 20)))
+    options = {"steps": 25, "refine": False} if stage == "transport" else {}
+
+    def seconds(threads, data):
+        torch.set_num_threads(threads)
+        return timed(lambda: lw.fit(problem.model, data, seed=0, progress=False, **options), 0)
+
+    seconds(1, data[:100])
+    return {"ratio": seconds(1, data)["first"] / seconds(2, data)["first"]}
+
+
+def minibatch_step():
+    problem, data = noisy_study(20_000, 20)
+
+    def seconds(steps):
+        options = {"seed": 0, "progress": False, "steps": steps, "refine": False}
+        return timed(lambda: lw.fit(problem.model, data, **options), 0)["first"]
+
+    seconds(1)
+    return {"seconds": (seconds(70) - seconds(10)) / 60}
 
 
 def oral_elbo():
@@ -105,7 +149,7 @@ def one_step(subjects, times):
         problem, data = noisy_study(subjects, times)
         optimiser = pyro.optim.Adam({"lr": 0.02})
         svi = pyro.infer.SVI(problem.model, lw.AutoSNN(problem.model), optimiser, lw.LocalW2Loss())
-        return timed(lambda: svi.step(data), 11)
+        return timed(lambda: svi.step(data), 7)
 
     steps(20, 5)
     before = peak_megabytes()
@@ -124,8 +168,7 @@ def endurance():
     return found
 
 
-def million(threads):
-    torch.set_num_threads(threads)
+def million():
     problem, data = noisy_study(1_000_000, 20)
     start = time.perf_counter()
     result = lw.fit(problem.model, data, seed=0, progress=False)
@@ -136,13 +179,15 @@ def million(threads):
     return {"seconds": seconds, "error": error, "floor": sorted(floors)[10]}
 
 
-def alone(measure, *args, label="", **variables):
+def alone(measure, *args, label="", folder=ROOT, **variables):
     """The measurement from a fresh process, with that process's seconds and peak memory."""
 
     def run():
         request = json.dumps([measure.__name__, *args])
         command, start = [sys.executable, "-m", __spec__.name, "--measure", request], time.time()
-        result = json.loads(subprocess.check_output(command, env=ONE_THREAD | variables))
+        result = json.loads(
+            subprocess.check_output(command, env=ONE_THREAD | variables, cwd=folder)
+        )
         return result | {"process": time.time() - start}
 
     return remembered("speed", f"{measure.__name__}{args}{label}", run)
@@ -191,15 +236,48 @@ def studies():
             theirs = peer["first"]
         rows.append([name, ours["first"], ours["median"], theirs])
     header = ["", *TIMINGS[:2], "nlmixr2's FOCEi (s)"]
-    many = alone(refits)["first"]
-    text = f"200 bootstrap refits of phenobarbital take {many:.0f} s, as long as "
-    text += f"{many / rows[1][2]:.0f} fits."
-    with tempfile.TemporaryDirectory() as folder:
-        caches = dict.fromkeys(["NUMBA_CACHE_DIR", "PYRO_LOCALW2_CACHE"], folder)
-        cold, later = (alone(study_fit, "oral", 0, label=x, **caches) for x in ("cold", "later"))
-    text += " With nothing compiled yet, the first fit of `oral_1cpt` on a machine takes "
-    text += f"{cold['process'] - later['process']:.0f} s more than in a later process."
-    write_section("studies-speed", f"{table(header, rows)}\n\n{text}", PAGE)
+    write_section("studies-speed", table(header, rows), PAGE)
+
+
+def progress(label, folder, cache):
+    """One version's column. Its first process has empty caches, and fills them for the rest."""
+    places = {"NUMBA_CACHE_DIR": cache, "PYRO_LOCALW2_CACHE": cache}
+    run = partial(alone, label=label, folder=folder, **places)
+    cold, later = (run(study_fit, "oral", 0, label=label + x) for x in (" cold", " later"))
+    fit, many = run(lotka_volterra_fit, 3), run(refits, 40)
+    large, small = (run(one_step, count, 80)["median"] for count in (20_000, 2000))
+    two = partial(run, on_threads, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2")
+    return {
+        "The noise-free Lotka-Volterra fit (s)": fit["median"],
+        "Its sample error, over 4 seeds": fit["error"],
+        "The README's 300 steps of `SVI` (s)": run(readme_loop)["median"],
+        "A whole process that fits `oral_1cpt` (s)": later["process"],
+        "The same with empty caches (s)": cold["process"],
+        "A step on 2,000 subjects at 80 times (s)": small,
+        "One on 20,000, over that": large / small,
+        "A step on a minibatch, as for a million subjects (s)": run(minibatch_step)["seconds"],
+        "Two threads' gain: 25 steps on 8,000 subjects": two("transport")["ratio"],
+        "The same: a likelihood fit of 2,000": two("likelihood")["ratio"],
+        "200 refits of phenobarbital, from 40 (s)": many["seconds"],
+        "The same, in fits": many["seconds"] / many["fit"],
+    }
+
+
+def release():
+    if not DATA.is_dir():
+        print("The last release is skipped: the real data sets are absent.")
+        return
+    with tempfile.TemporaryDirectory() as name:
+        archive = (old := Path(name)) / "code.tar"
+        command = ["git", "archive", f"--output={archive}", RELEASE, "pyro_localw2"]
+        subprocess.run(command, cwd=ROOT, check=True)
+        shutil.unpack_archive(archive, old)
+        (old / "benchmarks").symlink_to(ROOT / "benchmarks")
+        for folder in (old, ROOT):  # as pip would
+            compileall.compile_dir(folder / "pyro_localw2", quiet=1)
+        now, then = progress("now", ROOT, f"{name}/now"), progress("then", old, f"{name}/then")
+    rows = [(label, then[label], x) for label, x in now.items()]
+    write_section("release", table(["", f"`{RELEASE}`", "Now"], rows), PAGE)
 
 
 def scale():
@@ -218,16 +296,16 @@ def scale():
         label = "A step on {:,} subjects at {} times, over {:,} at {}".format(*sizes, *smaller)
         ratios = (f"{grown[key] / base[key]:.1f}" for key in ("median", "extra"))
         rows.append((f"{label}: time; added memory", "; ".join(ratios)))
-    long, large, both = alone(endurance), alone(million, 1), alone(million, 2)
-    rows += [
-        ("MB gained from step 1,000 to step 10,000", long["10000"] - long["1000"]),
-        ("1,000,000 subjects at 20 times: seconds to fit", large["seconds"]),
-        ("The same on two threads", both["seconds"]),
-        ("The same: peak MB", max(large["memory"], both["memory"])),
-        ("The same: scaled error", large["error"]),
-        ("The scaled error of 10,000 subjects' true values", large["floor"]),
-    ]
+    long = alone(endurance)
+    rows.append(("MB gained from step 1,000 to step 10,000", long["10000"] - long["1000"]))
     write_section("scale", table(["", "Measured"], rows), PAGE)
+
+
+def largest():
+    found = alone(million)
+    text = f"A million subjects at 20 times take {found['seconds']:.0f} s and {found['memory']:,.0f} MB"
+    text += f" at most. The scaled error is {found['error']:.2g}, where the true values of 10,000"
+    write_section("million", f"{text} subjects have {found['floor']:.2g}.", PAGE)
 
 
 def kernels():
@@ -238,7 +316,7 @@ def kernels():
         )
 
 
-PARTS = {part.__name__: part for part in (oral, studies, fits, scale, kernels)}
+PARTS = {part.__name__: part for part in (oral, studies, fits, release, scale, largest, kernels)}
 
 
 def main():

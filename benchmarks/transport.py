@@ -128,7 +128,7 @@ def main():
     initial = 1 + torch.rand(200, 2, dtype=torch.float64)
     observed, simulated = (lotka_volterra(initial, options.times) for _ in range(2))
     with tempfile.TemporaryDirectory() as empty:
-        os.environ["NUMBA_CACHE_DIR"] = empty  # so that the first call compiles
+        os.environ["PYRO_LOCALW2_CACHE"] = empty  # so that the first call compiles
         rows, skipped = compare((observed, simulated.requires_grad_(), initial), options.repeats)
     header = ["Method", "Threads", "First call (s)", "Warm median (s)", "Warm range (s)"]
     header += ["Time / ours on one thread", "Largest difference in value or gradient"]
