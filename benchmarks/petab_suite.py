@@ -55,12 +55,10 @@ def main():
             errors = [error(case) for case in sorted(Path(folder).glob(f"v{version}/*"))]
             right = Counter(x < 1e-3 for x in errors)[True]
             rows.append([f"PEtab {version}", len(errors), right, f"{max(errors):.0e}"])
-        boehm = Path(folder, "boehm")
-        nominal = log_likelihood(*lw.formats.read_petab(next(boehm.glob("*.yaml")))).item()
-        reached = [from_bounds_alone(boehm, seed).likelihood.value for seed in range(3)]
+        reached = from_bounds_alone(Path(folder, "boehm"), 0).likelihood.value
     text = table(["Cases", "Number", "Right to 0.001", "Largest error"], rows)
-    text += f"\n\nBoehm et al.'s problem has {nominal:.3f} at its nominal values. From its bounds "
-    text += f"alone, `fit` reaches {', '.join(f'{x:.3f}' for x in reached)} with three seeds."
+    text += f"\n\nFrom its bounds alone, the fit of Boehm et al. 2014 reaches {reached:.3f}. "
+    text += "Its best known value is -138.222."
     write_section("petab", text)
 
 

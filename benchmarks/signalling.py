@@ -102,7 +102,7 @@ def recovery():
     found = remembered("signalling", "recovery", recover)
     text = table(["", "Truth", "In these cells", "Estimate", "SE"], found["rows"])
     text += f"\n\nThe fit took {found['seconds']:.0f} s of CPU, and chose “{found['shape']}”."
-    write_section("signalling recovery", text)
+    print(text)
 
 
 if __name__ == "__main__":

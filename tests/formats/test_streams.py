@@ -90,6 +90,8 @@ def test_data_as_people_save_it(read, rows):
 def test_doubtful_data_is_named(read):
     with pytest.raises(ValueError, match=r"line 2: .* decimal commas"):
         read(CLOCK, "1,1,9\n1,2,17,3", "ID TIME DV")
+    with pytest.raises(ValueError, match="'17,3' in DV has a decimal comma"):
+        read(CLOCK, "1;0.5;17,3", "ID TIME DV")
     with pytest.raises(ValueError, match="'13/1/21' in DATE is no date in the order m-d-y"):
         read(CLOCK, "1,13/1/21,1,1", "ID DATE=DROP TIME DV")
     with pytest.warns(UserWarning, match=r"header has DV where \$INPUT has TIME"):

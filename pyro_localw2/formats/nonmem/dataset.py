@@ -239,6 +239,8 @@ class _Cells:
                 f"is no number. Leave a header out with IGNORE=@, and a column of text with "
                 f"{cells.name}=DROP"
             )
+            if _WITH_COMMA(cell):
+                problem = "has a decimal comma, and other numbers have points. Use one or the other"
             if cells.name in _DATES:
                 problem = f"is no date in the order {'-'.join(_DATES[cells.name])}. Correct it"
             raise ValueError(

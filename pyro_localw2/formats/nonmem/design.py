@@ -178,6 +178,11 @@ class Design:
             table = pd.concat([table.assign(MDV=1 * event), after]).sort_index(kind="stable")
         return self.trajectories(table.assign(DV=table["DV"].where(table["MDV"] == 0)))
 
+    def order(self, table: pd.DataFrame) -> np.ndarray:
+        """For each subject of the `trajectories`, its place in the file."""
+        numbers = self.numbered(table, every=True).values
+        return numbers[..., 0].nan_to_num(np.inf).amin(1).argsort().argsort().numpy()  # type: ignore[index]
+
     def trajectories(self, table: pd.DataFrame) -> Trajectories:
         names = {f"x{i}": name for i, name in enumerate([*self.covariates, *self.varying])}
         covariates, varying = np.split(list(names), [len(self.covariates)])
@@ -193,7 +198,7 @@ class Design:
             values=None if self.records.planned else data.values,
         )
 
-    def groups(self, data: Trajectories, stream: Stream) -> Trajectories:
+    def groups(self, table: pd.DataFrame, data: Trajectories, stream: Stream) -> Trajectories:
         """The study of ``$DESIGN``: GROUPSIZE copies of each subject, shared out by STRATF.
 
         DV only marks where each channel is measured, and stays if that is not everywhere.
@@ -212,8 +217,7 @@ class Design:
             counts = counts.sum() * shares / shares.sum()
         if not (counts.min() >= 0 and 1 <= counts.round().sum() <= _MOST_SUBJECTS):
             raise record.refusal(f"the groups must have from 1 to {_MOST_SUBJECTS:,} subjects.")
-        ids = self._ids()[firsts.index].astype(data.ids.dtype)
-        copies = counts.round().astype(int).set_axis(ids)[data.ids].to_numpy()
+        copies = counts.round().to_numpy(int)[self.order(table)]
         labels = [f"{x}.{i + 1}" for x, n in zip(data.ids, copies, strict=True) for i in range(n)]
         data = data[np.repeat(np.arange(len(data)), copies)].replace(ids=labels)
         return data.replace(values=None) if data.mask.all() else data

@@ -105,7 +105,7 @@ def read_study(path: Path, free: bool) -> Study:
     pieces = stream, dataset, memory, design, observations, sites, compartments
     data, model.priors = design.trajectories(table), _uses_prior(stream)
     if stream.records["DESIGN"] and not stream.records["ESTIMATION"]:
-        data, model.planned = design.groups(data, stream), True
+        data, model.planned = design.groups(table, data, stream), True
     model.planned |= records.planned
     return Study(model, data, *pieces, partial(design.numbered, table))
 
