@@ -7,6 +7,8 @@ import torch
 
 from ..model.bound import BoundModel, as_far_as
 from ..model.decentring import is_gaussian
+from ..model.observations import unwrapped
+from ..model.outcomes import class_probabilities
 from ..model.params import belongs_to_module
 from ..model.plates import Message, frame_of, is_occasion
 from ..model.run import Model, Run, Source, Values
@@ -44,6 +46,8 @@ def learn(
             continue
         roles[site["name"]] = "population" if frame_of(site, run.plate) else "shared"
         supports[site["name"]] = describe_support(site["fn"].support)
+        if (probs := class_probabilities(unwrapped(site["fn"]))) is not None:
+            supports[site["name"]] = {"kind": "classes", "bounds": [0, probs.shape[-1] - 1]}
     if candidates := [x["name"] for x in run.nodes.values() if _may_be_derived(x, run.subjects)]:
         given = model, bound.subjects.args, bound.kwargs, run.plate
         alike = survey(*given, lambda x: x["name"] in sites, sites).nodes

@@ -242,21 +242,31 @@ class Integral:
                 matrix -= (missed @ squares * mass).reshape(-1, size).T @ squares.reshape(-1, size)
         return matrix
 
-    def _response(self, step: Array) -> tuple[Array, Array]:
-        """How each patch's mean and covariance change with the shared values, in its own axes."""
-        within, nodes, slopes = (
-            self._weighed[2],
-            self.rule.nodes,
-            self.slopes @ (step * ~self.moving),
-        )
-        pull = within * (slopes - (within * slopes).sum(1, keepdims=True))
-        centre, shift = within @ nodes, pull @ nodes
-        skew = centre[:, :, None] * shift[:, None]
-        return shift, nodes.T * pull[:, None] @ nodes - skew - flipped(skew)
+    def _response(self, step: Array, small: bool = False) -> tuple[Array, Array]:
+        """How each patch's mean and covariance change with the shared values, in its own axes.
+
+        Sobol's points miss part of the third and fourth moments. The square of such an error would
+        add to the information, so the slopes' linear part is taken out; and for a ``small`` step,
+        whose patches need not stay sound for long, the rest is made good.
+        """
+        within, nodes, size = self._weighed[2], self.rule.nodes, self.points.shape[2]
+        slopes, random = self.slopes @ (step * ~self.moving), self.rule.exact < size
+        centred = nodes - (within @ nodes)[:, None]
+        weighted = flipped(centred * within[..., None])
+        shift = times(weighted, slopes)
+        if random:
+            linear = np.linalg.solve(weighted @ centred + 1e-3 * np.eye(size), shift[..., None])
+            slopes = slopes - (centred @ linear)[..., 0]
+        stretch = weighted * (slopes - (within * slopes).sum(1, keepdims=True))[:, None] @ centred
+        if random and small:
+            (projection, missed), (i, j) = self.rule.fourth_moments, np.tril_indices(size)
+            more = (slopes - slopes @ self.rule.weights[:, None]) @ (missed @ projection).T
+            stretch[:, i, j] = stretch[:, j, i] = stretch[:, i, j] + more * np.sqrt(1 + (i == j))
+        return shift, stretch
 
     def _carried(self, step: Array) -> Patches:
         """The patches after a small step in the shared values."""
-        (shift, stretch), (_, mean, root, _) = self._response(step), self.patches
+        (shift, stretch), (_, mean, root, _) = self._response(step, small=True), self.patches
         return self.patches._replace(mean=mean + times(root, shift), root=root + root @ stretch / 2)
 
     def moved(self, at: Parameters, step: Array, scored: bool = True) -> "Integral":

@@ -125,6 +125,8 @@ class Learned:
     ) -> dict[Statistic, float]:
         """What intervals are given for. Labels in ``logs`` are also described by their logs."""
         discrete = {x.name: x.free_shape[-1] for each in self.populations for x in each.discrete}
+        kept = ((k, x["bounds"]) for k, x in self.supports.items() if x["kind"] == "classes")
+        discrete |= {name: int(bounds[1]) + 1 for name, bounds in kept}
         effects = {k: x for each in self.populations for k, x in each.effects().items()}
         for each in (x for x in self.populations if x.encoding.linked):
             with seeded(0):  # a typical value is that at the reference covariates, as a THETA is

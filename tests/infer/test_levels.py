@@ -164,6 +164,23 @@ def test_nested_levels_have_the_maximum_of_the_closed_form(model, rows):
         lw.bootstrap(found, tuple(args))
 
 
+def test_a_vector_with_a_shared_spread_is_a_level_and_may_have_empty_members():
+    def model(batch, y, seen):
+        mu, noise = (
+            pyro.sample("mu", dist.Normal(1500.0, 100.0)),
+            pyro.sample("noise", dist.HalfNormal(99.0)),
+        )
+        tau = pyro.sample("tau", dist.HalfNormal(100.0))
+        z = pyro.sample("z", dist.Normal(0.0, 1.0).expand([8]).to_event(1))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mu + tau * z[batch], noise).mask(seen), obs=y)
+
+    batch, y = (torch.cat([x[:1] * 0, x]) for x in columns("Dyestuff", "#Batch", "Yield"))
+    found = fit(model, batch + 1, y, y > 0)
+    assert found.converged
+    assert estimates(found, "mu", "tau", "noise") == pytest.approx([1527.5, 37.26, 49.51], rel=0.01)
+
+
 def test_a_long_table_may_be_solved_row_by_row():
     def model(patient, times, y):
         with pyro.plate("patients", 12):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-_STRIDE, _MOST_STEPS, _TOLERANCE = 0.55, 24, 5e-4
+_STRIDE, _MOST_STEPS, _TOLERANCE = 0.55, 24, 1e-3
 """A step aims to add so much to the root of the rise in OFV."""
 _FARTHEST = {"linear": np.inf, "log": 16.0, "logit": 12.0, "correlation": 3.0}
 """From the estimate, on each scale. An interval that reaches this far is open."""
@@ -88,7 +88,9 @@ def profile(fit: Fit, data: Data, row: Row, level: float = 0.9) -> Profile:
         table = fitted.fit.estimated
         check_rows([key], [x[:2] for x in table if x.se != 0], "row")
         for each in learned.populations if key[1] == "correlation" else ():
-            each.set_shape(each.shape and each.shape.with_form(replace(each.shape.form, correlated=True)))
+            each.set_shape(
+                each.shape and each.shape.with_form(replace(each.shape.form, correlated=True))
+            )
         joint = joint_with(fitted, learned, known)
         with quietly():
             top = climb_to_top(summit(joint)[0].marginal, _TOLERANCE)
@@ -114,9 +116,12 @@ class _Path:
 
     def __init__(self, held: Knowledge, top: Marginal, information: np.ndarray) -> None:
         self.held, self.top, self.best = held, top, top.merit
+        self.information = information - top.at.pull_curvature
         pull: Any = informed(self._holding(top, 0.0)).at.pull
         if not len(pull.used) or pull.used[0]:
-            raise ValueError(f"The model fixes {row_of(held.rows.keys[0])!r}, so it has no profile.")
+            raise ValueError(
+                f"The model fixes {row_of(held.rows.keys[0])!r}, so it has no profile."
+            )
         self.centre, slope = float(pull.offset[0]), pull.jacobian[0]
         self.error = float(slope @ np.linalg.solve(positive(information), slope)) ** 0.5
         self.points = [(self.centre, self.best, top.log_likelihood)]
@@ -151,6 +156,6 @@ class _Path:
         return found.reweighed(replace(at, pull=None))
 
     def _visit(self, start: Marginal, place: float) -> tuple[Marginal, float]:
-        found = climb_to_top(self._holding(start, place), _TOLERANCE).surface
+        found = climb_to_top(self._holding(start, place), _TOLERANCE, self.information).surface
         self.points.append((place, found.merit, found.log_likelihood))
         return found, max(0.0, 2 * (self.best - found.merit)) ** 0.5

@@ -102,7 +102,7 @@ class Table:
 
     Attributes:
         own: The sites that each subject has.
-        cells: For each observed site, the ``(subjects, T)`` places of its values.
+        cells: For each observed site, the ``(subjects, T)`` places of its values, or -1.
         batching: How copies are run: along a ``"new axis"``, by ``"vmap"``, or in a ``"loop"``.
     """
 
@@ -129,7 +129,7 @@ class Table:
         cells, values = {}, torch.full((count, length, len(sites)), torch.nan, dtype=dtype)
         for channel, (site, owner, places) in enumerate(zip(sites, rows, measured, strict=True)):
             at = owner[places], _turns(owner[places])
-            first = torch.zeros(count).long().index_put(at[:1], places)  # a gap repeats a row
+            first = torch.full((count,), -1).index_put(at[:1], places)  # a gap repeats a row
             cells[site["name"]] = first[:, None].expand(-1, length).index_put(at, places)
             values[..., channel][at] = site["value"].flatten()[places].to(dtype)
         data = Trajectories(torch.arange(length), values, channels=[*cells])
@@ -215,7 +215,9 @@ class Table:
         cells, rows = self.cells[name], self._forms[name].batch.numel()
         if failed.shape[-1] == len(cells) != rows:  # it solves for each subject
             owners = torch.arange(len(cells))[:, None].expand_as(cells)
-            failed = failed[..., torch.zeros(rows).long().index_put((cells,), owners)]
+            failed = failed[
+                ..., torch.zeros(rows).long().index_put((cells[cells >= 0],), owners[cells >= 0])
+            ]
         failed = failed if failed.shape[-1] == rows else failed.any(-1, keepdim=True)
         shaped = {
             k: failed.reshape(failed.shape + (1,) * (x.dim() - failed.dim()))
@@ -232,14 +234,16 @@ class Table:
         lead = torch.broadcast_shapes(
             *(x.shape[: x.dim() - len(events[k]) - 1] for k, x in own.items())
         )
-        copies = int(turns.max()) + 1
+        # A subject with no row at a site reads one of a last copy, in which nobody has been dealt.
+        copies = int(turns.max()) + 1 + any(x.min() < 0 for x in self.cells.values())
         for name, x in own.items():
             x = x.expand(*lead, len(index), *events[name]).reshape(-1, len(index), *events[name])
             filler = by_member(nodes[name]).detach().to(x).expand(len(x), copies, -1, *events[name])
             tables[name] = filler.index_put((torch.arange(len(x))[:, None], turns, index), x)
         found = self._copies(shared, {k: x.flatten(0, 1) for k, x in tables.items()}, names)
         for name, given in found.items():
-            at = (turns[:, None], self.cells[name][index]) if name in self.cells else (turns, index)
+            rows = self.cells[name][index] if name in self.cells else index
+            at = torch.where(rows < 0, -1, turns.view(-1, *[1] * (rows.dim() - 1))), rows
             each = {k: x.unflatten(0, (-1, copies))[:, at[0], at[1]] for k, x in given.items()}
             found[name] = {k: x.reshape(lead + x.shape[1:]) for k, x in each.items()}
         return found

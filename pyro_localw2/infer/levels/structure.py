@@ -25,7 +25,7 @@ FEWEST = 5
 
 class Level(NamedTuple):
     name: str
-    """Of its innermost plate, or else of its first site."""
+    """Of its innermost plate, or else after its first site."""
     sites: list[str]
     members: Tensor
     """Of each row; -1 where a row takes none."""
@@ -102,7 +102,7 @@ class Probe:
             members, first = self.members(names, rows), self.nodes[names[0]]
             if members is None or len(members[members >= 0].unique()) < 2:
                 continue
-            name = first["cond_indep_stack"][-1].name if plates_of(first) else names[0]
+            name = first["cond_indep_stack"][-1].name if plates_of(first) else f"{names[0]}_members"
             level = Level(name, names, members, len(by_member(first)), self._spread(names, rows))
             for index, twin in enumerate(found):
                 if twin.count == level.count and twin.members.equal(members):

@@ -87,12 +87,15 @@ def informed(found: Marginal) -> Marginal:
 def climb_to_top(
     start: Any, tolerance: float, information: Array | None = None, **options: Any
 ) -> Maximum[Any]:
-    here, cost = informed(start), start.cost
-    top = maximise(here, tolerance, information if here is start else None, cost=cost, **options)
+    """``information`` is near that of the start, with any pull that it has."""
+    here = informed(start)
     for _ in range(_LINEARISATIONS):
-        if top.reason == HOPELESS or (here := informed(top.surface)) is top.surface:
+        if information is not None and here is not start:
+            information = information - start.at.pull_curvature + here.at.pull_curvature
+        top = maximise(here, tolerance, information, cost=start.cost, **options)
+        start, information = top.surface, top.information
+        if top.reason == HOPELESS or (here := informed(start)) is start:
             break
-        top = maximise(here, tolerance, cost=cost, **options)
     return top
 
 
