@@ -181,7 +181,7 @@ class Integral:
             matrix[own + index] = (score - moved) / steps[index]
         matrix[cheap] = matrix.T[cheap]
         if cheap.any():
-            matrix[np.ix_(cheap, cheap)] = self._louis(self.scores[:, cheap])
+            matrix[np.ix_(cheap, cheap)] = self._louis(self.scores[:, cheap], steps)
         return (matrix + matrix.T) / 2
 
     def _pulls(self) -> bool:
@@ -213,7 +213,7 @@ class Integral:
             at.joint, self.patches.unit, self.patches.mean, at.shared, at.used[self.moving]
         )
 
-    def _louis(self, scores: Array) -> Array:
+    def _louis(self, scores: Array, steps: Array) -> Array:
         """For the weights and the moves, which need no solve."""
         at, unit, (own, size) = self.at, self.patches.unit, (len(self.at.free), scores.shape[1])
         weights, score = self.weights * self.counts[self.owner, None], self.counts @ scores
@@ -221,8 +221,8 @@ class Integral:
         for index in range(own):
             moved = at.moved(1e-6 * axes[index]).mean_scores(unit, self.points, weights).sum(0)
             matrix[index, :own] = (score[:own] - moved) / 1e-6
-        length = 1e-4 if at.joint.kernels else 2e-2
         for row, index in enumerate(np.flatnonzero(self.moving).tolist()):
+            length = steps[index] * (0.05 if at.joint.kernels else 0.3)
             there, points = (
                 at.moved(length * axes[own + index]),
                 self.points + length * along(self.moves[:, row], self.points),
