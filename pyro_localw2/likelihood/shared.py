@@ -19,6 +19,8 @@ from ..population.population import Population
 class Shared:
     """In SDs of the priors. A param has none: its unit is 1, or its size if it is unbounded.
 
+    The ``units`` of a value whose prior is too vague for differences are made smaller, in place.
+
     Attributes:
         sites: How many of the elements, the first, belong to sites.
         leaves: The tensors behind the values, which an optimiser would train.

@@ -9,7 +9,7 @@ import pyro
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
-from torch.distributions import Distribution, LogNormal, Normal, StudentT
+from torch.distributions import Distribution, LogNormal, Normal, Poisson, StudentT
 
 from ..data import Trajectories
 from ..data.arrays import derived
@@ -196,12 +196,19 @@ def log_tail(base: Distribution, limit: Tensor, sign: float) -> Tensor:
         return torch.special.log_ndtr(sign * (limit - base.loc) / base.scale)
     if isinstance(base, StudentT):
         return log_student_cdf(sign * (limit - base.loc) / base.scale, base.df)
+    if isinstance(base, Poisson):  # a count at its limit is censored too
+        tail = (
+            torch.special.gammaincc(limit.floor() + 1, base.rate)
+            if sign > 0
+            else torch.special.gammainc(limit.ceil().clamp(min=1e-6), base.rate)
+        )
+        return tail.clamp(min=torch.finfo(tail.dtype).tiny).log()
     try:
         below = base.cdf(limit)
     except NotImplementedError:
         raise ValueError(
             f"Censored values need a distribution with a cdf, which {type(base).__name__} lacks. "
-            "Use one such as Normal, LogNormal or StudentT."
+            "Use one such as Normal, LogNormal, StudentT or Poisson."
         ) from None
     return (below if sign > 0 else 1 - below).clamp(min=torch.finfo(below.dtype).tiny).log()
 

@@ -25,9 +25,10 @@ from ...infer.refining.hyperparameters import Hyperparameters
 from ...infer.refining.knowledge import Knowledge
 from ...infer.refining.maximum import informed
 from ...infer.refining.newton import positive
+from ...infer.refining.probing import set_units
 from ...infer.refining.reporting import table
 from ...infer.refining.rows import Rows, populations_at
-from ...infer.refining.spelling import Spelling, knowing_moves
+from ...infer.refining.spelling import Spelling, knowing_moves, of_the_model
 from ...infer.refining.stage import joint_of, quietly
 from ...infer.result import Fit
 from ...likelihood.marginal import Marginal
@@ -218,7 +219,9 @@ class _Plan:
         with quietly():
             if fixed := fitted.fit.known.fixed:
                 joint = replace(joint, knowledge=Knowledge.of(Known(fixed), learned, joint))
-            spelling = Spelling.of(start := Parameters.fitted(joint))
+            start = Parameters.fitted(joint)
+            start.shared[:] *= set_units(start, of_the_model(joint))
+            spelling = Spelling.of(start)
             at = knowing_moves(spelling.pinned(start), spelling.seen)
             hyper = Hyperparameters.of(joint, populations_at(at), at.shared, spelling.seen)
             first = informed(_integrated(replace(at, barrier=0.0), coarse=False))
@@ -226,6 +229,7 @@ class _Plan:
 
     def expected(self, design: Subjects, count: int, coarse: bool = False) -> Marginal:
         at, joint = self.first.at, _joint(self.fitted.under(design), count)
+        joint.shared.units[:] = at.joint.shared.units
         kept = {name: getattr(at.joint, name) for name in ("moving", "stretching", "knowledge")}
         with quietly():
             return _integrated(at.with_joint(replace(joint, **kept)), coarse)

@@ -7,60 +7,21 @@ model does and not from how it is written: their effect on every prediction is t
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy import ndarray as Array
 
 from ...likelihood.joint import Joint
-from ...likelihood.modes import flipped
+from ...likelihood.marginal import Marginal
 from ...likelihood.moves import with_moves
 from ...likelihood.parameters import Parameters, Pins
 from ...model.decentring import eta_of
 from ..levels.models import levels_of
+from .probing import STEP, Probe
 
 _SAME = 2e-3
 """Two effects are one if they differ by less than this share, which differences can just tell."""
-_STEP = 3e-3
 _MOST_PAIRED = 8
-
-
-@dataclass(frozen=True, eq=False)
-class _Probe:
-    """Some units' predictions and noise, at a few points of the population."""
-
-    joint: Joint
-    units: Array
-    points: Array
-    shared: Array
-
-    @staticmethod
-    def of(at: Parameters, most: int) -> "_Probe":
-        random, joint = np.random.default_rng(0), at.joint
-        units = joint.units(np.sort(random.permutation(np.flatnonzero(joint.weights))[:most]))
-        prior = at.gaussians(units).merged()
-        normal = random.standard_normal((len(units), max(1, 96 // len(units)), joint.layout.size))
-        points = prior.mean.numpy() + 0.7 * normal @ flipped(prior.root[:, 0].numpy())
-        return _Probe(joint, units, points, at.shared)
-
-    @cached_property
-    def _centre(self) -> dict[str, Array]:
-        return self.joint.read(self.units, self.points, self.shared, described=True)
-
-    @np.errstate(all="ignore")
-    def change(self, points: Array, shared: Array) -> Array:
-        """From the probe's own, in SDs of the noise."""
-        old, new = self._centre, self.joint.read(self.units, points, shared, described=True)
-        changes = (new["gap"] - old["gap"]) / old["scale"], np.log(new["scale"] / old["scale"])
-        rows = [x[old["weight"] > 0] for x in changes]
-        rows += [(new["density"] - old["density"]).ravel()] * self.joint.irregular
-        return np.nan_to_num(np.concatenate(rows), nan=0, posinf=0, neginf=0)
-
-    def slope(self, move: Array | float, step: Array | float) -> Array:
-        up, down = (
-            self.change(self.points + x * move, self.shared + x * step) for x in (_STEP, -_STEP)
-        )
-        return (up - down) / (2 * _STEP)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +45,7 @@ class Spelling:
         plain = Spelling(Pins.none(width), counted, seen[:0], seen[:0])
         if not (width and len(seen)):
             return plain
-        probe, axes = _Probe.of(at, 1024), np.eye(joint.layout.size)
+        probe, axes = Probe.of(at, 1024), np.eye(joint.layout.size)
         pairs = [(i, j) for i, j in np.ndindex(width, width) if i == j or width <= _MOST_PAIRED]
         shared = np.stack([probe.slope(0.0, step) for step in np.eye(len(at.shared))[seen]], 1)
         shifts = np.stack([probe.slope(axis, 0.0) for axis in axes[:width]], 1)
@@ -129,6 +90,13 @@ class Spelling:
         return replace(found, shared=absorbed(at, shift, stretch, self.moving))
 
 
+def is_redundant(found: Marginal) -> bool:
+    """Whether some of the scores follow from the others, so that a pin may have been missed."""
+    scores = found.scores / np.linalg.norm(found.scores, axis=0).clip(1e-30)
+    both = len(found.at.free) and len(found.at.used)
+    return bool(both and np.linalg.eigvalsh(scores.T @ scores)[0] < 1e-2)
+
+
 def above(joint: Joint) -> tuple[Array, Array]:
     """The shared values of an upper level: its ``(groups, q)`` etas, and those that were added."""
     found, names = levels_of(joint.bound.model), [x.partition("[")[0] for x in joint.shared.names]
@@ -145,17 +113,17 @@ def of_the_model(joint: Joint) -> Array:
 
 
 def seen_by_data(at: Parameters) -> Array:
-    every, probe = of_the_model(at.joint), _Probe.of(at, len(at.joint))
+    every, probe = of_the_model(at.joint), Probe.of(at, len(at.joint))
     return every[at.joint.scored(probe.units, probe.points, at.shared, every)[1].any((0, 1))]
 
 
 def knowing_moves(at: Parameters, seen: Array) -> Parameters:
     """With a joint that knows which shared values are moves around here."""
-    probe = _Probe.of(at, 1024)
+    probe = Probe.of(at, 1024)
     return at.with_joint(with_moves(at.joint, probe.units, probe.points[:, 0], at.shared, seen))
 
 
-def _places(probe: _Probe) -> Array:
+def _places(probe: Probe) -> Array:
     """The point behind each row of a change."""
     weight = probe.joint.read(probe.units, probe.points, probe.shared, described=True)["weight"]
     units, nodes, *_ = np.nonzero(weight > 0)
@@ -199,14 +167,14 @@ def absorbed(at: Parameters, shift: Array, stretch: Array, movable: Array) -> Ar
 
     Gauss-Newton steps keep the predictions as they are, while the points go there in stages.
     """
-    probe, shared = _Probe.of(at, 48), at.shared.copy()
+    probe, shared = Probe.of(at, 48), at.shared.copy()
     stages = min(12, math.ceil(2 * np.maximum(abs(shift), abs(np.log(stretch))).max()))
     for share in [*np.linspace(0, 1, stages + 1)[1:].repeat(2), 1.0]:
         scale = stretch**share
         way = np.where(abs(stretch - 1) > 1e-6, (scale - 1) / (stretch - 1 + 1e-30), share)
         points = (probe.points - shift * way) / scale
-        off, steps = probe.change(points, shared), _STEP * np.eye(len(shared))[movable]
-        slopes = np.stack([probe.change(points, shared + x) - off for x in steps], 1) / _STEP
+        off, steps = probe.change(points, shared), STEP * np.eye(len(shared))[movable]
+        slopes = np.stack([probe.change(points, shared + x) - off for x in steps], 1) / STEP
         size = np.linalg.norm(slopes, axis=1).clip(1e-9)
         step = np.linalg.lstsq(slopes / size[:, None], off / size, rcond=1e-6)[0]
         shared[movable] -= step / max(1, abs(step).max() / 2)

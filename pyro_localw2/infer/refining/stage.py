@@ -29,8 +29,10 @@ from .hyperparameters import wants_correlations
 from .ladder import Ladder, Rung, reformed
 from .maximum import History, finished, unbarred
 from .nested import maximised
-from .spelling import Spelling, above, knowing_moves
+from .probing import sanest, set_units
+from .spelling import Spelling, above, is_redundant, knowing_moves, of_the_model
 from .starts import (
+    at_priors,
     centre_and_spread,
     find_basins,
     like_draws,
@@ -118,8 +120,12 @@ class Refinement:
             form = Form(by_class=self.gaussian and joint.classes > 1)
             start = Parameters.of(joint, [like_draws(*pair, form) for pair in pairs])
         start.shared[above(joint)[0]] = 0
-        if not (warm or placed):
+        if warm or placed:
+            start.shared[:] *= set_units(start, of_the_model(joint))
+        else:
             start.shared[above(joint)[1]] = 0
+            start.shared[:] *= set_units(at_priors(start), of_the_model(joint))
+            start = sanest(start, at_priors(start), of_the_model(joint))
         self.spelling = Spelling.of(start)
         start = knowing_moves(self.spelling.loosened(start), self.spelling.seen)
         found: list[tuple[Marginal, np.ndarray | None]]
@@ -127,6 +133,10 @@ class Refinement:
             found = [(searched(start, np.flatnonzero(joint.weights)), None)]
         else:
             found = self._basins(start)
+            if is_redundant(basin := found[0][0]):  # a start may be where the model says nothing
+                self.spelling = max(
+                    self.spelling, Spelling.of(basin.at), key=lambda x: len(x.spare)
+                )
         tolerance = SETTINGS.refit_tolerance if warm and not placed else SETTINGS.tolerance
         climbed = [self._ladder(*each, warm, tolerance) for each in found]
         best = min((x[0].best for x in climbed), key=lambda x: x.bic(x.merit))

@@ -124,14 +124,18 @@ def same_basin(first: Parameters, second: Parameters) -> bool:
     return bool(close.all() and ((abs(first.shared - second.shared) < 0.5) | low)[first.used].all())
 
 
-def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
+def at_priors(transported: Parameters) -> Parameters:
     joint, form = transported.joint, transported.family.form
     assert form is not None
     sites = np.arange(len(joint.shared)) < joint.shared.sites  # a param has no prior to go back to
     priors = transported.with_parts(
         [Shape(x.width, x.inputs, form).double() for x in joint.populations]
     )
-    priors = replace(priors, shared=transported.shared * ~sites)
+    return replace(priors, shared=transported.shared * ~sites)
+
+
+def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
+    joint, priors = transported.joint, at_priors(transported)
     # The priors go first, so that a seed changes the answer only by finding a better basin.
     yield "the priors", priors
     yield "transport", transported

@@ -283,3 +283,23 @@ def test_the_covariance_is_that_of_a_regression_and_is_saved(tmp_path):
     pair = ("a", "median"), ("slope", "value")
     correlation = found.loc[pair] / errors[pair[0]] / errors[pair[1]]
     assert correlation == pytest.approx(float(-x.mean() / x.square().mean().sqrt()), abs=0.01)
+
+
+def test_a_spread_has_its_information_on_sobols_points_though_it_is_not_known_as_a_move(
+    monkeypatch,
+):
+    """Five effects with one SD, whose relative error is about 1 / sqrt(2 n)."""
+
+    def model(data):
+        sd = pyro.sample("sd", dist.LogNormal(0.0, 1.0))[..., None]
+        with pyro.plate("subjects", len(data)):
+            z = pyro.sample(
+                "z", dist.Normal(torch.zeros(5), 1.0).to_event(1), infer={"keep_prior": True}
+            )
+            lw.observe("y", dist.Normal(sd * z, 0.2), data)
+
+    monkeypatch.setattr("pyro_localw2.likelihood.moves._MOST", 0)
+    values = torch.randn(30, 5, 1).sign()  # no sandwich exceeds the information then
+    found = lw.fit(model, lw.Trajectories(torch.arange(5.0), values), seed=0, progress=False)
+    estimate, error = found.estimates().loc[("sd", "value"), ["estimate", "se"]]
+    assert (estimate, error) == pytest.approx((0.96**0.5, (2 * 145 * 0.96) ** -0.5), rel=0.05)

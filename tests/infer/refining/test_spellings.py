@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from scipy import stats
 
 import pyro_localw2 as lw
 from benchmarks.quadrature import SPELLINGS, Study
@@ -205,3 +206,38 @@ def test_a_subject_that_weighs_twice_is_two_subjects():
     ]
     np.testing.assert_allclose(*(x.estimates() for x in both), rtol=0.01)
     assert math.isclose(*(x.likelihood.bic for x in both), abs_tol=0.1)
+
+
+@pytest.mark.parametrize(("vague", "native"), [(1000.0, True), (100.0, False)])
+def test_a_vague_prior_changes_no_estimate_or_error(vague, native, monkeypatch):
+    times = torch.arange(6.0)
+    values = torch.bernoulli((0.4 * times - 1 + 1.5 * torch.randn(60, 1)).sigmoid())
+
+    def table(sd):
+        def model(data):
+            mu, slope = (pyro.sample(name, dist.Normal(0.0, sd)) for name in ("mu", "slope"))
+            tau = pyro.sample("tau", dist.HalfNormal(sd))
+            with pyro.plate("subjects", len(data)):
+                a = mu + tau * pyro.sample("z", dist.Normal(0.0, 1.0))
+                logits = a[..., None] + slope[..., None] * data.times
+                lw.observe("y", dist.Bernoulli(logits=logits), data)
+
+        guide, data = lw.AutoGaussianPopulation(model), lw.Trajectories(times, values[..., None])
+        found = lw.fit(model, data, guide=guide, seed=0, progress=False)
+        return found.estimates()[["estimate", "se"]].to_numpy()
+
+    right = table(2.0)
+    if not native:
+        monkeypatch.setattr("pyro_localw2.likelihood.joint._route", lambda runner: ([], "torch"))
+    assert table(vague) == pytest.approx(right, rel=0.02)
+
+
+def test_a_censored_count_has_poissons_tail():
+    counts = torch.tensor([1.0, 3.0, 5.0])[None, :, None]
+    data = lw.Trajectories(torch.arange(3.0), counts, lower=1.0, upper=5.0)
+    with pyro.poutine.trace() as seen, pyro.plate("subjects", 1):
+        lw.observe("y", dist.Poisson(torch.full((1, 3), 2.5)), data)
+    right = stats.poisson(2.5)
+    assert float(seen.trace.log_prob_sum()) == pytest.approx(
+        right.logcdf(1) + right.logpmf(3) + right.logsf(4), abs=1e-4
+    )
