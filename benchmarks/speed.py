@@ -303,9 +303,11 @@ def scale():
 
 def largest():
     found = alone(million)
-    text = f"A million subjects at 20 times take {found['seconds']:.0f} s and {found['memory']:,.0f} MB"
-    text += f" at most. The scaled error is {found['error']:.2g}, where the true values of 10,000"
-    write_section("million", f"{text} subjects have {found['floor']:.2g}.", PAGE)
+    text = (
+        "A million subjects at 20 times take {seconds:.0f} s, and {memory:,.0f} MB at most. The "
+        "scaled error is {error:.2g}, where the true values of 10,000 subjects have {floor:.2g}."
+    )
+    write_section("million", text.format(**found), PAGE)
 
 
 def kernels():

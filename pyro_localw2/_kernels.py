@@ -77,7 +77,8 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
         _watch()
         usual = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-        compiled = numba.njit(**usual | options)(function)
+        chosen: dict[str, Any] = usual | options
+        compiled = numba.njit(**chosen)(function)
         compiled._cache = KernelCache(function)  # noqa: SLF001 (numba has no public hook)
         return compiled
 

@@ -93,8 +93,8 @@ class Features:
                 steps.mean(-1).square(),
                 (_energy(steps.square_())[..., 0] / steps.shape[-1]).sqrt(),
             ]
-        sizes = torch.cat([whole[..., :0], *sizes], -1)
-        return leading[..., : min(_AXES, max(1, rank))], (sizes + 1e-7).log()
+        logs = (torch.cat([whole[..., :0], *sizes], -1) + 1e-7).log()
+        return leading[..., : min(_AXES, max(1, rank))], logs
 
     def _of(self, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The features, and those of them that are crossed with the design."""

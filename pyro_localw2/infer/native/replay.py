@@ -165,7 +165,7 @@ class Redrawn(Observation):
 
     @cached_property
     def base(self) -> Any:  # type: ignore[override]
-        named = dict(zip(parameters_of(self.site), self.parameters, strict=True))
+        named: dict[str, Any] = dict(zip(parameters_of(self.site), self.parameters, strict=True))
         return type(self.site.base)(**named, validate_args=False)
 
     @cached_property

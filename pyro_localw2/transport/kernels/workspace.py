@@ -10,8 +10,8 @@ from .simd import LANES, Pointer, at, pointer
 LARGEST_CLOUD = 16_384  # its cost matrix takes 2 GiB
 
 # For functions that only other kernels call, which need no Python wrappers.
-_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-subroutine: Any = numba.njit(error_model="numpy", _nrt=False, **_NO_WRAPPERS)
+_INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+subroutine: Any = numba.njit(error_model="numpy", **_INNER)
 
 
 class Workspace(NamedTuple):
