@@ -152,8 +152,7 @@ def real():
 def report(path="report.html"):
     """The size of the report of 1,000 subjects."""
     data, options = simulate(0, 1000)
-    model = lw.library.pk(data, **options | {"start": None})
-    fit = lw.fit(model, data, guide=lw.AutoGaussianPopulation(model), seed=0, progress=False)
+    fit = lw.from_model(lw.library.pk(data, **options), data)
     began = time.process_time()
     size = lw.report(fit, data, path).stat().st_size
     print(f"{size / 1e6:.1f} MB, in {time.process_time() - began:.0f} s of CPU")

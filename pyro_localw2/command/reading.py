@@ -83,6 +83,8 @@ def reading_of(
             raise ValueError(f"Column {name!r} cannot be a covariate: {reason}.")
         else:
             left_out.append(f"Column {name!r} is not tried as a covariate: {reason}.")
+    if used and not (weight or any(map(WEIGHT, used + first))):
+        left_out.append("Allometry, since no column is named like a weight. --weight names one.")
     more = {key: x for key, x in (("covariates", used), ("varying", first)) if x}
     return Reading(path, options | more, first, left_out)
 

@@ -4,7 +4,6 @@ import csv
 import hashlib
 import re
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,18 +84,19 @@ def write(
     """The fit first, so that it outlives a fault in what follows. ``options`` are the report's."""
     found, data = analysis.fit, analysis.data
 
-    def keep(name: str, text: Callable[[], str]) -> None:
-        content = text().encode()
-        atomically(folder / name, lambda file: file.write(content))
+    def keep(name: str, text: str) -> None:
+        atomically(folder / name, lambda file: file.write(text.encode()))
 
     names = [*FILES[:4], *analysis.texts]
     for name in names:  # a fault must not leave another analysis's file beside this one's
         (folder / name).unlink(missing_ok=True)
     found.save(folder / "study.fit")
     for name, text in analysis.texts.items():
-        keep(name, text.__str__)
-    keep("estimates.csv", lambda: as_csv(found.estimates(0.95).reset_index()))
-    keep("residuals.csv", lambda: as_csv(residuals(found, data, seed=options["seed"])))
+        keep(name, text)
+    estimates = found.estimates(0.95).reset_index()
+    fitted = (estimates["statistic"] != "correlation") | (estimates["estimate"] != 0)
+    keep("estimates.csv", as_csv(estimates.assign(fitted=fitted)))
+    keep("residuals.csv", as_csv(residuals(found, data, seed=options["seed"])))
     more = formats.write_nonmem(path, found, folder) if kind == "control stream" else []
     with path.open("rb") as file:
         origin = {"File": path.name, "Its SHA-256": hashlib.file_digest(file, "sha256").hexdigest()}

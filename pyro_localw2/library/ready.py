@@ -32,6 +32,7 @@ def pk(
     vary: Iterable[str] | None = None,
     occasions: Iterable[str] = (),
     allometry: str | None = None,
+    reference: float = 70.0,
     covariates: Mapping[str, Iterable[str]] | None = None,
     response: str | None = None,
     action: str | None = None,
@@ -54,7 +55,8 @@ def pk(
             response's greatest effect.
         occasions: The sites that also differ between a subject's occasions.
         allometry: The covariate of size. Volumes are proportional to it, and flows to its power
-            0.75. Typical values are those at 70, or at its median if that is not within 40 to 110.
+            0.75.
+        reference: The size at which the typical values hold.
         covariates: For each site, the covariates whose effects on it are estimated.
         response: ``"direct"``, ``"effect-compartment"`` or ``"turnover"``, for a second channel.
         action: ``"inhibits"`` or ``"stimulates"``; by default as the response moves. In a turnover
@@ -95,7 +97,7 @@ def pk(
         each = (effects_of(data, site, x) for site in links for x in names(links[site]))
         structure = replace(
             structure,
-            allometry=None if allometry is None else size_of(data, allometry),
+            allometry=None if allometry is None else size_of(data, allometry, 0.75, reference),
             effects=tuple(x for effects in each for x in effects),
         )
         values = first_start(structure, facts, data)
@@ -164,16 +166,21 @@ def _covariate(data: Trajectories, name: str) -> Any:
     return data.covariates[name].cpu().double()
 
 
-def size_of(data: Trajectories | None, name: str, power: float = 0.75) -> Allometry:
-    if data is None:
-        return Allometry(str(name), 70.0, power)
-    values = _covariate(data, name)
-    if name in data.levels or values.min() <= 0:
-        raise ValueError(
-            f"Allometry needs a positive number for each subject, and {name!r} is not."
-        )
-    middle = float(f"{values.median():.2g}")
-    return Allometry(str(name), 70.0 if 40 <= middle <= 110 else middle, power)
+def size_of(
+    data: Trajectories | None, name: str, power: float, reference: float | None = None
+) -> Allometry:
+    """By default at 70, unless the median is no adult's weight in kg."""
+    if reference is not None and not 0 < reference < math.inf:
+        raise ValueError(f"reference={reference!r} must be a positive size.")
+    if data is not None:
+        values = _covariate(data, name)
+        if name in data.levels or values.min() <= 0:
+            raise ValueError(
+                f"Allometry needs a positive number for each subject: {name!r} is not."
+            )
+        middle = float(f"{values.quantile(0.5):.2g}")
+        reference = reference or (70.0 if 40 <= middle <= 110 else middle)
+    return Allometry(str(name), float(reference or 70), power)
 
 
 def effects_of(data: Trajectories | None, site: str, name: str) -> list[Effect]:
@@ -188,7 +195,7 @@ def effects_of(data: Trajectories | None, site: str, name: str) -> list[Effect]:
         plain = [getattr(x, "item", lambda x=x: x)() for x in labels]
         whole = [int(x) if isinstance(x, float) and x.is_integer() else x for x in plain]
         return [Effect(site, name, "level", x) for x in whole]
-    middle = float(f"{values.median():.2g}")
+    middle = float(f"{values.quantile(0.5):.2g}")
     if values.min() > 0:
         return [Effect(site, name, "power", middle)]
     return [Effect(site, name, "linear", middle, float(f"{2 * values.std():.1g}"))]

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 ROUTES = {"iv": ["bolus"], "oral": ["first-order", "zero-order", "transit"]}
-WEIGHT = re.compile(r"(b(ody)?[ _]?)?(wt|wgt|weight|bw|mass)([\W_].*|0|bl|b|kg)?", re.I).fullmatch
-_WORTH_A_PROCESS = 0.7
+WEIGHT = re.compile(r"(?i)(?<![a-z])(b|body)?(wt|wgt|weight|bw)(bl?|kg)?(?![a-z])").search
+_WORTH_A_PROCESS = 1.5
 """Seconds of a trial, beyond which starting workers pays."""
 _MOST_JOBS = 4
 """A step seldom has more trials."""
@@ -37,8 +37,6 @@ _MOST_GRADES = 12
 """A covariate with so few whole values is a score, and is also tried as below a quartile."""
 _FAR_BEHIND = 30.0
 """A change that has lost by so much BIC is tried again only after as much has been gained."""
-_SELDOM_VARY = Structure.shared - {"km"}
-"""With a spread at first, ``km`` follows the subjects along its ridge with ``vmax``."""
 _HEIRS = [("cl", "vmax"), ("vmax", "cl"), ("ka", "duration"), ("duration", "ka")]
 """Sites that take each other's place."""
 _DOUBTFUL = 3
@@ -104,7 +102,7 @@ def search(
     tried = names(data.covariates if covariates is None else covariates)
     for name in tried:
         effects_of(data, "", name)
-    weights = [x for x in tried if WEIGHT(x) and x not in data.levels]
+    weights = sorted((x for x in tried if WEIGHT(x) and x not in data.levels), key=len)
     weights = [x for x in weights if 0 < data.covariates[x].min() < data.covariates[x].max()]
     sizes = [size_of(data, x, y) for x in ([weight] if weight else weights[:1]) for y in (0.75, 1)]
     folder = None if checkpoint is None else Path(checkpoint).expanduser()
@@ -114,7 +112,7 @@ def search(
         course.run(route, tried, sizes)
         if len(facts.channels) > 1:
             course.add_response(data, facts)
-        bar.set_description("The last fit")
+        bar.set_description_str("The last fit")
         best = course.best
         start = next_start(best.structure, facts, data, best.structure, best.outcome.values)
         model = Model(best.structure, facts, start)
@@ -170,7 +168,7 @@ class _Course:
             self.routes = ROUTES["oral"]
         usual = usual_route(facts)
         first = Structure(usual if usual in self.routes else self.routes[0])
-        first = replace(first, mixed=len(facts.compartments) > 1, shared=_SELDOM_VARY)
+        first = replace(first, mixed=len(facts.compartments) > 1)
         self.begin("structure", [first])
         self.covariates = covariates
         allometry = [
@@ -233,7 +231,7 @@ class _Course:
             key = structure, correlated and len(structure.varying) > 1
             if key not in self.trials and not unsuited(structure, self.facts):
                 wanted |= {key: (text, fields)} if self.deficit(fields) < _FAR_BEHIND else {}
-        self.bar.set_description(stage.capitalize())
+        self.bar.set_description_str(stage.capitalize(), refresh=False)
         outcomes = self.outcomes(list(wanted))
         for (key, (text, _)), outcome in zip(wanted.items(), outcomes, strict=True):
             trial = self.trials[key] = _Trial(key[0], key[1], outcome, len(self.rows) + 1)
@@ -255,7 +253,7 @@ class _Course:
                 "bic": outcome.bic if outcome.parameters else math.nan,
                 "verdict": verdict,
             }
-        self.bar.set_postfix_str(f"BIC {self.best.outcome.bic:.1f}")
+        self.bar.set_postfix_str(f"BIC {self.best.outcome.bic:.1f}", refresh=False)
         return self.best is not parent
 
     def outcomes(self, keys: list[tuple[Structure, bool]]) -> list[Outcome]:
@@ -408,7 +406,7 @@ def _tidied(structure: Structure) -> Structure:
     sites = {*structure.parameters}
     return replace(
         structure,
-        shared=structure.shared & (sites | _SELDOM_VARY),
+        shared=structure.shared & (sites | Structure.shared),
         effects=tuple(x for x in structure.effects if x.site in sites),
         occasions=tuple(x for x in structure.occasions if x in sites),
     )
@@ -427,6 +425,28 @@ def _described(structure: Structure, shape: bool | str) -> str:
     return "; ".join(filter(None, [*parts, _listed(structure.effects)]))
 
 
+def _polished(
+    model: Model, data: Trajectories, correlated: bool, parent: Outcome, bar: float
+) -> Outcome:
+    """A new ``km`` may stall on its ridge with ``vmax``. With a spread, the subjects lead it on."""
+    outcome, own = attempt(model, data, correlated, parent, bar), model.structure
+    new = {"cl", "km", "v2", "v3"} & ({*model.start} ^ {*parent.values})
+    if "km" not in model.start or not new or not outcome.bic < bar + _FAR_BEHIND / 2:
+        return outcome
+    later, seconds = outcome, outcome.seconds
+    for structure in replace(own, shared=own.shared - {"km"}), own:
+        start = next_start(own, model.facts, data, own, later.values or model.start)
+        later = attempt(
+            Model(structure, model.facts, start),
+            data,
+            correlated,
+            later,
+            bar + _FAR_BEHIND * (structure is not own),
+        )
+        seconds += later.seconds
+    return replace(min(outcome, later, key=lambda x: x.bic), seconds=seconds)
+
+
 def _remembered(
     folder: Path | None,
     model: Model,
@@ -437,13 +457,13 @@ def _remembered(
 ) -> Outcome:
     """A file is named by all that its trial depends on, so another study's cannot be mistaken."""
     if folder is None:
-        return attempt(model, data, correlated, parent, bar)
+        return _polished(model, data, correlated, parent, bar)
     key = repr([Subjects.among((data,)).digest(), model.source, correlated, parent.covariance, bar])
     path = folder / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
     try:
         return Outcome(**json.loads(path.read_text(encoding="utf-8")))
     except (FileNotFoundError, ValueError, TypeError):
-        outcome = attempt(model, data, correlated, parent, bar)
+        outcome = _polished(model, data, correlated, parent, bar)
     folder.mkdir(parents=True, exist_ok=True)
     atomically(path, lambda file: file.write(json.dumps(asdict(outcome)).encode()))
     return outcome

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import pyro_localw2 as lw
-from pyro_localw2.analysis.figures.tables import unit_of
+from pyro_localw2.analysis.figures.tables import dose_groups, unit_of
 from pyro_localw2.command.main import main
 from pyro_localw2.library import searching
 
@@ -119,7 +119,20 @@ def test_bad_input_gets_a_sentence(tmp_path, text, words, code, message):
     assert isinstance(result.exception, SystemExit) and not [*tmp_path.glob("out/*")]
 
 
+def test_subjects_are_grouped_by_dose_or_by_thirds_of_many():
+    def groups(amounts):
+        return dose_groups(lw.Trajectories([1.0], doses=lw.Doses(0.0, np.array(amounts)[:, None])))
+
+    assert groups([250.0, 500.0] * 3).tolist() == ["dose 250", "dose 500"] * 3
+    assert {*groups(np.arange(1.0, 31))} == {"dose 1 to 10", "dose 11 to 20", "dose 21 to 30"}
+    assert groups(np.linspace(99, 101, 30)) is None
+
+
 def test_units_follow_from_those_of_the_table():
     units = {"time": "h", "dose": "mg", "value": "ng/mL"}
-    assert [unit_of(x, units) for x in ("flow", "1/time", "")] == ["1000 L/h", "1/h", ""]
-    assert unit_of("volume", {"dose": "mg", "value": "nmol/L"}) == "mg/(nmol/L)"
+    assert [unit_of(x, units) for x in ("flow", "1/time", "")] == [
+        ("L/h", 1e3),
+        ("1/h", 1),
+        ("", 1),
+    ]
+    assert unit_of("volume", {"dose": "mg", "value": "nmol/L"}) == ("mg/(nmol/L)", 1)

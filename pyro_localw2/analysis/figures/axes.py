@@ -36,12 +36,12 @@ def label(ax: "Axes", **texts: str) -> None:
 
 
 def decades(values: Any) -> float | None:
-    """The smallest positive value, if the values span two decades and so need a log axis."""
+    """The smallest positive value, if the values span decades, and so need a log axis."""
     values = np.asarray(values, float)
     positive = values[values > 0]
     if not len(positive) or (values < 0).mean() > 0.1:
         return None
-    return float(positive.min()) if positive.max() >= 100 * np.quantile(positive, 0.02) else None
+    return float(positive.min()) if positive.max() >= 50 * np.quantile(positive, 0.02) else None
 
 
 def logarithmic(ax: "Axes", measured: Any, axes: str = "y") -> None:

@@ -32,7 +32,7 @@ from ..selection import Selection
 from . import diagnostics, population
 from .axes import decades, label
 from .subjects import MOST_PANELS, smooth_curves, subject_panels
-from .tables import cells, data_tables, dose_groups, estimates_table
+from .tables import cells, data_tables, dose_groups, estimates_table, unit_of
 
 _PACKAGES = ("pyro-localw2", "pyro-ppl", "torch", "numpy", "numba")
 _MOST_SITES, _MOST_COVARIATES = 8, 4
@@ -122,8 +122,9 @@ def _search(steps: Any) -> Iterator[Block]:
     if steps is not None and not isinstance(steps, Selection):
         caption = (
             "Each row changes its parent in one way, and is kept if that lowers the BIC. A trial "
-            "is stopped early once it cannot win, so its BIC is then an upper bound. The standard "
-            "errors above do not allow for this search."
+            "is stopped early once it cannot win, so its BIC is then an upper bound. Trials "
+            "always allow for a rare wrong value, so the last fit's BIC may differ from theirs. "
+            "The standard errors above do not allow for this search."
         )
         yield "table", cells(steps.table.drop(columns=["model", "chosen"])), caption
 
@@ -145,13 +146,18 @@ class _Parts:
     def channels(self) -> list[str]:
         return list(self.table.dropna(subset="npde")["channel"].unique())
 
+    @property
+    def channel_units(self) -> dict[str, str]:
+        order = getattr(getattr(self.fit.model, "facts", None), "channels", self.channels)
+        units = (self.units.get(x, "") for x in ("value", "response"))
+        return dict(zip(order, units, strict=False))
+
     def figure(self, axes: Any, caption: str) -> Block:
         """With units on the axes of times and of measurements."""
         import matplotlib.pyplot as plt
 
-        order = getattr(getattr(self.fit.model, "facts", None), "channels", self.channels)
-        units = dict.fromkeys(("time", "time after dose"), self.units.get("time"))
-        units |= dict(zip(order, map(self.units.get, ("value", "response")), strict=False))
+        units = dict.fromkeys(("time", "time after dose"), self.units.get("time", ""))
+        units |= {name: x for name, x in self.channel_units.items() if x not in name}
         figure, buffer = np.ravel(axes)[0].figure, io.BytesIO()
         for ax in figure.axes:
             texts = {"xlabel": ax.get_xlabel(), "ylabel": ax.get_ylabel()}
@@ -165,7 +171,9 @@ class _Parts:
         )
 
     def the_data(self, left_out: list[str]) -> Iterator[Block]:
-        yield from (("table", cells(x), "") for x in data_tables(self.study))
+        yield from (
+            ("table", cells(x), "") for x in data_tables(self.study, self.units, self.channel_units)
+        )
         empty = (~self.study.measured.any(2).any(1)).nonzero()[:, 0].tolist()
         if empty:
             names = listed(map(self.study.subject, empty))
@@ -206,6 +214,10 @@ class _Parts:
             "rse is the standard error as a share of the estimate. Shrinkage near 100% means that "
             "a subject's data say little of its own value."
         )
+        if (litres := unit_of("volume", self.units)[1]) != 1:
+            caption += (
+                f" The equations and files count a volume in the table's units, of {litres:g} L."
+            )
         yield "table", cells(estimates_table(self.fit, shrinkage, self.units)), caption
 
     def shape(self) -> Iterator[Block]:

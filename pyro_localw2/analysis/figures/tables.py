@@ -30,7 +30,9 @@ _AMOUNT = rf"({'|'.join(_PREFIXES)})(g|mol|IU|U)"
 _STATISTICS = {"sd_log": "SD of the log", "sd": "SD", "sd_unexplained": "SD, unexplained"}
 
 
-def data_tables(study: Study) -> list["DataFrame"]:
+def data_tables(
+    study: Study, units: Mapping[str, str], of_channels: Mapping[str, str]
+) -> list["DataFrame"]:
     import pandas as pd
 
     rows, data, times = {}, study.data, reported_times(study).to(study.mask.device)
@@ -46,8 +48,8 @@ def data_tables(study: Study) -> list["DataFrame"]:
                 "censored": sum(
                     int((own == x[..., column][seen]).sum()) for x in study.limits or ()
                 ),
-                "times": _span(when),
-                "range": _span(own),
+                "times": _span(when, units.get("time")),
+                "range": _span(own, of_channels.get(name)),
             }
     facts = {}
     if data is not None and data.doses is not None:
@@ -56,7 +58,7 @@ def data_tables(study: Study) -> list["DataFrame"]:
         )
         count = int((1 + repeats)[given > 0].sum())
         if len(given := given[given > 0]):
-            facts["doses"] = f"{count}, of {_span(given)}"
+            facts["doses"] = f"{count}, of {_span(given, units.get('dose'))}"
     covariates, levels = ({}, {}) if data is None else (data.covariates, data.levels)
     for name, x in covariates.items():
         labels, counts = (each.tolist() for each in x.unique(return_counts=True))
@@ -70,8 +72,9 @@ def data_tables(study: Study) -> list["DataFrame"]:
     return tables + [pd.DataFrame({"summary": facts}).rename_axis("design")] * bool(facts)
 
 
-def _span(values: Any) -> str:
-    return " to ".join(dict.fromkeys(text_of(float(x)) for x in (values.min(), values.max())))
+def _span(values: Any, unit: str | None = None) -> str:
+    ends = dict.fromkeys(text_of(float(x)) for x in (values.min(), values.max()))
+    return " to ".join(ends) + f" {unit}" * bool(unit)
 
 
 def dose_groups(data: Trajectories | None) -> np.ndarray | None:
@@ -99,14 +102,18 @@ def estimates_table(
     table, meanings = fit.modellers_table(), getattr(fit.model, "meanings", {})
     if not fit.estimated:
         return table
-    said, unit, shrunk = [], [], []
+    said, unit, shrunk, factors = [], [], [], []
     for site, kind in table.index:
         meaning, dimension = meanings.get(site, ("", ""))
         central = kind in ("median", "value")
         said.append(meaning if central else "between subjects" * (kind in _STATISTICS))
-        unit.append(units.get(site, unit_of(dimension, units)) if central or kind == "sd" else "")
+        text, factor = (units[site], 1.0) if site in units else unit_of(dimension, units)
+        unit.append(text if central or kind == "sd" else "")
+        factors.append(factor if central else 1.0)
         alone = kind == "median" and not any((site, x) in table.index for x in _STATISTICS)
         shrunk.append(shrinkage.get(site, np.nan) if kind in _STATISTICS or alone else np.nan)
+    scaled = ["estimate", "se", "2.5%", "97.5%"]
+    table[scaled] = table[scaled].mul(factors, axis=0)
     table.insert(1, "unit", unit)
     table.loc[table.index.get_level_values(1) == "correlation", "rse %"] = np.nan
     table["shrinkage %"] = (100 * np.array(shrunk)).round()
@@ -117,17 +124,19 @@ def estimates_table(
     return table.iloc[np.argsort([order.get(x, len(order)) for x, _ in table.index], kind="stable")]
 
 
-def unit_of(dimension: str, units: Mapping[str, str]) -> str:
-    """In words, where the table's ``time``, ``dose``, ``value`` or ``response`` has no unit."""
+def unit_of(dimension: str, units: Mapping[str, str]) -> tuple[str, float]:
+    """With the factor that takes an estimate into it. Where the table has no unit, in words."""
     known = {"time": "time", "dose": "dose", "value": "conc.", "response": "response"} | {**units}
     dose = re.fullmatch(_AMOUNT, known["dose"])
     value = re.fullmatch(rf"{_AMOUNT}/({'|'.join(_PREFIXES)})[lL]", known["value"])
     volume = f"{known['dose']}/({known['value']})".replace("(conc.)", "conc.")
+    power = 0
     if dose and value and dose[2] == value[2]:
         power = _PREFIXES[dose[1]] - _PREFIXES[value[1]] + _PREFIXES[value[3]]
-        volume = {0: "L", -3: "mL"}.get(power, f"{10.0**power:g} L")
+        volume = "L"
     known |= {"volume": volume, "flow": f"{volume}/{known['time']}"}
-    return "/".join(known.get(part, part) for part in dimension.split("/"))
+    factor = 10.0**power if dimension in ("volume", "flow") else 1.0
+    return "/".join(known.get(part, part) for part in dimension.split("/")), factor
 
 
 def text_of(cell: Any) -> str:
