@@ -11,7 +11,7 @@ from typing import Any
 
 from .elementary import ELEMENTARY
 from .expression import COMPARISONS, LIBRARY, Expr, in_order, load
-from .layout import LANES
+from .layout import LANES, STEP
 from .program import Block, Call, Program, Sweep
 
 _VECTOR, _MASK, _INTEGERS = (f"<{LANES} x {kind}>" for kind in ("double", "i1", "i64"))
@@ -134,44 +134,80 @@ def _body(block: Block, tag: str) -> list[str]:
     return lines
 
 
-def _sweep(name: str, sweep: Sweep) -> str:
-    data = "\\" + sweep.table.astype("=i4").tobytes().hex("\\")
-    kind, V = f"[{4 * sweep.table.size} x i8]", _VECTOR
-    lines = [
-        f"%table = bitcast {kind}* @{name}.table to i32*",
-        f"%rows = bitcast double* %work to {V}*",
-        "br label %begin\nbegin:\nbr label %line\nline:",
-        "%at = phi i64 [0, %begin], [%next, %done]",
-    ]
-    for i, field in enumerate(("target", "source", "signed", "length")):
-        lines += [
-            f"%at{i} = add i64 %at, {i}",
-            f"%p{i} = getelementptr i32, i32* %table, i64 %at{i}",
-        ]
+def _loop(tag: str, start: str, stop: str, stride: int, body: list[str]) -> list[str]:
+    """``%tag`` runs from ``start`` while it is below ``stop``."""
+    lines = [f"br label %{tag}.in\n{tag}.in:\nbr label %{tag}.test\n{tag}.test:"]
+    lines += [f"%{tag} = phi i64 [{start}, %{tag}.in], [%{tag}.next, %{tag}.on]"]
+    lines += [f"%{tag}.more = icmp slt i64 %{tag}, {stop}"]
+    lines += [f"br i1 %{tag}.more, label %{tag}.body, label %{tag}.out\n{tag}.body:", *body]
+    lines += [f"br label %{tag}.on\n{tag}.on:\n%{tag}.next = add i64 %{tag}, {stride}"]
+    return [*lines, f"br label %{tag}.test\n{tag}.out:"]
+
+
+def _row_operations(table: str, size: int, lanes: int) -> list[str]:
+    """Those of a `Sweep`, on ``%work`` with so many numbers in a row."""
+    row, fields = f"<{lanes} x double>", ("target", "source", "signed", "length")
+    lines = []
+    for i, field in enumerate(fields):
+        lines += [f"%at{i} = add i64 %line, {i}"]
+        lines += [f"%p{i} = getelementptr i32, i32* {table}, i64 %at{i}"]
         lines += [f"%n{i} = load i32, i32* %p{i}", f"%{field} = sext i32 %n{i} to i64"]
     lines += ["%divides = icmp slt i64 %signed, 0", "%minus = sub i64 0, %signed"]
     lines += ["%factor = select i1 %divides, i64 %minus, i64 %signed"]
+    lines += [f"%rows = bitcast double* %work to {row}*"]
     for field in ("target", "source", "factor"):
-        lines += [f"%{field}.at = getelementptr {V}, {V}* %rows, i64 %{field}"]
-    lines += [f"%f = load {V}, {V}* %factor.at, align 8", "br i1 %divides, label %div, label %sub"]
-    for x, work in {
-        "div": [f"%div.new = fdiv {V} %div.target, %f"],
-        "sub": [
-            f"%part = fmul contract {V} %sub.source, %f",
-            f"%sub.new = fsub contract {V} %sub.target, %part",
-        ],
-    }.items():
-        lines += [f"{x}:", f"%{x}.n = phi i64 [0, %line], [%{x}.next, %{x}]"]
-        for field in ("target", "source"):
-            lines += [f"%{x}.{field}.at = getelementptr {V}, {V}* %{field}.at, i64 %{x}.n"]
-            lines += [f"%{x}.{field} = load {V}, {V}* %{x}.{field}.at, align 8"]
-        lines += [*work, f"store {V} %{x}.new, {V}* %{x}.target.at, align 8"]
-        lines += [f"%{x}.next = add i64 %{x}.n, 1", f"%{x}.more = icmp slt i64 %{x}.next, %length"]
-        lines += [f"br i1 %{x}.more, label %{x}, label %done"]
-    lines += ["done:", "%next = add i64 %at, 4", f"%more = icmp slt i64 %next, {sweep.table.size}"]
-    lines += ["br i1 %more, label %line, label %end", "end:"]
-    function = _define(name, ("work", "shared", "a", "b"), lines, "internal")
-    return f'@{name}.table = internal constant {kind} c"{data}", align 4\n{function}'
+        lines += [f"%{field}.at = getelementptr {row}, {row}* %rows, i64 %{field}"]
+    lines += [f"%f = load {row}, {row}* %factor.at, align 8"]
+
+    def run(tag: str, start: str, stop: str, stride: int = 1) -> list[str]:
+        kind, count = f"<{lanes * stride} x double>", lanes * stride
+        mask = ", ".join(f"i32 {i % lanes}" for i in range(count))
+        body = [f"%{tag}.f = shufflevector {row} %f, {row} undef, <{count} x i32> <{mask}>"]
+        for x in (f"{tag}.target", f"{tag}.source"):
+            body += [f"%{x}.row = getelementptr {row}, {row}* %{x[len(tag) + 1 :]}.at, i64 %{tag}"]
+            body += [f"%{x}.at = bitcast {row}* %{x}.row to {kind}*"]
+            body += [f"%{x} = load {kind}, {kind}* %{x}.at, align 8"]
+        if tag == "div":
+            body += [f"%div.new = fdiv {kind} %div.target, %div.f"]
+        else:
+            body += [f"%{tag}.part = fmul contract {kind} %{tag}.source, %{tag}.f"]
+            body += [f"%{tag}.new = fsub contract {kind} %{tag}.target, %{tag}.part"]
+        body += [f"store {kind} %{tag}.new, {kind}* %{tag}.target.at, align 8"]
+        return _loop(tag, start, stop, stride, body)
+
+    stride = LANES // lanes
+    lines += [f"%whole = and i64 %length, {-stride}"]
+    lines += ["br i1 %divides, label %divide, label %subtract\ndivide:"]
+    lines += [*run("div", "0", "%length"), "br label %done\nsubtract:"]
+    lines += [*run("sub", "0", "%whole", stride), *run("rest", "%whole", "%length")]
+    return _loop("line", "0", str(size), 4, [*lines, "br label %done\ndone:"])
+
+
+def _sweep(name: str, sweep: Sweep) -> str:
+    """A subject who is alone has its rows packed, so that the vectors run along them instead."""
+    data, kind = sweep.table.astype("=i4").tobytes().hex("\\"), f"[{4 * sweep.table.size} x i8]"
+    table, size = f"bitcast ({kind}* @{name}.table to i32*)", sweep.table.size
+
+    def move(tag: str, rows: range, source: str, target: str) -> list[str]:
+        body = [f"%{tag}.index = mul i64 %{tag}, {LANES}"]
+        body += [f"%{tag}.wide = getelementptr double, double* %work, i64 %{tag}.index"]
+        body += [f"%{tag}.packed = getelementptr double, double* %packed, i64 %{tag}"]
+        body += [f"%{tag}.x = load double, double* %{tag}.{source}"]
+        body += [f"store double %{tag}.x, double* %{tag}.{target}"]
+        return _loop(tag, str(rows.start), str(rows.stop), 1, body)
+
+    lines = [*_load("%steps", "%work", STEP), f"%busy = fcmp une {_VECTOR} %steps, zeroinitializer"]
+    lines += [f"%which = bitcast {_MASK} %busy to i{LANES}", f"%alone = icmp eq i{LANES} %which, 1"]
+    lines += ["br i1 %alone, label %one, label %all\nall:"]
+    lines += [f"call void @{name}.{LANES}(double* %work)\nret void\none:"]
+    lines += [f"%packed = getelementptr double, double* %work, i64 {sweep.first * (LANES - 1)}"]
+    lines += [*move("pack", sweep.given, "wide", "packed"), f"call void @{name}.1(double* %packed)"]
+    lines += move("unpack", sweep.wanted, "packed", "wide")
+    parts = [f'@{name}.table = internal constant {kind} c"\\{data}", align 4']
+    for lanes in (1, LANES):
+        operations = _row_operations(table, size, lanes)
+        parts.append(_define(f"{name}.{lanes}", ["work"], operations, "internal"))
+    return "\n".join([*parts, _define(name, ("work", "shared", "a", "b"), lines, "internal")])
 
 
 def _call(i: int, call: Call, body: list[str]) -> list[str]:

@@ -56,11 +56,13 @@ class Sweep(Block):
 
     A line ``(target, source, factor, length)`` takes ``work[factor]`` times so many rows from
     ``source`` off those from ``target``. A negative factor divides them by ``work[-factor]``.
+    It may keep the rows from ``first`` on in a form of its own, which only other sweeps can read:
+    other blocks write the ``given`` rows, and read the ``wanted`` ones.
     """
 
-    def __init__(self, table: np.ndarray) -> None:
+    def __init__(self, table: np.ndarray, first: int, given: range, wanted: range) -> None:
         super().__init__({})
-        self.table = table
+        self.table, self.first, self.given, self.wanted = table, first, given, wanted
 
 
 class Call(NamedTuple):

@@ -19,14 +19,15 @@ __all__ = ["read_nonmem", "read_petab", "read_sbml", "write_nonmem"]
 
 
 def read_sbml(
-    path: str | os.PathLike[str], *, rtol: float = 2e-6, atol: float | None = None
+    path: str | os.PathLike[str], *, rtol: float | None = None, atol: float | None = None
 ) -> "System":
     """Read a model in SBML Level 2 or 3. It needs the ``sbml`` extra.
 
     Args:
         path: The file. Those that a ``comp`` model refers to are found from its folder.
-        rtol, atol: The solver's tolerances, as in `solve_ode`. By default each state's ``atol``
-            is a millionth of ``rtol`` times the size that it reaches.
+        rtol, atol: The solver's tolerances, as in `solve_ode`. By default ``rtol`` is 2e-6, or
+            for n > 20 states 1e-6 √n, and each state's ``atol`` is a millionth of ``rtol`` times
+            the size that it reaches.
 
     Returns:
         A [system](formats.md#sbml) with ``parameters``, ``solve(times, **values)`` and

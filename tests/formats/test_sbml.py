@@ -338,6 +338,8 @@ def test_a_stiff_system_too_dense_for_straight_code_has_its_solution_and_gradien
     matrix, start = torch.tensor(flows - np.diag(flows.sum(0) + 1)), torch.eye(40)[0].double()
     k, times = torch.tensor([1.0, 0.01]).double().requires_grad_(), torch.tensor(TIMES)
     found = lw.solve_ode(lambda t, y, k: k * (matrix @ y), start, times, args=(k,), stiff=True)
+    alone = lw.solve_ode(lambda t, y, k: k * (matrix @ y), start, times, args=(k[1:],), stiff=True)
+    assert torch.equal(alone, found[1:])
     _agree(found, torch.matrix_exp(matrix * (k[:, None] * times)[..., None, None]) @ start, k)
 
 

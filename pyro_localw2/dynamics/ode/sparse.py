@@ -97,12 +97,14 @@ def _tabulated(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Facto
     }
     own, ordered = [load("b", j) for j in order], rows("work", int(x[0]), size)
     clear = assign({load("a", first): ZERO}, int(x[0]) - first)
+    vector = range(int(x[0]), int(x[0]) + size)
     solve = [
         assign(dict(zip(ordered, own, strict=True))),
-        Call(Sweep(np.concatenate(forward + backward[::-1]))),
+        Call(Sweep(np.concatenate(forward + backward[::-1]), first, vector, vector)),
     ]
+    eliminate = Sweep(np.concatenate(factorise), first, range(first, vector.start), range(0))
     return Factors(
-        [clear, Call(Block(entries), state), Call(Sweep(np.concatenate(factorise)))],
+        [clear, Call(Block(entries), state), Call(eliminate)],
         [*solve, assign(dict(zip(own, ordered, strict=True)))],
     )
 

@@ -22,7 +22,10 @@ Names = Sequence[str] | Mapping[str, Distribution]
 class System:
     """The equations of an SBML model. Get one from `read_sbml`."""
 
-    def __init__(self, network: Network, rtol: float, atol: float | None) -> None:
+    def __init__(self, network: Network, rtol: float | None, atol: float | None) -> None:
+        if rtol is None:
+            # The worst state sets each step. This allows it what CVODE's mean square does at 1e-6.
+            rtol = 1e-6 * size**0.5 if (size := len(network.rates)) > 20 else 2e-6
         self._network, self._tolerances = network, (rtol, atol)
         self._equations: dict[frozenset[str], Equations] = {}
 
