@@ -93,6 +93,25 @@ def monte_carlo(size, count=120_000):
     return {"mild": mild, "share": share, "error": error}
 
 
+def by_smc(size, limit, seed):
+    """The ratio of two evidences, one of them with the event's edge as a steep sigmoid."""
+
+    def model(steepness):
+        free = pyro.sample("free", dist.Normal(torch.zeros(2 * size), 1.0).to_event(1))
+        density, peak = evaluate(size, free.reshape(-1, 2 * size))
+        edge = torch.nn.functional.logsigmoid(steepness * (peak - limit))
+        pyro.factor("data", (density + edge).view(free.shape[:-1]) + free.square().sum(-1) / 2)
+
+    study(size)  # so that it is not made inside the model
+    pyro.set_rng_seed(seed)
+    smc, found = lw.samplers.SMC(model, 400), []
+    for steepness in (0.0, 10.0):  # the first halves the evidence
+        smc.run(steepness)
+        found.append(smc.log_evidence)
+    own = 2 * torch.special.ndtr(smc.get_samples()["free"])
+    return {"estimate": math.exp(found[1] - found[0]) / 2, "rates": own.median(0).values.tolist()}
+
+
 def by_trains(size, limit, seed, solves=SOLVES):
     def margin(cohort):
         return limit - cohort.predictions[..., -1].amax(1)
@@ -126,7 +145,7 @@ def by_cross_entropy(size, limit, seed):
     return {"estimate": float((totals[1] - totals[0]).exp()), "solves": used + SOLVES // 5}
 
 
-def main(sizes=(3, 5, 8)):
+def main(sizes=(3, 5)):
     def shown(method, size, limit, seeds):
         name = f"{method.__name__} {size} {limit}"
         runs = [
@@ -139,9 +158,10 @@ def main(sizes=(3, 5, 8)):
         plain = remembered("epidemic", f"plain {size}", partial(monte_carlo, size))
         for limit, seeds in ((plain["mild"], [0]), (RARE, SEEDS)):
             known = f"{plain['share']:.4f} ± {plain['error']:.4f}" * (limit == plain["mild"])
+            known = known or f"{shown(by_smc, size, limit, [0])} by `SMC`"
             both = (shown(x, size, limit, seeds) for x in (by_trains, by_cross_entropy))
             rows.append([size, f"{limit:g}", known, *both])
-    header = ["Compartments", "Peak above", "Monte Carlo", "Tensor trains", "Cross-entropy"]
+    header = ["Compartments", "Peak above", "Reference", "Tensor trains", "Cross-entropy"]
     write_section("epidemic", table(header, rows))
 
 

@@ -90,7 +90,7 @@ def write_oral(samplers):
         rows.append([label, x["seconds"], *rates, times, float(np.sqrt(np.mean(gap**2)))])
     header = ["Method", "Seconds", "Effective draws per second, worst subject", "Median subject"]
     header += ["Times NUTS, worst subject", "Gap to NUTS's means, in SDs"]
-    write_section("oral", table(header, rows), "samplers.md")
+    write_section("individuals", table(header, rows), "speed.md")
 
 
 def flip_flop(data):
@@ -184,7 +184,7 @@ def write_solutions():
         "Subjects within 0.05",
         "Seconds for 40",
     ]
-    write_section("solutions", table(header, rows), "samplers.md")
+    write_section("solutions", table(header, rows))
 
 
 if __name__ == "__main__":

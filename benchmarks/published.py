@@ -237,16 +237,14 @@ def scale(exact):
     make, zero = partial(problems.ocular, 0.032), {"hidden": (10,) * 3, "weight_sd": 0.0}
     one = partial(run, make=make, seed=0, reading=chosen(make), exact=exact)
     runs = {"Local W2": (1.10e-3, one("0.032"))}
-    for label in ("time-decoupled W2", "MSE"):
-        loss, theirs = OTHER_LOSSES[label]
-        runs[label[0].upper() + label[1:]] = theirs, one(f"0.032 {label}", loss=loss)
+    runs["MSE"] = OTHER_LOSSES["MSE"][1], one("0.032 MSE", loss=baselines.MSELoss)
     zero["bias"] = 0.0, 0.0
     runs["Initial SD 0"] = 0.609, one("0.032 zero", network=zero)
     with mock.patch.object(networks, "uncertain_linear", drawn_weights):
         runs["The same, with no floor"] = 0.609, one("0.032 zero, drawn", network=zero)
     rows = [(label, theirs, x["published"]) for label, (theirs, x) in runs.items()]
     rows.append(("A point mass", "", runs["MSE"][1]["point mass"]))
-    write_section("scale", table(["", "In the paper", "Here"], rows))
+    write_section("ocular", table(["", "In the paper", "Here"], rows))
 
 
 def moments_table(section, cases):

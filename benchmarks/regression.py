@@ -100,7 +100,7 @@ def write_wells(count):
         f"{int(np.isnan(mine[:, 0, 0]).sum())} wells were refused.\nErrors are root mean squares "
         f"of the logarithm, over the {count} wells that were also fitted. Coverage is over all."
     )
-    write_section("wells", f"{text}\n\n{table(header, rows)}", "samplers.md")
+    write_section("wells", f"{text}\n\n{table(header, rows)}")
 
 
 def cohorts(count, size):
@@ -160,7 +160,7 @@ def write_outcomes():
     ]
     header = ["Cohorts", "Subjects in each", "Mean", "Attention", "Kernel mean embedding"]
     header += ["Regression on means", "Coverage at 90%", "Refused, of 300"]
-    write_section("outcomes", table(header, rows), "samplers.md")
+    write_section("cohort-outcomes", table(header, rows))
 
 
 if __name__ == "__main__":

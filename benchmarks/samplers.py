@@ -1,14 +1,11 @@
-"""The samplers beside Pyro's NUTS: ``python -m benchmarks.samplers TARGET ...``.
+"""The samplers beside Pyro's NUTS: ``python -m benchmarks.samplers``.
 
-A target is one of gaussian, banana, tails, separated and dosing. With none, all are measured.
 Seconds are of the processor, on one thread, and include the warm-up.
 """
 
 import math
-import sys
 import time
 import warnings
-from contextlib import suppress
 from functools import cache, partial
 
 import arviz
@@ -127,23 +124,18 @@ def run(target, name, seed=0):
 
 
 def write_table():
-    """Of the targets that have been measured."""
     rows = []
-    for target in TARGETS:
-        for name in KERNELS:
-            with suppress(LookupError):
-                x = remembered("samplers", f"{target} {name}", partial({}.__getitem__, name))
-                stuck = target == "separated" and x["first mode"] in (0, 1)
-                rates = x["ess"] / x["seconds"], 1000 * x["ess"] / (x["gradients"] + x["values"])
-                shown = ["one mode"] * 2 if stuck else rates
-                rows.append([target, name, *shown, x.get("distance", ""), x["violations"]])
-    header = ["Target", "Sampler", "Effective draws per second", "Per 1,000 gradients"]
-    write_section("samplers", table([*header, "Distance", "Violations"], rows), "samplers.md")
+    for name in KERNELS:
+        runs = {x: remembered("samplers", f"{x} {name}", partial(run, x, name)) for x in TARGETS}
+        rows.append([name])
+        for target, x in runs.items():
+            rates = x["ess"] / x["seconds"], 1000 * x["ess"] / (x["gradients"] + x["values"])
+            stuck = target == "separated" and x["first mode"] in (0, 1)
+            rows[-1].append("stuck" if stuck else "/".join(f"{rate:.3g}" for rate in rates))
+        rows[-1].append(max(runs[x]["distance"] for x in ("gaussian", "banana", "tails")))
+    write_section("samplers", table(["Sampler", *TARGETS, "Distance"], rows), "speed.md")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for target in sys.argv[1:] or TARGETS:
-        for name in KERNELS:
-            remembered("samplers", f"{target} {name}", partial(run, target, name))
-        write_table()
+    write_table()

@@ -45,7 +45,7 @@ def panel(seed):
     ]
 
 
-def lorenz(noise):
+def lorenz(noise, members=None):
     torch.manual_seed(0)
     initial, design = 8 + torch.randn(2, 40), torch.arange(1, 1001) * 0.05
     design = lw.Trajectories(design, initial=initial)
@@ -54,7 +54,10 @@ def lorenz(noise):
     fit = as_written(
         models.lorenz, data.replace(times=data.times[:3], values=data.values[:, :3]), noise=noise
     )
-    found = lw.forecast(fit, data[0], data.times, draws=32).draws.mean(0)[0]
+    if members:
+        found = lw.assimilate(fit, data[0], members=members).mean[0]
+    else:
+        found = lw.forecast(fit, data[0], data.times, draws=32).draws.mean(0)[0]
     errors = (found - trace.nodes["states"]["value"][0]).square().mean(1).view(4, -1).mean(1).sqrt()
     return [noise, *errors.tolist()]
 
@@ -74,13 +77,7 @@ def chaotic(size, noise, cycles, seed=0):
 def followed(size, noise, members, inflation, cycles=600):
     """The error of the states in the second quarter of the cycles, and in the last."""
     fit, data, truth = chaotic(size, noise, cycles)
-    try:
-        if members:
-            found = lw.assimilate(fit, data, members=members, inflation=inflation)
-        else:
-            found = lw.forecast(fit, data, data.times, draws=32)
-    except ValueError as error:
-        return [str(error)] * 2
+    found = lw.assimilate(fit, data, members=members, inflation=inflation)
     return (found.mean[0] - truth).square().view(4, -1).mean(1).sqrt()[1::2].tolist()
 
 
@@ -94,7 +91,10 @@ def inflated():
             errors = remembered("stochastic", f"inflated {case}", partial(followed, *case))
             rows[-1].append(", ".join(f"{x:.2g}" for x in errors))
     header = ["States", "Members", "Inflation", "Noise 1", "0.3", "0.1"]
-    write_section("inflated", table(header, rows))
+    noisy = [remembered("stochastic", f"noisy {x}", partial(lorenz, 1.0, x)) for x in (24, 64)]
+    text = "With the process noise of the last table, at noise 1, its last error is "
+    text += f"{noisy[0][-1]:.2g} with 24 members and {noisy[1][-1]:.2g} with 64."
+    write_section("inflated", f"{table(header, rows)}\n\n{text}")
 
 
 def jumps(seed):
@@ -262,8 +262,8 @@ def infusion(data):
         return lw.observe("y", dist.Normal(level, 0.1), data)
 
 
-def dosing_cost(t, x, u):
-    return (x[:, 0] - 1).square() + 0.05 * u[:, 0].square()
+def dosing_cost(t, x, u, effort=0.05):
+    return (x[:, 0] - 1).square() + effort * u[:, 0].square()
 
 
 def best_schedule(steps=40):
@@ -309,10 +309,12 @@ def control_rows():
     ]
 
 
-def treated(fit, first, seed, visits=(0.0, 1.0, 3.0, 5.0, 8.0)):
+GENTLE = partial(dosing_cost, effort=0.25)
+
+
+def treated(fit, first, seed, visits=(0.0, 1.5, 3.0, 4.5)):
     """One subject's cost in three ways of dosing, with a rate that is held between its visits."""
-    design, costs = lw.Trajectories([0.0, 8.0], covariates={"rate": [0.5]}), []
-    schedule = first.simulate(seed=0)
+    schedule, costs = first.simulate(seed=0), []
 
     def planned(times, levels, rates, until):
         inside = (schedule.times[:-1] >= times[-1]) & (schedule.times[:-1] < until)
@@ -324,8 +326,9 @@ def treated(fit, first, seed, visits=(0.0, 1.0, 3.0, 5.0, 8.0)):
     def again(times, levels, rates, until):
         past = {"rate": lw.Stepwise(times[:-1], rates)}
         given = lw.Trajectories(times[1:], torch.tensor([levels])[..., None], varying=past)
+        design = lw.Trajectories([times[-1] + 2], covariates={"rate": [0.5]})
         options = {"given": given, "bounds": (0, 1.5), "particles": 400}
-        return lw.feedback_policy(fit, design, "rate", dosing_cost, **options).mean_input(until)
+        return lw.feedback_policy(fit, design, "rate", GENTLE, **options).mean_input(until)
 
     for way in (planned, fed_back, again):
         random, level, cost, levels, rates = np.random.default_rng(seed), 0.0, 0.0, [], []
@@ -334,18 +337,18 @@ def treated(fit, first, seed, visits=(0.0, 1.0, 3.0, 5.0, 8.0)):
             rate = way(visits[:index], levels, rates, until) if levels else first.mean_input(until)
             rates.append(rate := float(rate))
             for shock in random.normal(size=round((until - now) / 0.01)):
-                cost += 0.01 * ((level - 1) ** 2 + 0.05 * rate**2)
+                cost += 0.01 * ((level - 1) ** 2 + 0.25 * rate**2)
                 level += 0.01 * (rate / v - k * level) + 0.02 * level * shock
             levels.append(float(level + random.normal(0, 0.1)))
         costs.append(cost)
     return costs
 
 
-def receding(subjects=16):
+def receding(subjects=8):
     torch.manual_seed(0)
-    design = lw.Trajectories([0.0, 8.0], covariates={"rate": [0.5, 0.5]})
+    design = lw.Trajectories([0.0, 5.0], covariates={"rate": [0.5, 0.5]})
     fit = as_written(infusion, design.replace(values=infusion(design)), ["k", "v"])
-    first = lw.feedback_policy(fit, design, "rate", dosing_cost, bounds=(0, 1.5), particles=400)
+    first = lw.feedback_policy(fit, design, "rate", GENTLE, bounds=(0, 1.5), particles=400)
     each = [partial(treated, fit, first, seed) for seed in range(subjects)]
     costs = np.array([remembered("stochastic", f"receding {i}", x) for i, x in enumerate(each)]).T
     names = "Planned once", "Planned once, and fed each measured level", "Planned again"
