@@ -79,7 +79,9 @@ def importance_sample(log_density: Callable[[Array], float], size: int, wanted: 
         lacking = (wanted - found.effective) * len(points) / found.effective
         # A few heavy draws may not take all the weight, or the next round would collapse on them.
         capped = np.minimum(found.weights, len(points) ** -0.5)
-        new = _fitted(Weighted(points, capped / capped.sum()), int(max(64, min(lacking, len(points), left))))
+        new = _fitted(
+            Weighted(points, capped / capped.sum()), int(max(64, min(lacking, len(points), left)))
+        )
 
 
 def _fitted(found: Weighted, count: int) -> list[_Student]:
@@ -87,7 +89,9 @@ def _fitted(found: Weighted, count: int) -> list[_Student]:
     size, effective = found.points.shape[1], found.effective
     components = int(np.clip(effective / (30 * size), 1, 3))
     mixture = fit_mixture(torch.from_numpy(found.points[found.resampled(2048)]), components)
-    shares, means, roots = (x[0].numpy() for x in (mixture.log_weight.exp(), mixture.mean, mixture.root))
+    shares, means, roots = (
+        x[0].numpy() for x in (mixture.log_weight.exp(), mixture.mean, mixture.root)
+    )
     parts = []
     for share, mean, root in zip(shares, means, roots, strict=True):
         trust = share * effective / (share * effective + 3 * size)

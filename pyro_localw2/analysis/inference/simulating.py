@@ -28,7 +28,9 @@ def simulated_study(fitted: Fitted, count: int) -> Subjects:
         bound = bound.on(torch.randperm(len(bound))[:count])
     copies, sites = 2 * max(1, round(count / len(bound) / 2)), bound.plain.latent(True)
     kept = [x for x in sites if x["name"] not in learned.owned and not is_occasion(x)]
-    own = even_values(learned.populations, bound, copies, [x["name"] for x in kept if is_gaussian(x["fn"])])
+    own = even_values(
+        learned.populations, bound, copies, [x["name"] for x in kept if is_gaussian(x["fn"])]
+    )
     # Shuffled, since Sobol's points would follow the subjects' designs.
     order = torch.randperm(copies * len(bound))
     if not any(x.encoding.width for x in learned.populations):
@@ -40,16 +42,23 @@ def simulated_study(fitted: Fitted, count: int) -> Subjects:
     if (data := bound.subjects.table) is None:
         return replace(bound.subjects, args=_with_draws(bound.subjects.args, run))
     found, (names, columns) = run.outcomes(), Study(run.sites).channels
-    values, times = found["values"][0].masked_fill(found["failed"][0, :, None, None], torch.nan), data.times
+    values, times = (
+        found["values"][0].masked_fill(found["failed"][0, :, None, None], torch.nan),
+        data.times,
+    )
     if "last" in found:
-        values = values.masked_fill(torch.arange(values.shape[1])[:, None] > found["last"][0], torch.nan)
+        values = values.masked_fill(
+            torch.arange(values.shape[1])[:, None] > found["last"][0], torch.nan
+        )
     if any(site.is_event for site in run.sites):
         values, times = _until_an_event(bound, fitted.shared, run, values)
     whole = torch.full(data.mask.shape, torch.nan).to(values)
     places = [data.channels.index(x) for x in names] if {*names} <= {*data.channels} else ...
     whole[:, :, places] = values[..., columns]
     whole = whole.masked_fill(~(data.mask & whole.isfinite()), torch.nan)
-    return bound.subjects.with_table(data.replace(times=times, values=whole, channels=data.channels))
+    return bound.subjects.with_table(
+        data.replace(times=times, values=whole, channels=data.channels)
+    )
 
 
 def _with_draws(args: tuple[Any, ...], run: Run) -> tuple[Any, ...]:
@@ -62,7 +71,9 @@ def _with_draws(args: tuple[Any, ...], run: Run) -> tuple[Any, ...]:
     return tuple(draws.get(id(x), x) for x in args)
 
 
-def _until_an_event(bound: BoundModel, shared: Values, run: Run, values: Tensor) -> tuple[Tensor, Tensor]:
+def _until_an_event(
+    bound: BoundModel, shared: Values, run: Run, values: Tensor
+) -> tuple[Tensor, Tensor]:
     """A subject's first event ends it. An exact one is recorded at its own time, and alone."""
     data, own = cast(Trajectories, bound.subjects.table), bound.own_values(run)
     own = {x["name"]: own[x["name"]] for x in run.latent(True)}
@@ -85,4 +96,6 @@ def _until_an_event(bound: BoundModel, shared: Values, run: Run, values: Tensor)
             low, times = low.where(earlier.any(2), middle), middle.where(earlier.any(2), times)
             happened = earlier.where(earlier.any(2, True), happened)
         values = values.masked_fill(first[..., None], torch.nan)
-    return torch.where(events, happened.to(values), values).masked_fill(after[..., None], torch.nan), times
+    return torch.where(events, happened.to(values), values).masked_fill(
+        after[..., None], torch.nan
+    ), times
