@@ -76,7 +76,7 @@ def from_model(
     subjects, given, keywords = Subjects.of(data), dict(values or {}), dict(kwargs or {})
     if hasattr(type(model), "for_study"):  # the library's, which starts from the data
         model = model.for_study(subjects.args[0])  # type: ignore[attr-defined]
-    model, args = with_levels(model, subjects.args, keywords)
+    model, args = with_levels(model, subjects.args, keywords, stated=given)
     refuse_upper_level(model, "from_model")
     subjects = Subjects.among(args)
     measured = subjects.table is None or bool(subjects.table.mask.any())

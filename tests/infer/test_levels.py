@@ -204,6 +204,20 @@ def test_a_long_table_may_be_solved_row_by_row():
     assert estimates(found, ("k", "median"), ("k", "sd_log")) == pytest.approx(right, rel=0.02)
 
 
+def test_a_stated_model_takes_one_subject_in_long_format():
+    def model(group, y):
+        with pyro.plate("groups", int(group.max()) + 1):
+            a = pyro.sample("a", dist.Normal(0.0, 2.0))
+        with pyro.plate("rows", len(group)):
+            pyro.sample("y", dist.Normal(a[..., group], 1.0), obs=y)
+
+    one = torch.zeros(3).long(), torch.ones(3)
+    stated = lw.from_model(model, one)
+    assert lw.individuals(stated, one).modes["a"].tolist() == pytest.approx([12 / 13], abs=1e-3)
+    with pytest.raises(ValueError, match="in place of None"):
+        lw.evaluate_design(stated, (one[0], None))
+
+
 def test_crossed_levels_are_refused_by_name():
     def model(plate, sample, y):
         with pyro.plate("plates", 24):

@@ -114,6 +114,11 @@ class Table:
 
     @staticmethod
     def of(probe: Probe, plate: str, own: list[str]) -> tuple[Trajectories, "Table"]:
+        if not probe.observed:
+            raise ValueError(
+                "A model in long format finds its rows by their measurements. For a design, pass "
+                "any values that it could measure in place of None: they do not count."
+            )
         members = probe.members(own, in_long_format)
         if members is None:
             raise ValueError(f"A row of these data takes several members of the plate {plate!r}.")

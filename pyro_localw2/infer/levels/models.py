@@ -22,7 +22,16 @@ from ...model.run import Model
 from ...model.subjects import Subjects
 from ..memory.statistics import Statistics, anchored, habits_of
 from .grouping import Table
-from .structure import Level, Probe, by_member, by_subjects, is_random, level_of_subjects, plates_of
+from .structure import (
+    Level,
+    Probe,
+    by_member,
+    by_subjects,
+    is_random,
+    level_of_subjects,
+    only_level,
+    plates_of,
+)
 
 _MOST_EFFECTS = 3
 _AS_FIXED = (
@@ -135,8 +144,12 @@ def with_levels(
     kwargs: dict[str, Any],
     plate: str | None = None,
     kept: Container[str] = (),
+    stated: Container[str] | None = None,
 ) -> tuple[Model, tuple[Any, ...]]:
-    """The model and its arguments: as they are, unless it picks random effects by index."""
+    """The model and its arguments: as they are, unless it picks random effects by index.
+
+    ``stated`` are the sites whose values are given, if nothing is to be fitted.
+    """
     if isinstance(model, Multilevel):
         return model, model.arranged(args, kwargs)
     with ONE_AT_A_TIME, seeded(0), scoped_params():
@@ -145,7 +158,10 @@ def with_levels(
         except Exception:  # the fit says what is wrong with a model
             return model, args
         levels = Levels()
-        if finest := level_of_subjects(probe, plate, lambda site: is_kept(site, kept)):
+        finest = level_of_subjects(probe, plate, lambda site: is_kept(site, kept))
+        if finest is None and stated is not None:
+            finest = only_level(probe, stated)
+        if finest:
             statistics = habits_of(model, Subjects.among(args), args, kwargs).statistics
             own = [name for name in probe.nodes if name in finest.sites]
             levels = Levels(finest.name, own, statistics=statistics)

@@ -4,9 +4,9 @@ They are found from what the model does. Each member is spoiled in turn, and the
 are its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +68,8 @@ class Probe:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     nodes: Nodes
+    fewest: int = 2
+    """Members of a level."""
 
     @staticmethod
     def of(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int = 0) -> "Probe":
@@ -91,7 +93,7 @@ class Probe:
         """Those of the sites that share their plates. A vector in none is a group of its own."""
         found = dict[Any, list[str]]()
         for name, site in self.latent.items():
-            if wanted(site) and site["value"].dim() and len(by_member(site)) > 1:
+            if wanted(site) and site["value"].dim() and len(by_member(site)) >= self.fewest:
                 found.setdefault(plates_of(site) or name, []).append(name)
         return [*found.values()]
 
@@ -100,7 +102,7 @@ class Probe:
         found = list[Level]()
         for names in groups:
             members, first = self.members(names, rows), self.nodes[names[0]]
-            if members is None or len(members[members >= 0].unique()) < 2:
+            if members is None or len(members[members >= 0].unique()) < self.fewest:
                 continue
             name = first["cond_indep_stack"][-1].name if plates_of(first) else f"{names[0]}_members"
             level = Level(name, names, members, len(by_member(first)), self._spread(names, rows))
@@ -216,6 +218,16 @@ def level_of_subjects(
         found = probe.levels(probe.groups(lambda site: True), in_long_format)
         found = [x for x in found if x.name == plate or (plate is None and is_random(probe, x))]
     return max(found, key=lambda x: x.count, default=None)
+
+
+def only_level(probe: Probe, given: Container[str]) -> Level | None:
+    """A stated model's subjects, however few: the largest plate whose values are not ``given``."""
+    rows = {plate for site in probe.observed for plate in plates_of(site)}
+    if not rows or any(rows & {*plates_of(site)} for site in probe.latent.values()):
+        return None
+    probe = replace(probe, fewest=1)
+    groups = probe.groups(lambda site: bool(plates_of(site)) and site["name"] not in given)
+    return max(probe.levels(groups, in_long_format), key=lambda x: x.count, default=None)
 
 
 def is_random(probe: Probe, level: Level) -> bool:

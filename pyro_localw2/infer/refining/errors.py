@@ -109,7 +109,7 @@ def _flat(found: Marginal, information: Array) -> Array:
         rest = np.linalg.svd(flat)[0][:, flat.shape[1] :] if flat.size else np.eye(len(matrix))
         values, axes = np.linalg.eigh(rest.T @ matrix @ rest)
         axes = rest @ axes
-        parts = np.square(axes).T @ abs(matrix.diagonal())
+        parts = np.square(axes).T @ abs((matrix - found.at.pull_curvature).diagonal())
         vague = abs(values) < np.minimum(SETTINGS.vague, share * parts + 1e-10)
         flat = np.hstack([flat, axes[:, vague & (np.square(axes[named]).sum(0) > 0.5)]])
     return flat

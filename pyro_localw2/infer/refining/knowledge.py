@@ -6,7 +6,7 @@ one. The rows are linearised, and again whenever a maximum shows that to be too 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy import ndarray as Array
@@ -22,7 +22,8 @@ from ..known import Known, check_rows, row_of
 from ..notices import Notices, listed
 from . import priors
 from .hyperparameters import Hyperparameters
-from .newton import positive
+from .maximum import climb_to_top
+from .newton import Maximum, positive
 from .rows import Rows, populations_at
 from .spelling import seen_by_data
 
@@ -145,13 +146,31 @@ class Knowledge:
                 "or they follow from other rows in fixed. Leave them out."
             )
 
-    def name_conflicts(self, found: Marginal, information: Array, notices: Notices) -> None:
+    def name_conflicts(self, top: Maximum[Marginal], notices: Notices) -> None:
         """Where a prior is far from what the data alone would give, for the errors of both."""
-        at, keys = found.at, self.rows.keys
+        found, at = top.surface, top.surface.at
         if not isinstance(pull := at.pull, Pull):
             return
-        curvature = pull.curvature(at)
-        covariance = np.linalg.inv(positive(information - curvature + pull.stiffness))
+        if not self._conflicts(found, top.information - pull.curvature(at) + pull.stiffness):
+            return
+        # A compromise widens the spreads, so Newton's step from there would blame other rows too.
+        count, known = len(self.held), Known(self.known.fixed)
+        fixed = self.rows.only(self.rows.keys[:count]), self.target[:count], np.zeros((0, 0))
+        bare = replace(at.joint, knowledge=Knowledge(known, *fixed, False, None))
+        alone = climb_to_top(found.reweighed(replace(at.with_joint(bare), pull=None)), 0.05)
+        there = alone.surface.reweighed(replace(alone.surface.at.with_joint(at.joint), pull=None))
+        if far := self._conflicts(self.imposed(there), alone.information):
+            notices.say(
+                "conflict",
+                f"The prior conflicts with the data, in standard errors of both: {listed(far)}. "
+                "The estimates are a compromise that neither supports. Check the units, and "
+                "whether these subjects are of the same population; or widen the prior.",
+            )
+
+    def _conflicts(self, found: Marginal, information: Array) -> list[str]:
+        """After one Newton step with this ``information``, which is without the priors'."""
+        at, keys, pull = found.at, self.rows.keys, cast(Pull, found.at.pull)
+        curvature, covariance = pull.curvature(at), np.linalg.inv(positive(information))
         alone = covariance @ (found.counts @ found.scores)
         gaps, soft = dict[str, float](), pull.used[pull.used >= len(self.held)]
         for index in soft.tolist():
@@ -169,13 +188,7 @@ class Knowledge:
                 gap = alone[index] + pushes[index] / bends[index]
                 error = np.sqrt(covariance[index, index] + 1 / bends[index])
                 gaps.setdefault(repr(at.joint.shared.names[place]), gap / error)
-        if far := [f"{name} by {abs(x):.1f}" for name, x in gaps.items() if abs(x) > _CONFLICT]:
-            notices.say(
-                "conflict",
-                f"The prior conflicts with the data, in standard errors of both: {listed(far)}. "
-                "The estimates are a compromise that neither supports. Check the units, and "
-                "whether these subjects are of the same population; or widen the prior.",
-            )
+        return [f"{name} by {abs(x):.1f}" for name, x in gaps.items() if abs(x) > _CONFLICT]
 
 
 @dataclass(frozen=True, eq=False)

@@ -137,6 +137,8 @@ class Refinement:
                 self.spelling = max(
                     self.spelling, Spelling.of(basin.at), key=lambda x: len(x.spare)
                 )
+        if held := self._holds_a_moment():
+            self.may_generate = False
         tolerance = SETTINGS.refit_tolerance if warm and not placed else SETTINGS.tolerance
         climbed = [self._ladder(*each, warm, tolerance) for each in found]
         best = min((x[0].best for x in climbed), key=lambda x: x.bic(x.merit))
@@ -146,7 +148,7 @@ class Refinement:
         for ladder, _, other in others:
             if not same_basin(centre, other):
                 self._say_tied(self.ladder.best, ladder.best)
-        if not (warm or self.gaussian or self.nested):
+        if not (warm or self.gaussian or self.nested or held):
             if self.generators == "network":
                 self.ladder.climb_others(self.unusual)
             if trained:
@@ -187,10 +189,18 @@ class Refinement:
         self.ladder.rungs[index] = rung
         if knowledge := self.joint.knowledge:
             knowledge.check(rung.fitted.estimate)
-            knowledge.name_conflicts(
-                rung.fitted.marginal, rung.fitted.top.information, self.notices
-            )
+            knowledge.name_conflicts(rung.fitted.top, self.notices)
         return rung
+
+    def _holds_a_moment(self) -> bool:
+        """A free shape would meet a fixed mean, SD or correlation with a far tail of no subject."""
+        names, fixed = self.joint.shared.names, getattr(self.joint.knowledge, "held", {})
+        plain = {names[i] for i in np.setdiff1d(self.spelling.seen, self.spelling.moving)}
+        return any(
+            site not in plain if kind == "value" else kind.startswith(("sd", "correlation"))
+            for (site, kind), value in fixed.items()
+            if value or not kind.startswith("sd")
+        )
 
     def _basins(self, start: Parameters) -> list[tuple[Marginal, np.ndarray | None]]:
         first, *others = find_basins(start, self.history)

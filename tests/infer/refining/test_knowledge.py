@@ -123,6 +123,24 @@ def test_a_prior_that_conflicts_with_the_data_is_reported():
         fit(model, study(noise=2.0), priors=fit(model, study(60, seed=1)))
 
 
+def test_a_conflict_in_a_centre_does_not_blame_the_spread():
+    model = intercept("free")
+    with pytest.warns(UserWarning) as caught:
+        fit(model, study(40, mu=5.0), priors=fit(model, study(40, seed=1)))
+    (text,) = (str(x.message) for x in caught if "conflicts" in str(x.message))
+    assert "('a', 'median') by" in text and "'sd'" not in text
+
+
+@pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
+@pytest.mark.parametrize("spelling", ["free", "noncentred"])
+def test_a_fixed_spread_is_not_met_by_a_far_and_empty_tail(spelling):
+    data, fixed = study(60), {ROWS[spelling][1]: 3.0}
+    found = fit(intercept(spelling), data, fixed=fixed, guide=None)
+    assert found.likelihood.value == pytest.approx(
+        maximum(partial(log_likelihood, data), {1: 3.0})[1], abs=0.1
+    )
+
+
 def test_prior_weight_counts_as_so_many_subjects_from_the_priors():
     def model(data):
         with pyro.plate("subjects", len(data)):
