@@ -148,8 +148,8 @@ class BoundModel:
             if self.batchable or copies == 1:
                 parts.append(read(self.run(shared, values, copies)))
             else:
-                found = read(self.on(torch.arange(subjects).repeat(copies)).run(shared, values))
-                parts.append({k: x[0].unflatten(0, (copies, subjects)) for k, x in found.items()})
+                stacked = read(self.on(torch.arange(subjects).repeat(copies)).run(shared, values))
+                parts.append({k: x[0].unflatten(0, (copies, subjects)) for k, x in stacked.items()})
         return _joined(parts)
 
     def own_values(self, run: Run) -> Values:

@@ -16,8 +16,8 @@ def columns(
     values: Mapping[str, Tensor], lead: int = 1, most: int | None = _LARGEST_SHOWN
 ) -> dict[str, np.ndarray]:
     """The first ``most`` components of each site, keeping the first ``lead`` axes."""
-    found: dict[str, np.ndarray] = {}
+    by_label: dict[str, np.ndarray] = {}
     for name, value in values.items():
         flat = value.detach().reshape(*value.shape[:lead], -1).movedim(-1, 0).cpu().double()
-        found |= zip(labels(name, value.shape[lead:])[:most], flat.numpy(), strict=False)
-    return found
+        by_label |= zip(labels(name, value.shape[lead:])[:most], flat.numpy(), strict=False)
+    return by_label

@@ -224,7 +224,7 @@ def _record(name: str, data: Trajectories, channel: str | Sequence[str] | None) 
                     f"observe({name!r}) got channel={channel!r}, but the data's channels are "
                     f"{data.channels}."
                 )
-            columns = [data.channels.index(each) for each in names]
+            columns = [data.channels.index(label) for label in names]
         fields = (data.values, data.mask, data.lower, data.upper, data.limit)
         values, mask, lower, upper, limit = (None if x is None else x[..., columns] for x in fields)
         assert mask is not None

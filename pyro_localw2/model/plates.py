@@ -72,17 +72,17 @@ def subject_plate(nodes: Nodes, plate: str | None) -> str:
             f"The observed sites have different outermost plates, {outermost}, so it is not clear "
             "which holds the subjects. Put them in one plate, and name it with plate=."
         )
-    found = observed[0]["cond_indep_stack"][0].name
+    outer = observed[0]["cond_indep_stack"][0].name
     latent = [site for site in nodes.values() if is_latent(site)]
     for inner in observed[0]["cond_indep_stack"][1:]:
         for site in latent:
-            if frame_of(site, inner.name) and not frame_of(site, found):
+            if frame_of(site, inner.name) and not frame_of(site, outer):
                 raise ValueError(
-                    f"Site {observed[0]['name']!r} has {found!r} as its outermost plate, but site "
+                    f"Site {observed[0]['name']!r} has {outer!r} as its outermost plate, but site "
                     f"{site['name']!r} varies over {inner.name!r} alone, so it is not clear which "
-                    f"holds the subjects. Give the guide plate={inner.name!r} or plate={found!r}."
+                    f"holds the subjects. Give the guide plate={inner.name!r} or plate={outer!r}."
                 )
-    return found
+    return outer
 
 
 def _check_plates(site: Message, plate: str | None) -> None:

@@ -243,9 +243,9 @@ class Run:
 
     def outcomes(self) -> Values:
         """The fields of a `Simulation`, where a subject with no number has not yet failed."""
-        found = {"values": join([site.simulated for site in self.sites]), "failed": self.failed()}
+        fields = {"values": join([site.simulated for site in self.sites]), "failed": self.failed()}
         last = last_indices(self.sites, simulated=True)
-        return found if last is None else found | {"last": last}
+        return fields if last is None else fields | {"last": last}
 
 
 @dataclass(frozen=True)

@@ -139,12 +139,14 @@ class Study:
     @cached_property
     def times(self) -> Tensor:
         """``(1 or N, T, 1 or D)`` in float64. Times that nobody gave count 0, 1, 2, ..."""
-        each = [self._times_of(site) for site in self.sites]
-        if all(x.shape == each[0].shape and torch.equal(x, each[0]) for x in each):
-            return each[0]
-        rows = max(len(x) for x in each)
-        each = [x.expand(rows, *s.mask.shape[1:]) for x, s in zip(each, self.sites, strict=True)]
-        return join(each, -torch.inf).cummax(1).values
+        by_site = [self._times_of(site) for site in self.sites]
+        if all(x.shape == by_site[0].shape and torch.equal(x, by_site[0]) for x in by_site):
+            return by_site[0]
+        rows = max(len(x) for x in by_site)
+        by_site = [
+            x.expand(rows, *s.mask.shape[1:]) for x, s in zip(by_site, self.sites, strict=True)
+        ]
+        return join(by_site, -torch.inf).cummax(1).values
 
     @property
     def has_times(self) -> bool:
@@ -247,9 +249,9 @@ class Study:
         site, channel = [(s, c) for s in self.sites for c in range(s.mask.shape[-1])][column]
         moment = self.times.expand(self.mask.shape)[row, time, column].item()
         when = f"time {moment:g}" if self.has_times else f"index {time}"
-        if site.data is not None and restarts(own := site.data[row]):
-            when = f"time {own_times(own)[0, time]:g}"
-            when += "" if (x := own_occasions(own)) is None else f" of occasion {x[0, time]}"
+        if site.data is not None and restarts(subject := site.data[row]):
+            when = f"time {own_times(subject)[0, time]:g}"
+            when += "" if (x := own_occasions(subject)) is None else f" of occasion {x[0, time]}"
         which = site.channels[channel] if site.channels else channel
         where = f", channel {which!r}" if site.mask.shape[-1] > 1 else ""
         return f"The value of site {site.name!r} for subject {self.subject(row)} at {when}{where}"
@@ -268,9 +270,9 @@ class Study:
         fields = values, sides, self.far, times * timed, weights
         table = (torch.stack(fields, -1).detach().float().nan_to_num(torch.inf) + 0).cpu().numpy()
         seen, subjects = self.measured.cpu().numpy(), []
-        for own, present in zip(table.swapaxes(1, 2), seen.swapaxes(1, 2), strict=True):
-            each = [x[y].tobytes() for x, y in zip(own, present, strict=True) if y.any()]
-            subjects += [b"|".join(sorted(each))] if each else []
+        for rows, present in zip(table.swapaxes(1, 2), seen.swapaxes(1, 2), strict=True):
+            channels = [x[y].tobytes() for x, y in zip(rows, present, strict=True) if y.any()]
+            subjects += [b"|".join(sorted(channels))] if channels else []
         return f"{zlib.crc32(b'||'.join(sorted(subjects))):08x}"
 
     def same_as(self, other: "Study") -> bool:

@@ -36,16 +36,16 @@ class Subjects:
     def of(data: Data) -> "Subjects":
         """From the ``data`` argument of an analysis, which must hold some."""
         forget_derived()
-        found = Subjects.among(data if isinstance(data, tuple) else (data,))
-        if not found.rowwise:
+        subjects = Subjects.among(data if isinstance(data, tuple) else (data,))
+        if not subjects.rowwise:
             raise TypeError(
                 f"data is a {type(data).__name__}, which holds no subjects. Pass Trajectories, as "
                 "read_table gives, or a tuple of the model's arguments in which each tensor of "
                 "the subjects has one row for each."
             )
-        if not found.count:
+        if not subjects.count:
             raise ValueError("data has no subjects. Pass at least one.")
-        return found
+        return subjects
 
     @property
     def table(self) -> Trajectories | None:

@@ -82,8 +82,8 @@ class _Typical(Recorder):
             count = 1 if msg["fn"].event_shape else self.draws
             value = msg["fn"].sample((count,)).median(0).values
             if self.plate and frame_of(msg, self.plate):
-                each = by_subject(msg, self.plate, value)
-                value = arranged(each[:1].expand_as(each), msg, self.plate, ())
+                rows = by_subject(msg, self.plate, value)
+                value = arranged(rows[:1].expand_as(rows), msg, self.plate, ())
             msg["value"] = value
             return
         site, like = describe(msg, self.plate), msg["fn"].sample()
@@ -101,15 +101,15 @@ class _Typical(Recorder):
             msg["value"] = value.reshape(site.layout).requires_grad_()
 
 
-def check_supports(found: Survey) -> None:
+def check_supports(surveyed: Survey) -> None:
     """Refuse a support that one population for all subjects cannot keep."""
-    for described in found.sites:
-        site, name = found.nodes[described.name], described.name
+    for described in surveyed.sites:
+        site, name = surveyed.nodes[described.name], described.name
         support = describe_support(site["fn"].support) or {"bounds": []}
         bounds = [x for x in support["bounds"] if isinstance(x, Tensor)]
         if any(x.requires_grad for x in bounds) or any(
             described.per_subject
-            and _varies(by_subject(site, found.plate, x.expand(site["fn"].shape())))
+            and _varies(by_subject(site, surveyed.plate, x.expand(site["fn"].shape())))
             for x in bounds
         ):
             raise ValueError(
@@ -119,18 +119,18 @@ def check_supports(found: Survey) -> None:
             )
 
 
-def with_covariates(found: Survey) -> list[str]:
+def with_covariates(surveyed: Survey) -> list[str]:
     """The sites whose priors differ between subjects. One population cannot take their place."""
-    leaves = [site["value"] for site in found.nodes.values() if is_latent(site)]
-    leaves = [leaf for leaf in leaves + weights_in(found.nodes) if leaf.requires_grad]
-    sites = [found.nodes[x.name] for x in found.sites if x.per_subject]
-    return [site["name"] for site in sites if _differs(site, found.plate, leaves)]
+    leaves = [site["value"] for site in surveyed.nodes.values() if is_latent(site)]
+    leaves = [leaf for leaf in leaves + weights_in(surveyed.nodes) if leaf.requires_grad]
+    sites = [surveyed.nodes[x.name] for x in surveyed.sites if x.per_subject]
+    return [site["name"] for site in sites if _differs(site, surveyed.plate, leaves)]
 
 
 @torch.enable_grad()
-def with_hyperparameters(found: Survey) -> list[str]:
+def with_hyperparameters(surveyed: Survey) -> list[str]:
     """The per-subject sites whose priors depend on shared values."""
-    sites = [found.nodes[x.name] for x in found.sites if x.per_subject]
+    sites = [surveyed.nodes[x.name] for x in surveyed.sites if x.per_subject]
     return [x["name"] for x in sites if x["fn"].log_prob(x["value"]).requires_grad]
 
 

@@ -18,13 +18,13 @@ def covariates_of(
     """The first of a model's arguments that has all the named covariates."""
     if not names:
         return None
-    found = [x for x in (*args, *kwargs.values()) if isinstance(x, Trajectories)]
-    for data in found:
+    tables = [x for x in (*args, *kwargs.values()) if isinstance(x, Trajectories)]
+    for data in tables:
         if set(names) <= set(data.covariates):
             return data
     raise ValueError(
         f"The guide needs the covariates {names}, but the model's arguments have "
-        f"{[name for data in found for name in data.covariates]}. Pass Trajectories that has "
+        f"{[name for data in tables for name in data.covariates]}. Pass Trajectories that has "
         "them, as read_table(..., covariates=[...]) gives."
     )
 
@@ -104,13 +104,15 @@ class Encoding:
     @property
     def reference(self) -> dict[str, Any]:
         """The covariates of the typical subject: the first category, or a round middle value."""
-        found = {}
+        typical = {}
         for name, x in self.columns.items():
             if "labels" in x:
-                found[name] = x["labels"][np.flatnonzero(x["shares"])[0]]
+                typical[name] = x["labels"][np.flatnonzero(x["shares"])[0]]
             else:
-                found[name] = x.get("reference", math.exp(x["mean"]) if x.get("log") else x["mean"])
-        return found
+                typical[name] = x.get(
+                    "reference", math.exp(x["mean"]) if x.get("log") else x["mean"]
+                )
+        return typical
 
     @property
     def terms(self) -> list[tuple[str, Any, float]]:

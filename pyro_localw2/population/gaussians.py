@@ -66,8 +66,8 @@ class Gaussians:
 
     def place(self, component: Tensor, normal: Tensor) -> Tensor:
         """``(U, K, d)`` draws from these components, made of standard Normal ones."""
-        each = self.mean[:, :, None] + normal[:, None] @ self.root.mT
-        return each.gather(1, component[:, None, :, None].expand_as(normal[:, None]))[:, 0]
+        by_component = self.mean[:, :, None] + normal[:, None] @ self.root.mT
+        return by_component.gather(1, component[:, None, :, None].expand_as(normal[:, None]))[:, 0]
 
     def merged(self) -> "Gaussians":
         """The one Gaussian with the same mean and covariance."""

@@ -101,7 +101,9 @@ class Learned:
         self, n: int, covariates: Covariates, seed: int | None, even: bool = False
     ) -> Values:
         if isinstance(covariates, Mapping):
-            known = [name for each in self.populations for name in each.encoding.columns]
+            known = [
+                name for population in self.populations for name in population.encoding.columns
+            ]
             if unknown := [name for name in covariates if name not in known]:
                 raise ValueError(
                     f"The population does not depend on {unknown}; its covariates are {known}. To "
@@ -124,40 +126,42 @@ class Learned:
         self, draws: Values, logs: set[str], median: Callable[[np.ndarray], float] = np.median
     ) -> dict[Statistic, float]:
         """What intervals are given for. Labels in ``logs`` are also described by their logs."""
-        discrete = {x.name: x.free_shape[-1] for each in self.populations for x in each.discrete}
+        discrete = {
+            x.name: x.free_shape[-1] for population in self.populations for x in population.discrete
+        }
         kept = ((k, x["bounds"]) for k, x in self.supports.items() if x["kind"] == "classes")
         discrete |= {name: int(bounds[1]) + 1 for name, bounds in kept}
-        effects = {k: x for each in self.populations for k, x in each.effects().items()}
-        for each in (x for x in self.populations if x.encoding.linked):
+        effects = {k: x for population in self.populations for k, x in population.effects().items()}
+        for population in (x for x in self.populations if x.encoding.linked):
             with seeded(0):  # a typical value is that at the reference covariates, as a THETA is
-                inputs = each.encoding.of_values(each.encoding.reference, _AT_REFERENCE)
-                typical = columns(each.sample(_AT_REFERENCE, inputs, Even(_AT_REFERENCE)))
+                inputs = population.encoding.of_values(population.encoding.reference, _AT_REFERENCE)
+                typical = columns(population.sample(_AT_REFERENCE, inputs, Even(_AT_REFERENCE)))
             effects |= {
                 (k, "median"): median(x)
                 for k, x in typical.items()
                 if (k, "sd_unexplained") in effects
             }
-        found, continuous = {}, {}
+        statistics, continuous = {}, {}
         with np.errstate(all="ignore"):
             for name, values in draws.items():
                 if self.roles[name] == "shared":
-                    each = columns({name: values[:1]}, most=None)
-                    found |= {(label, "value"): x[0] for label, x in each.items()}
+                    population = columns({name: values[:1]}, most=None)
+                    statistics |= {(label, "value"): x[0] for label, x in population.items()}
                     continue
                 for label, x in columns({name: values}).items():
                     if name in discrete:
                         counts = np.bincount(x.astype(int), minlength=discrete[name]) + 0.5
                         for kind, count in enumerate(counts):
-                            found[f"{label}={kind}", "share"] = count / (len(x) + 1)
+                            statistics[f"{label}={kind}", "share"] = count / (len(x) + 1)
                     else:
-                        found[label, "median"], found[label, "sd"] = median(x), x.std()
+                        statistics[label, "median"], statistics[label, "sd"] = median(x), x.std()
                         continuous[label] = np.log(np.abs(x)) if label in logs else x
                         if label in logs:
-                            found[label, "sd_log"] = continuous[label].std()
-                        found |= {key: x for key, x in effects.items() if key[0] == label}
+                            statistics[label, "sd_log"] = continuous[label].std()
+                        statistics |= {key: x for key, x in effects.items() if key[0] == label}
             for (one, x), (other, y) in combinations(continuous.items(), 2):
-                found[f"{one}, {other}", "correlation"] = np.corrcoef(x, y)[0, 1]
-        return {key: effects.get(key, x) for key, x in found.items()}
+                statistics[f"{one}, {other}", "correlation"] = np.corrcoef(x, y)[0, 1]
+        return {key: effects.get(key, x) for key, x in statistics.items()}
 
     def scale_of(self, statistic: Statistic) -> Scale:
         """Where its interval is symmetric, which for a value or a median follows the support."""
@@ -167,7 +171,9 @@ class Learned:
         if kind.startswith("effect of "):
             return "linear"
         name = label if label in self.roles else label.rpartition("[")[0]
-        known = {k: x.support for each in self.populations for k, x in each.sites.items()}
+        known = {
+            k: x.support for population in self.populations for k, x in population.sites.items()
+        }
         support = (self.supports | known).get(name)
         if support is None:  # only its draws can tell
             varies = name in self.table and self.roles[name] != "shared"
@@ -194,5 +200,5 @@ class Learned:
 
 
 def positive_labels(*samples: Values) -> set[str]:
-    each = [columns(values) for values in samples]
-    return {label for label in each[0] if all(x[label].min() > 0 for x in each)}
+    tables = [columns(values) for values in samples]
+    return {label for label in tables[0] if all(x[label].min() > 0 for x in tables)}

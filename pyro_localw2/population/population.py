@@ -108,7 +108,7 @@ class Population(nn.Module):
         """Chosen covariates' effects, and the SDs and correlations that they leave unexplained."""
         if self.shape is None or not self.encoding.linked:
             return {}
-        found, scale = {}, self.scale[: self.width]
+        effects, scale = {}, self.scale[: self.width]
         slopes = self.shape.unpack()["slope"] * scale
         acts = self.encoding.reaches(self.labels) & torch.tensor(self.encoding.informative)[:, None]
         with seeded(0):
@@ -116,11 +116,13 @@ class Population(nn.Module):
             drawn = self.standard(_STAND_IN_DRAWS, typical, Even(_STAND_IN_DRAWS))
         for column, row in acts.T.nonzero().tolist():
             (name, category, unit), label = self.encoding.terms[row], self.labels[column]
-            found[label, "sd_unexplained"] = float(drawn.points[:, column].std() * scale[column])
-            found[label, effect_of(name, category)] = float(slopes[row, column]) * unit
+            effects[label, "sd_unexplained"] = float(drawn.points[:, column].std() * scale[column])
+            effects[label, effect_of(name, category)] = float(slopes[row, column]) * unit
         for (i, one), (j, other) in combinations(enumerate(self.labels), 2):
-            found[f"{one}, {other}", "correlation"] = float(drawn.points.T[[i, j]].corrcoef()[0, 1])
-        return found
+            effects[f"{one}, {other}", "correlation"] = float(
+                drawn.points.T[[i, j]].corrcoef()[0, 1]
+            )
+        return effects
 
     def standard(
         self, count: int, inputs: Tensor | None = None, even: Even | None = None
@@ -213,7 +215,7 @@ class Population(nn.Module):
     def imitate(self, draws: Values) -> None:
         """Become these draws if it is made of particles, and else the Gaussian nearest to them."""
         count = len(next(iter(draws.values())))
-        points, shared = (each.unconstrain(draws, count) for each in self.coordinates)
+        points, shared = (coordinates.unconstrain(draws, count) for coordinates in self.coordinates)
         if self.shared is not None:
             self.shared.copy_(shared.median(0).values)
         if isinstance(self.generator, Particles):

@@ -182,12 +182,12 @@ class Shape(Parametric):
         """A shape that starts as near this one as it can. A new mixture is yet to be spread out."""
         twin = Shape(self.width, len(self.unpack()["slope"]), form).to(self.weights)
         with torch.no_grad():
-            own, new = self.unpack(), twin.unpack()
-            for name in (name for name in own if own[name].shape == new[name].shape):
-                new[name].copy_(own[name])
+            old, new = self.unpack(), twin.unpack()
+            for name in (name for name in old if old[name].shape == new[name].shape):
+                new[name].copy_(old[name])
             if self.form.correlated and not form.correlated:
                 new["log_sd"].copy_(
-                    (own["mix"].tril(-1) + own["log_sd"].exp().diag()).norm(dim=1).log()
+                    (old["mix"].tril(-1) + old["log_sd"].exp().diag()).norm(dim=1).log()
                 )
                 new["mix"].zero_()
         return twin

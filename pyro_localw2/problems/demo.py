@@ -13,11 +13,11 @@ from .predator_prey import lotka_volterra
 
 def main(picture: Path = Path("demo.png")) -> None:
     problem = lotka_volterra("two_modes", noise=0.05)
-    data, own = problem.generate(seed=0)
+    data, actual = problem.generate(seed=0)
     print(f"Simulated {data}.\nThe first run on a machine also compiles the kernels.")
     result = fit(problem.model, data, seed=0)
     fitted = result.sample(20_000, seed=0)
-    draws = {"true population": problem.truth()["c"], "these subjects": own["c"]}
+    draws = {"true population": problem.truth()["c"], "these subjects": actual["c"]}
     draws["fitted"] = fitted["c"]
     table = {
         name: {"mean": c.mean(), "sd": c.std(), "share below 3": (c < 3).float().mean()}
@@ -25,7 +25,7 @@ def main(picture: Path = Path("demo.png")) -> None:
     }
     print(f"\nPredation rate c\n{pd.DataFrame(table).T.map(float).round(3)}")
     print(f"\nNoise: {fitted['noise'][0]:.3f}, truly {problem.shared['noise']}")
-    print(f"Scaled error against these subjects: {scaled_error(own['c'], fitted['c']):.4f}")
+    print(f"Scaled error against these subjects: {scaled_error(actual['c'], fitted['c']):.4f}")
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     left, right = figure.subplots(1, 2)

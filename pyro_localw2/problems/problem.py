@@ -82,7 +82,7 @@ class Problem:
         count = subjects or self.subjects
         # The offset keeps the data's random numbers apart from those of a fit with this seed.
         with seeded(seed + 2**32 - 1_000_003), torch.no_grad():
-            own, design = self.population(count), self.design(count)
-            fixed = own | {name: torch.tensor(value) for name, value in self.shared.items()}
+            actual, design = self.population(count), self.design(count)
+            fixed = actual | {name: torch.tensor(value) for name, value in self.shared.items()}
             values = poutine.condition(self.source or self.model, fixed)(design)
-        return design.replace(values=values), own
+        return design.replace(values=values), actual

@@ -42,9 +42,11 @@ def _with_kernels(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased
     _, clouds, subjects, features = points.shape
     rows = as_array(points.transpose(1, 2)).reshape(3, subjects, -1)
     gradient = np.zeros(rows.shape)
-    found = compare(rows, gradient[1:], 0, clouds, features, blocks, weight)
+    divergence = compare(rows, gradient[1:], 0, clouds, features, blocks, weight)
     pull = torch.from_numpy(gradient).view(3, subjects, clouds, features).transpose(1, 2)
-    return found._replace(gradient=pull.to(points.dtype), potential=found.potential.sum(0))
+    return divergence._replace(
+        gradient=pull.to(points.dtype), potential=divergence.potential.sum(0)
+    )
 
 
 def compare(
@@ -122,10 +124,10 @@ def kernel_kl(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
         torch.stack([chosen[1:].flip(0), chosen[:1].expand_as(chosen[1:])]),
     )
     logits = torch.cdist(queries.expand_as(others), others).square() / (-2 * SETTINGS.bandwidth**2)
-    own, data = logits.logsumexp(-1)
-    towards_own, towards_data = logits.softmax(-1) @ others
-    ratio = (own - data) / 2
-    pull = (towards_own - towards_data) / (2 * SETTINGS.bandwidth**2)
+    simulated, data = logits.logsumexp(-1)
+    towards_simulated, towards_data = logits.softmax(-1) @ others
+    ratio = (simulated - data) / 2
+    pull = (towards_simulated - towards_data) / (2 * SETTINGS.bandwidth**2)
     mass = ratio - ratio.mean(-1, keepdim=True)
     return _scatter(points, blocks, weight, ratio.sum(), pull, mass, ratio.new_tensor(torch.inf))
 

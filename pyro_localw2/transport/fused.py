@@ -60,9 +60,9 @@ def divergences(
         blocks = given.blocks(view.neighbours)
         weight = view.weight / pairs / sum(block.size for block in blocks)
         for pair in range(0, count, 2):
-            own = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
+            triple = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
             parts += [
-                (pair, compare(own, pulls[pair : pair + 2], *place, x, weight)) for x in blocks
+                (pair, compare(triple, pulls[pair : pair + 2], *place, x, weight)) for x in blocks
             ]
     gradient = np.empty_like(job.values)
     run_in_chunks(

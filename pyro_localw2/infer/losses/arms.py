@@ -60,23 +60,30 @@ class ArmsLoss(SimulationLoss):
             state.bind((self.data[0], *args[1:]), kwargs)
             state.subjects = sum(map(len, self.arms))
             for arm in self.arms:
-                own = LossState(state.model, state.guide, state.plate, None, Notices(held=True))
-                own.gates, own.hooks = state.gates, state.hooks
-                own.summaries = arm if isinstance(arm, Summaries) else None
-                state.arms.append(own)
+                arm_state = LossState(
+                    state.model, state.guide, state.plate, None, Notices(held=True)
+                )
+                arm_state.gates, arm_state.hooks = state.gates, state.hooks
+                arm_state.summaries = arm if isinstance(arm, Summaries) else None
+                state.arms.append(arm_state)
         shares = [len(arm) / state.subjects for arm in self.arms]
         triples = zip(self.losses, state.arms, self.data, strict=True)
-        each = [loss.evaluate(own, (data, *args[1:]), kwargs) for loss, own, data in triples]
-        for kind, text in ((x, own.notices[x]) for own in state.arms for x in own.notices.by_kind):
+        distances = [
+            loss.evaluate(arm_state, (data, *args[1:]), kwargs) for loss, arm_state, data in triples
+        ]
+        for kind, text in (
+            (x, arm_state.notices[x]) for arm_state in state.arms for x in arm_state.notices.by_kind
+        ):
             if kind not in _OF_ALL_ARMS or all(
                 x.notices.by_kind.get(kind) == text for x in state.arms
             ):
                 state.notices.say(kind, text)
         state.failed, state.drawn = (
-            sum(getattr(own, name) for own in state.arms) for name in ("failed", "drawn")
+            sum(getattr(arm_state, name) for arm_state in state.arms)
+            for name in ("failed", "drawn")
         )
         state.weights = state.arms[-1].weights
-        pairs = [*zip(shares, each, strict=True)]
+        pairs = [*zip(shares, distances, strict=True)]
         value = reduce(operator.add, [w * x.value for w, x in pairs] + state.holding())
         return Distance(value, chance=sum(w * x.chance for w, x in pairs))
 

@@ -136,8 +136,8 @@ class Simulator:
                 run = self.run(blind.sites)
                 return Simulation.of(run.outcomes(), [run])
             bound = detached(self.bound, blind.sites)
-            shared, own = moved_source(self.populations, self.data, partial(self._keep, (), 0.0))
-            draw = own(torch.arange(len(bound)), 1)
+            shared, source = moved_source(self.populations, self.data, partial(self._keep, (), 0.0))
+            draw = source(torch.arange(len(bound)), 1)
             if blind.remote:
                 run = self.like or torch.no_grad()(replace(self, drawn=[]).run)(())
                 outcomes = outcomes_on_workers(self.bound, shared, lambda *_: draw)
@@ -163,8 +163,10 @@ def _columns(population: Population, names: Collection[str]) -> Tensor:
 
 
 def trained_sites(bound: BoundModel, populations: list[Population]) -> list[str]:
-    own = [site.name for each in populations for site in each.varying]
-    return own + list(dict.fromkeys(x.site for x in shared_scalars(populations, bound.plain.nodes)))
+    varying = [site.name for population in populations for site in population.varying]
+    return varying + list(
+        dict.fromkeys(x.site for x in shared_scalars(populations, bound.plain.nodes))
+    )
 
 
 @pyro.validation_enabled(False)
@@ -246,21 +248,21 @@ class Step:
         self.moved = self.scalars[blind.turn % len(self.scalars)] if self.scalars else None
         self.rows: list[int] = []
         """The simulations whose draws are trained."""
-        each: list[Simulation] = []
+        simulations: list[Simulation] = []
         for _ in range(pairs):
-            self.rows += [len(each), len(each) + (1 if self.moved is None else 2)]
+            self.rows += [len(simulations), len(simulations) + (1 if self.moved is None else 2)]
             if self.moved is None:
-                each += [simulator.simulate(blind) for _ in range(2)]
+                simulations += [simulator.simulate(blind) for _ in range(2)]
                 continue
             count, b = len(simulator.drawn), self._here()
             del simulator.drawn[count:]
-            each += [self._beside(self.moved, 1.0), b, self._beside(self.moved, -1.0), b]
-        lasts = [x.last for x in each if x.last is not None]
+            simulations += [self._beside(self.moved, 1.0), b, self._beside(self.moved, -1.0), b]
+        lasts = [x.last for x in simulations if x.last is not None]
         self.simulation = Simulation(
-            torch.cat([x.values for x in each]),
-            torch.cat([x.failed for x in each]),
+            torch.cat([x.values for x in simulations]),
+            torch.cat([x.failed for x in simulations]),
             torch.cat(lasts) if lasts else None,
-            [x.runs[0] for x in each],
+            [x.runs[0] for x in simulations],
         )
 
     @torch.no_grad()
@@ -342,8 +344,13 @@ def _slopes(points: Tensor, inputs: Tensor, potential: Tensor) -> Tensor:
         directions = torch.nn.functional.normalize(x.new_empty(width, _WAVES).normal_(), dim=0)
         rates, phases = x.new_empty(2, _WAVES).uniform_()
         waves = (x @ directions * (1 + 2 * rates) + 2 * torch.pi * phases).sin() / (1 + 2 * rates)
-        own = torch.cat([x, x.square() / 2], 1)
-        plain = [x, x[:, left] * x[:, right], inputs, (inputs[..., None] * own[:, None]).flatten(1)]
+        powers = torch.cat([x, x.square() / 2], 1)
+        plain = [
+            x,
+            x[:, left] * x[:, right],
+            inputs,
+            (inputs[..., None] * powers[:, None]).flatten(1),
+        ]
         basis = torch.cat([*plain, waves * _WAVES**-0.5], 1)
         features = basis.detach() - basis.detach().mean(0)
         ridge = SIMULATED.slope_ridge * torch.eye(features.shape[1]).to(x)

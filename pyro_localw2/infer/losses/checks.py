@@ -55,14 +55,14 @@ def check_noise(study: Study, runs: list[Run]) -> None:
     silent = []
     for index, site in enumerate(study.sites):
         exact = site.mask
-        for each in (run.sites[index] for run in runs):
-            normal = isinstance(each.base, Normal)
-            exact = exact & (normal and ((each.simulated == 0) & (each.gaps()[1] == 0)).all(0))
+        for drawn in (run.sites[index] for run in runs):
+            normal = isinstance(drawn.base, Normal)
+            exact = exact & (normal and ((drawn.simulated == 0) & (drawn.gaps()[1] == 0)).all(0))
         # After a prediction that is not 0, it is a decline that has underflowed.
         silent.append(exact & ((site.mask & ~exact).cumsum(1) == 0))
-    if (found := join(silent, False)).any():
+    if (noiseless := join(silent, False)).any():
         raise ValueError(
-            f"{study.locate(*found.nonzero()[0].tolist())} is predicted to be exactly 0 with an SD "
+            f"{study.locate(*noiseless.nonzero()[0].tolist())} is predicted to be exactly 0 with an SD "
             "of 0, as proportional noise gives before a dose takes effect. Look for a lost dose "
             "row; or add a noise floor, as in Normal(mean, floor + noise * mean), or leave those "
             "values out."

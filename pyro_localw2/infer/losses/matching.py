@@ -138,9 +138,9 @@ class Matching:
             for pair in range(0, 2 * pairs, 2):
                 chosen = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
                 weight = getattr(view, "weight", 1.0) / pairs / sum(block.size for block in blocks)
-                each = zip(*(self.divergence(chosen, x, weight) for x in blocks), strict=True)
+                fields = zip(*(self.divergence(chosen, x, weight) for x in blocks), strict=True)
                 clouds.append(chosen)
-                parts.append((pair, Debiased(*(sum(x[1:], x[0]) for x in each))))
+                parts.append((pair, Debiased(*(sum(x[1:], x[0]) for x in fields))))
         return clouds, parts
 
     def _blocks(self, size: int) -> list[np.ndarray]:

@@ -281,7 +281,11 @@ class SimulationLoss(ELBO):
             populations = [part.population for part in state.parts] if wanted else []
             scalars = shared_scalars(populations, run.nodes)
             with nudged(scalars, [0.1] * len(scalars)):  # a slope may start at 0
-                values = {k: x for each in populations for k, x in each.shared_values().items()}
+                values = {
+                    k: x
+                    for population in populations
+                    for k, x in population.shared_values().items()
+                }
                 state.places = design_places(bound, values, own, run) if wanted else []
         study = self._study_of(state, run, pilots, [x.read(bound) for x in state.places])
         _count_failures(state, study, simulation)
@@ -399,10 +403,10 @@ class SimulationLoss(ELBO):
                 failed = simulation.failed.chunk(len(runs))[index]
                 strength = distance.value.detach().abs() / len(runs)
                 yield strength * retreat_term(run, failed)
-        each = [log_weights(run) for run in runs]
-        weights = [x for x in each if x is not None and x.requires_grad]
+        by_run = [log_weights(run) for run in runs]
+        weights = [x for x in by_run if x is not None and x.requires_grad]
         if weights:  # a run with no gradient may have none
-            weights = [torch.zeros_like(weights[0]) if x is None else x for x in each]
+            weights = [torch.zeros_like(weights[0]) if x is None else x for x in by_run]
         if weights and distance.potential is not None:
             yield gradient_only((distance.potential() * torch.cat(weights)).sum())
         elif weights:  # particles and mixtures still move, and only keep their weights

@@ -57,7 +57,7 @@ def name_piles(populations: Sequence[Population], notices: Notices) -> None:
     """A population that the data push past its support piles up at the bound."""
     piled = []
     for population in populations:
-        own, bounded = (
+        coordinates, bounded = (
             population.coordinates[0],
             [x for x in population.varying if x.support["bounds"]],
         )
@@ -65,7 +65,9 @@ def name_piles(populations: Sequence[Population], notices: Notices) -> None:
             continue
         with seeded(0):
             draws = population.sample(2000)
-        prior = own.constrain(own.free(torch.tensor([[-1.64], [1.64]]).expand(2, len(own))))
+        prior = coordinates.constrain(
+            coordinates.free(torch.tensor([[-1.64], [1.64]]).expand(2, len(coordinates)))
+        )
         for site in bounded:
             ends = columns({site.name: prior[site.name]}).values()
             for index, ((label, x), end) in enumerate(
@@ -74,7 +76,9 @@ def name_piles(populations: Sequence[Population], notices: Notices) -> None:
                 # On the log scale, only the population's own width says what is close to 0.
                 logarithmic = is_logarithmic(site.support)
                 close = 1e-3 * np.quantile(x, 0.75) if logarithmic else 0.01 * np.ptp(end)
-                for bound in (np.resize(each, index + 1)[index] for each in site.support["bounds"]):
+                for bound in (
+                    np.resize(limits, index + 1)[index] for limits in site.support["bounds"]
+                ):
                     if (share := np.mean(abs(x - bound) < close)) > _PILED:
                         piled.append(f"{share:.0%} of {label} at {bound:g}")
     if piled:

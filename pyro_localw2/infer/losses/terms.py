@@ -72,9 +72,9 @@ def prior_term(run: Run) -> Tensor | float:
 def start_term(population: Population, labels: list[str]) -> Tensor:
     """The same of these labels alone, by their means and SDs."""
     total, shared = population.loc.new_zeros(()), shared_scalars([population], {})
-    own = [index for index, label in enumerate(population.labels) if label in labels]
-    if own and population.options["kind"] == "network":
-        sd, mean = torch.std_mean(population.standard(256).points[:, own], 0)
+    columns = [index for index, label in enumerate(population.labels) if label in labels]
+    if columns and population.options["kind"] == "network":
+        sd, mean = torch.std_mean(population.standard(256).points[:, columns], 0)
         total = (mean.square() + (sd - 1).square()).sum()
     return total + sum(x.leaf[x.position].square() for x in shared if x.label in labels)
 

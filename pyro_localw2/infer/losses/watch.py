@@ -47,8 +47,8 @@ class Watch:
             state.name_adapted_doses(state.notices)
             name_piles(populations, state.notices)
             with suppress(Unreachable), seeded(0), poutine.block(), torch.no_grad():
-                found = linearise(state.as_arms(populations, state.latest[0]), populations)
-                if (flat := flat_directions(found.information)).notices:
+                linearised = linearise(state.as_arms(populations, state.latest[0]), populations)
+                if (flat := flat_directions(linearised.information)).notices:
                     state.held = flat.sites
                     state.notices.say("flat", " ".join(flat.notices))
 

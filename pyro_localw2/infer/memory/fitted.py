@@ -36,17 +36,17 @@ class Trial:
     def traits(self, own: Values, densities: bool = False) -> Values:
         """``(N, anything)``: all that the model says of each subject, at these values."""
         run = self.bound.run(self.shared, own)
-        found = {f"{x.name} {k}": x.moment(k)[0] for x in run.sites for k in ("mean", "variance")}
+        traits = {f"{x.name} {k}": x.moment(k)[0] for x in run.sites for k in ("mean", "variance")}
         for site in run.measurements if densities else ():  # a likelihood may have no moments
             with suppress(ValueError, NotImplementedError):
                 density = site["fn"].log_prob(site["value"])
-                found[f"{site['name']} likelihood"] = run.by_subject(site, density, 0)[0]
+                traits[f"{site['name']} likelihood"] = run.by_subject(site, density, 0)[0]
         for site in run.latent(per_subject=True):
             if site["name"] not in self.source(torch.arange(1), 1).values:
-                found[f"{site['name']} prior"] = run.by_subject(
+                traits[f"{site['name']} prior"] = run.by_subject(
                     site, site["fn"].log_prob(site["value"]), 0
                 )[0]
-        return {name: _blank_failed(run, x) for name, x in found.items()}
+        return {name: _blank_failed(run, x) for name, x in traits.items()}
 
     def repeatable(self, own: Values, densities: bool = False) -> Values:
         """The traits, with NaN for those that chance or rounding would change, as in chaos."""
@@ -118,13 +118,13 @@ def departure(
     """How a model differs from the one that left this fingerprint, if it is seen to."""
     try:
         with trying(learned, model, (memory.example(_MADE_UP),), kwargs) as trial:
-            found = trial.traits(marks.get("example", {}), True)
+            traits = trial.traits(marks.get("example", {}), True)
     except (KeyError, ValueError) as error:
         return f"this one fails on subjects like the study's, with {error!r}"
     except Exception:  # it may need another device or dtype
         return None
     for name, x in marks["traits"].items():
-        if name in found and (x.shape != found[name].shape or differs(x, found[name]).any()):
+        if name in traits and (x.shape != traits[name].shape or differs(x, traits[name]).any()):
             site, _, trait = name.rpartition(" ")
             return f"at the fitted values, this one gives site {site!r} another {trait}"
     return None

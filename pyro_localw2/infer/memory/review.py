@@ -159,11 +159,15 @@ def _name_lost_doses(trial: Trial, usual: Trajectories, notices: Notices) -> Non
     assert subjects.table is not None
     dosed = trial.under(subjects=subjects.with_table(subjects.table.replace(doses=usual.doses)))
     study = Study(trial.bound.plain.sites)
-    each = [
+    simulated = [
         x.bound.map(Run.outcomes, x.shared, x.source, _SIMULATIONS)["values"]
         for x in (trial, dosed)
     ]
-    both = torch.stack([x.clamp(*study.limits) if study.limits else x for x in each]).cpu().double()
+    both = (
+        torch.stack([x.clamp(*study.limits) if study.limits else x for x in simulated])
+        .cpu()
+        .double()
+    )
     lost = []
     for row, (seen, values) in enumerate(zip(study.mask.cpu(), study.observed.cpu(), strict=True)):
         if count := int(seen.sum()):

@@ -38,7 +38,9 @@ def sample(
     seed: int | None,
     even: bool = False,
 ) -> Values:
-    linked = {k: x for each in learned.populations for k, x in each.encoding.columns.items()}
+    linked = {
+        k: x for population in learned.populations for k, x in population.encoding.columns.items()
+    }
     tabled = [k for k in learned.table if k not in learned.owned and learned.roles[k] != "shared"]
     given = None if covariates is None else _by_name(covariates, n)
     if given and (odd := [name for name, x in given.items() if len(x) not in (1, n)]):
@@ -54,7 +56,7 @@ def sample(
         covariates = {k: x for k, x in covariates.items() if k in linked or k not in memory.read}
     shared = {k: x for k, x in learned.table.items() if learned.roles[k] == "shared"}
     draws = replace(learned, table=shared).sample(n, covariates, seed, even)
-    seed, made = None if seed is None else seed + 1, Values()
+    seed, by_model = None if seed is None else seed + 1, Values()
     if model is not None and (example := memory.example(_TRIED, _part(given, slice(1)))):
         with (
             suppress(ValueError, RuntimeError, TypeError),
@@ -65,8 +67,8 @@ def sample(
                 _through_model(trial, memory, names, draws, given, slice(i, min(i + _AT_ONCE, n)))
                 for i in range(0, n, _AT_ONCE)
             ]
-            made = {name: torch.cat([part[name] for part in parts]) for name in names}
-    missing = [name for name in tabled if name not in made]
+            by_model = {name: torch.cat([part[name] for part in parts]) for name in names}
+    missing = [name for name in tabled if name not in by_model]
     if missing and given is not None and (memory.read or not memory.layout):
         warnings.warn(
             f"The sites {missing} are left out, since only the model can draw them at other "
@@ -75,9 +77,13 @@ def sample(
         )
     elif missing:
         with seeded(seed):
-            rows = _nearest_rows(learned, made | draws, n)
-        made |= {name: learned.table[name][rows] for name in missing}
-    return {name: (made | draws)[name] for name in learned.roles if name in made or name in draws}
+            rows = _nearest_rows(learned, by_model | draws, n)
+        by_model |= {name: learned.table[name][rows] for name in missing}
+    return {
+        name: (by_model | draws)[name]
+        for name in learned.roles
+        if name in by_model or name in draws
+    }
 
 
 def table_to_save(learned: Learned, memory: Memory) -> Values:

@@ -205,9 +205,9 @@ def _statistics(model: Model, everyone: Subjects, kwargs: dict[str, Any]) -> Sta
     more = everyone.take(torch.arange(everyone.count).repeat(2))
     runs = (everyone.args, 1), (everyone.args, 2), (more, 3)
     whole, again, larger = (_watched(model, x, kwargs, seed).reductions for x, seed in runs)
-    found = Statistics()
+    statistics = Statistics()
     for key in (x for x in whole if x in larger and whole[x] == again.get(x)):
         one, other = (torch.tensor(x[key].result["values"]).shape for x in (whole, larger))
         if one == other and (whole[key].of_times or whole[key].shape != larger[key].shape):
-            found[key] = whole[key].result
-    return found
+            statistics[key] = whole[key].result
+    return statistics

@@ -95,10 +95,10 @@ class Memory:
         columns += [data.varying[x].values for x in self.read if x in data.varying]
         if (doses := data.doses) is not None:
             columns += [doses.times, doses.amounts, doses.compartment, doses.rate, doses.additional]
-        each = [x.detach().cpu().float().expand(len(data), -1) for x in columns if x is not None]
-        return (
-            f"{zlib.crc32(b''.join(sorted(x.tobytes() for x in torch.cat(each, 1).numpy()))):08x}"
-        )
+        expanded = [
+            x.detach().cpu().float().expand(len(data), -1) for x in columns if x is not None
+        ]
+        return f"{zlib.crc32(b''.join(sorted(x.tobytes() for x in torch.cat(expanded, 1).numpy()))):08x}"
 
     def to_save(self, populations: Sequence[Population]) -> "Memory":
         """Only the covariates in use, and no labels that are one to a subject, as ids are."""
@@ -114,7 +114,9 @@ class Memory:
         self, data: Trajectories, populations: Sequence[Population], *, simulated: bool
     ) -> Trajectories:
         """The data with the study's codes and order of channels, or why they cannot have them."""
-        linked = {k: x for each in populations for k, x in each.encoding.columns.items()}
+        linked = {
+            k: x for population in populations for k, x in population.encoding.columns.items()
+        }
         data = self._with_occasions(self._with_labels(data))
         given: dict[str, Any] = {k: x.values for k, x in data.varying.items()} | data.covariates
         rows = slice(None) if simulated else measured_subjects(data)
@@ -133,9 +135,11 @@ class Memory:
             data = data.replace(covariates=data.covariates | recoded, levels=levels)
         return _with_channels(data, self.channels)
 
-    def codes(self, name: str, own: Tensor, levels: Sequence[Any]) -> Tensor:
+    def codes(self, name: str, given: Tensor, levels: Sequence[Any]) -> Tensor:
         known, labels = self._labels(name) or [], [plain_label(x) for x in levels]
-        codes = torch.tensor([known.index(x) if x in known else -1 for x in labels]).to(own)[own]
+        codes = torch.tensor([known.index(x) if x in known else -1 for x in labels]).to(given)[
+            given
+        ]
         if not known:
             raise ValueError(
                 f"Covariate {name!r} has a label for each subject, which a saved fit does not "
@@ -143,7 +147,7 @@ class Memory:
             )
         if (codes < 0).any():
             raise ValueError(
-                f"Covariate {name!r} is {labels[int(own[codes < 0][0])]!r}, but the study has only "
+                f"Covariate {name!r} is {labels[int(given[codes < 0][0])]!r}, but the study has only "
                 f"{known}, so the model has no code for it. Spell it as the study does."
             )
         return codes
@@ -210,18 +214,18 @@ class Memory:
                     f"Covariate {name!r} is the number {unknown[0]}, but the study has the "
                     f"categories {labels}. Give one of those."
                 )
-            own = data.covariates | {name: [by_text[x] for x in texts]}
-            data = data.replace(covariates=own, levels=data.levels | {name: labels})
+            covariates = data.covariates | {name: [by_text[x] for x in texts]}
+            data = data.replace(covariates=covariates, levels=data.levels | {name: labels})
         return data
 
     def _with_occasions(self, data: Trajectories) -> Trajectories:
         """A table that lacks the study's first occasions counts from another."""
-        name, own = data.occasion or "", _occasions(data)
+        name, present = data.occasion or "", _occasions(data)
         known = self.covariates.get(name, {}).get("occasions", [])
-        if not known or own == known[: len(own)] or (stated := stated_of(data)) is None:
+        if not known or present == known[: len(present)] or (stated := stated_of(data)) is None:
             return data
-        labels, column = [*dict.fromkeys(known + own)], data.varying[name]
-        codes = column.values.new_tensor([labels.index(x) for x in own])[column.values.long()]
+        labels, column = [*dict.fromkeys(known + present)], data.varying[name]
+        codes = column.values.new_tensor([labels.index(x) for x in present])[column.values.long()]
         varying = data.varying | {name: Stepwise(column.times, codes, hold=column.hold)}
         return with_stated(data.replace(varying=varying), stated._replace(occasions=tuple(labels)))
 
@@ -305,8 +309,10 @@ def _layout(data: Trajectories) -> dict[str, Any]:
             [given.compartment, given.rate.sign().where(given.rate >= 0, given.rate)], -1
         )
         for route in routes[given.amounts > 0].unique(dim=0):
-            own = (routes == route).all(-1) & (given.amounts > 0)
-            doses.append([rough(given.amounts[own]), int(route[0]), rough(given.rate[own])])
+            by_route = (routes == route).all(-1) & (given.amounts > 0)
+            doses.append(
+                [rough(given.amounts[by_route]), int(route[0]), rough(given.rate[by_route])]
+            )
     like = data.times if data.values is None else data.values
     return {
         "times": _range(torch.stack([data.start.min(), data.times.detach().max().to(data.start)])),
@@ -322,10 +328,10 @@ def _with_channels(data: Trajectories, channels: list[str]) -> Trajectories:
         return data
     if data.values is None and len(data.channels) < len(channels):  # it asks for only those
         return data
-    own = [data.channels.index(x) if x in data.channels else -1 for x in channels]
+    columns = [data.channels.index(x) if x in data.channels else -1 for x in channels]
     blanks = {"values": torch.nan, "lower": -torch.inf, "upper": torch.inf, "limit": torch.nan}
     fields = {
-        name: torch.nn.functional.pad(x, (0, 1), value=blank)[..., own]
+        name: torch.nn.functional.pad(x, (0, 1), value=blank)[..., columns]
         for name, blank in blanks.items()
         if (x := getattr(data, name)) is not None
     }

@@ -34,17 +34,17 @@ def estimates_of(learned: Learned, linearised: Linearised, arm: Arm) -> list[Est
         bound = bound.on(torch.arange(_DRAWS))
 
     def statistics(vector: Tensor) -> np.ndarray:
-        with seeded(0), moves.at(vector, arm.data) as (shared, own):
-            moved: Values = own(torch.arange(_DRAWS), 1).values
-            moved |= tabulate(bound, shared, own, learned.roles, _DRAWS) if learned.table else {}
+        with seeded(0), moves.at(vector, arm.data) as (shared, source):
+            moved: Values = source(torch.arange(_DRAWS), 1).values
+            moved |= tabulate(bound, shared, source, learned.roles, _DRAWS) if learned.table else {}
             shared |= {name: pyro.param(name).clone() for name in learned.params}
         moved |= {name: x[None] for name, x in shared.items()}
         return on_scale({name: moved[name] for name in draws}, _smooth_median)
 
     def on_scale(sample: Values, median: Callable[[np.ndarray], float]) -> np.ndarray:
-        found = learned.statistics(sample, logs, median)
+        by_key = learned.statistics(sample, logs, median)
         with np.errstate(all="ignore"):
-            return np.array([SCALES[x][0](found[k]) for k, x in zip(values, scales, strict=True)])
+            return np.array([SCALES[x][0](by_key[k]) for k, x in zip(values, scales, strict=True)])
 
     centre, loadings = statistics(torch.zeros_like(moves.sizes)), []
     for direction in [*linearised.root.T, linearised.step]:

@@ -45,16 +45,16 @@ class Flat(NamedTuple):
         return sorted({*self.spreads, *(label for group in self.groups for label in group)})
 
 
-def flat_directions(found: Information) -> Flat:
-    unknowns, count = found.unknowns, len(found.unknowns)
-    values, axes = torch.linalg.eigh(found.matrix)
+def flat_directions(information: Information) -> Flat:
+    unknowns, count = information.unknowns, len(information.unknowns)
+    values, axes = torch.linalg.eigh(information.matrix)
     remaining = axes / (1 + values.clamp(min=0)) @ axes.T
     left = remaining.diagonal().sqrt()
     weak = _weak_groups(remaining[:count, :count])
-    own = [[index for index in members if index < found.varying] for members, _ in weak]
+    varying = [[index for index in members if index < information.varying] for members, _ in weak]
     # Sites that trade with each other trade spread too; one that trades with a shared value cannot.
-    loose = {index for members in own if len(members) > 1 for index in members}
-    loose |= {index for index in range(found.varying) if left[count + index] > _LEFT}
+    loose = {index for members in varying if len(members) > 1 for index in members}
+    loose |= {index for index in range(information.varying) if left[count + index] > _LEFT}
     spreads = [unknowns[index].label for index in sorted(loose)]
     notices = [_words([unknowns[i] for i in members], direction) for members, direction in weak]
     if spreads:
@@ -93,9 +93,11 @@ def _weak_groups(remaining: Tensor) -> list[tuple[list[int], Tensor]]:
     values, axes = torch.linalg.eigh(remaining)
     flat = values > _LEFT**2
     weak = axes[:, flat] * values[flat] @ axes[:, flat].T
-    own = weak.diagonal()
-    involved = (own > _INVOLVED**2 * _LEFT**2) & (own > remaining.diagonal() / 2)
-    linked = (weak.abs() > 0.3 * (own * own[:, None]).sqrt()) & involved & involved[:, None]
+    variances = weak.diagonal()
+    involved = (variances > _INVOLVED**2 * _LEFT**2) & (variances > remaining.diagonal() / 2)
+    linked = (
+        (weak.abs() > 0.3 * (variances * variances[:, None]).sqrt()) & involved & involved[:, None]
+    )
     component = torch.from_numpy(connected_components(linked.numpy())[1])
     groups = [(involved & (component == x)).nonzero()[:, 0] for x in component[involved].unique()]
     directions = [torch.linalg.eigh(weak[members][:, members])[1][:, -1] for members in groups]

@@ -143,24 +143,24 @@ def _positive(matrix: Tensor) -> Tensor:
 
 
 def _simulate(
-    arm: Arm, shared: Values, own: Source, count: int, rows: Tensor | slice = slice(None)
+    arm: Arm, shared: Values, source: Source, count: int, rows: Tensor | slice = slice(None)
 ) -> Simulation:
     """Of an arm whose model is bound to these ``rows`` of its study."""
     bound, draws = arm.bound, list[Values]()
 
     def kept(subjects: Tensor, copies: int) -> Draw:
-        draws.append((draw := own(subjects, copies)).values)
+        draws.append((draw := source(subjects, copies)).values)
         return draw
 
     if arm.remote and workers(bound) > 1:
-        each = [outcomes_on_workers(bound, shared, kept) for _ in range(count)]
+        parts = [outcomes_on_workers(bound, shared, kept) for _ in range(count)]
     else:
         try:
-            each = [bound.map(Run.outcomes, shared, kept, count)]
+            parts = [bound.map(Run.outcomes, shared, kept, count)]
         except Exception:  # one that raises by chance may never pass on so many subjects
             draws.clear()
-            each = [bound.map(Run.outcomes, shared, kept, 1) for _ in range(count)]
-    outcomes = {name: torch.cat([x[name] for x in each]) for name in each[0]}
+            parts = [bound.map(Run.outcomes, shared, kept, 1) for _ in range(count)]
+    outcomes = {name: torch.cat([x[name] for x in parts]) for name in parts[0]}
     values, finite = outcomes["values"], outcomes["values"].isfinite()
     failed = outcomes["failed"] | (arm.study.mask[rows] & ~finite).flatten(2).any(2)
     simulation = Simulation(torch.where(finite, values, 0.0), failed, outcomes.get("last"), [])
@@ -226,31 +226,31 @@ class _Individual:
 
     def replayed(self, moves: Moves, steps: Tensor) -> Tensor:
         """Half the change of `mean` across each step, in native code; or `Untraceable`."""
-        if (made := self.recorded) is None:
+        if (recorded := self.recorded) is None:
             raise Untraceable
-        starts = np.cumsum([0, *map(torch.numel, made.leaves)])
-        first = dict(zip(made.leaves, starts, strict=False))
+        starts = np.cumsum([0, *map(torch.numel, recorded.leaves)])
+        first = dict(zip(recorded.leaves, starts, strict=False))
         units = np.zeros((len(moves.scalars), starts[-1]))
         for row, scalar in zip(units, moves.scalars, strict=True):
             row[first[scalar.leaf] + scalar.position] = scalar.unit
-        each, found = self.copies * len(self.rows), []
+        draws, changes = self.copies * len(self.rows), []
 
         def means(some: Tensor, drawn: list[Standard]) -> Tensor:
-            own, shared = moves.split(some, symmetric=True)
-            points = made.sites.rows(
-                [x._replace(points=f(x)) for x, f in zip(drawn, own, strict=True)]
+            maps, shared = moves.split(some, symmetric=True)
+            points = recorded.sites.rows(
+                [x._replace(points=f(x)) for x, f in zip(drawn, maps, strict=True)]
             )
-            simulation = made.simulate(points, (shared.numpy() @ units).repeat(each, 0))[0]
+            simulation = recorded.simulate(points, (shared.numpy() @ units).repeat(draws, 0))[0]
             if simulation.failures:
                 raise Untraceable
             return self.features.means(simulation, self.rows).unflatten(0, (len(some), -1)).mean(1)
 
-        for some in steps.split(max(1, _VALUES_AT_ONCE // (each * made.bound.size))):
-            drawn = made.sites.draw(len(some) * self.copies)
+        for some in steps.split(max(1, _VALUES_AT_ONCE // (draws * recorded.bound.size))):
+            drawn = recorded.sites.draw(len(some) * self.copies)
             with aside():
                 up = means(some, drawn)
-            found.append((up - means(-some, drawn)) / 2)
-        return torch.cat(found) @ self.whitening
+            changes.append((up - means(-some, drawn)) / 2)
+        return torch.cat(changes) @ self.whitening
 
 
 class _Published:

@@ -29,15 +29,17 @@ class Moves:
 
     def __init__(self, populations: list[Population], shared: list[Scalar]) -> None:
         self.populations, self.own = populations, [_Own.of(x) for x in populations]
-        odds = [x for each in populations for x in each.odds]
+        odds = [x for population in populations for x in population.odds]
         self.scalars = shared + [
             Scalar("", "", x, i) for x in odds for i in range(x.numel()) if i % x.shape[1]
         ]
         self.unknowns = [
             Unknown(label, is_logarithmic(site.support), unit)
-            for each in populations
+            for population in populations
             for label, (site, unit) in zip(
-                each.labels, [(x, unit) for x in each.varying for unit in x.scale], strict=True
+                population.labels,
+                [(x, unit) for x in population.varying for unit in x.scale],
+                strict=True,
             )
         ]
         self.varying = len(self.unknowns)
@@ -59,15 +61,15 @@ class Moves:
         for x in shared:
             x.leaf.data.view(-1)[x.position] += by_label.get(x.label, 0.0) * x.unit
         widths = [x.width for x in populations]
-        each = zip(
+        parts = zip(
             populations, self.own, centres.split(widths), variances.split(widths), strict=True
         )
-        for population, own, shift, change in each:
-            now = own.covariance.diagonal()
+        for population, moments, shift, change in parts:
+            now = moments.covariance.diagonal()
             factor = (1 + change * now.clamp(min=1) / now).clamp(0.25, 4).sqrt()
             if (generator := population.generator) is not None:
                 wanted, factor = _centre(population) + shift, factor.to(population.loc)
-                slope = (1 - factor) * own.slope.to(factor)
+                slope = (1 - factor) * moments.slope.to(factor)
                 generator.adjust(factor, 0 * factor, slope)
                 generator.adjust(factor**0, (wanted - _centre(population)).to(factor), 0 * slope)
 
@@ -83,8 +85,8 @@ class Moves:
     def split(self, vectors: Tensor, symmetric: bool) -> tuple[list["partial[Tensor]"], Tensor]:
         """Each population's move, and the scalars' steps. Each vector has a share of the draws."""
         centres, shared, *others, odds = vectors.split(self.lengths, 1)
-        each = zip(*(x.sizes() for x in self.own), strict=True)
-        pairs = zip([centres, *others], each, strict=True)
+        sizes = zip(*(x.sizes() for x in self.own), strict=True)
+        pairs = zip([centres, *others], sizes, strict=True)
         kinds = [x.split([*map(len, like)], 1) for x, like in pairs]
         moves = [x.move([kind[i] for kind in kinds], symmetric) for i, x in enumerate(self.own)]
         return moves, torch.cat([shared, odds], 1)

@@ -42,7 +42,7 @@ def record(
 ) -> Recorded:
     """Checked against the model; or `Untraceable`. ``data`` holds the populations' covariates."""
     like, store = bound.plain, param_state()["params"]
-    owned = {name for each in populations for name in each.sites}
+    owned = {name for population in populations for name in population.sites}
     kept = [x for x in like.latent(per_subject=True) if x["name"] not in owned]
     names = [name for name, site in like.nodes.items() if site["type"] == "param"]
     if len(bound) * bound.size > _MOST_VALUES:
@@ -59,34 +59,36 @@ def record(
         etas = [describe(standard_site(x), bound.plate) for x in kept]
         inputs = [x.encoding.of_values(data, count) for x in populations]
         sites = Sites(populations, inputs, count, Coordinates(etas, populations[0].loc))
-        own = sites.rows(sites.draw(1))[None].clone()
+        draws = sites.rows(sites.draw(1))[None].clone()
         recording, used = Recording(count, like.sites[0].measured.shape[1]), 0
-        for tensor, shape in [(own, (1, 1, own.shape[2])), *((x, x.shape) for x in leaves)]:
+        for tensor, shape in [(draws, (1, 1, draws.shape[2])), *((x, x.shape) for x in leaves)]:
             if size := int(np.prod(shape)):
                 recording.mark(tensor, as_array(rows("own", used, size)).reshape(shape))
                 used += size
         before = _random_state()
         with recording.watching():
-            _check_sites(run := _run(bound, sites, own), recording.times)
-            found = _read(run, hierarchical)
+            _check_sites(run := _run(bound, sites, draws), recording.times)
+            parameters = _read(run, hierarchical)
         if _random_state() != before:
             raise Untraceable("it draws random numbers of its own")
-        groups = [recording.by_channel([x]) for x in found]
+        groups = [recording.by_channel([x]) for x in parameters]
         groups = [(*x, *[ZERO] * (max(map(len, groups)) - len(x))) for x in groups]
-        dtypes = [x.dtype if x.is_floating_point() else own.dtype for x in found]
+        dtypes = [x.dtype if x.is_floating_point() else draws.dtype for x in parameters]
         bare = replace(run, nodes={name: run.nodes[name] for name in (bound.plate, *names)})
         vars(bare)["sites"] = run.sites
-        made = Recorded(
-            bound, sites, own.shape[2], leaves, bare, hierarchical, recording.solves,
+        recorded = Recorded(
+            bound, sites, draws.shape[2], leaves, bare, hierarchical, recording.solves,
             tuple(groups), dtypes, recording.inputs(),
         )  # fmt: skip
-    for solve, moving in zip(made.solves, made.slopes.moving if gradient else (), strict=False):
+    for solve, moving in zip(
+        recorded.solves, recorded.slopes.moving if gradient else (), strict=False
+    ):
         large = len(moving) > _FEW_TANGENTS and len(moving) * solve.size > _SMALL_SOLVE
         if large or solve.settings.adjoint:
             raise Untraceable("a solve is better served by its adjoint")
-    with _elsewhere(made):
-        check(made, gradient)
-    return made
+    with _elsewhere(recorded):
+        check(recorded, gradient)
+    return recorded
 
 
 @contextmanager
@@ -96,29 +98,35 @@ def _apart() -> Iterator[None]:
 
 
 @contextmanager
-def _elsewhere(made: Recorded) -> Iterator[None]:
+def _elsewhere(recorded: Recorded) -> Iterator[None]:
     """At other shared values. A param has no prior to give its scale, and moves by its own size."""
-    before, own = [x.detach().clone() for x in made.leaves], made.sites.populations
+    before, populations = [x.detach().clone() for x in recorded.leaves], recorded.sites.populations
     try:
         with seeded(1):
-            for leaf, value in zip(made.leaves, before, strict=True):
-                unit = 1.0 if any(leaf is x.shared for x in own) else value.abs().clamp(0.01, 1)
+            for leaf, value in zip(recorded.leaves, before, strict=True):
+                unit = (
+                    1.0
+                    if any(leaf is x.shared for x in populations)
+                    else value.abs().clamp(0.01, 1)
+                )
                 leaf.data += 0.05 * unit * torch.randn_like(value)
         yield
     finally:
-        for leaf, value in zip(made.leaves, before, strict=True):
+        for leaf, value in zip(recorded.leaves, before, strict=True):
             leaf.data.copy_(value)
 
 
-def _run(bound: BoundModel, sites: Sites, own: Tensor) -> Run:
-    shared = {k: x for each in sites.populations for k, x in each.shared_values().items()}
-    return replace(bound, divisible=False).run(shared, sites.values(own))
+def _run(bound: BoundModel, sites: Sites, draws: Tensor) -> Run:
+    shared = {
+        k: x for population in sites.populations for k, x in population.shared_values().items()
+    }
+    return replace(bound, divisible=False).run(shared, sites.values(draws))
 
 
 def _random_state() -> list[Any]:
     numpys: Any = np.random.get_state()
-    own = torch.get_rng_state().numpy().tobytes()
-    return [own, numpys[1].tobytes(), numpys[2:], random.getstate()]
+    torchs = torch.get_rng_state().numpy().tobytes()
+    return [torchs, numpys[1].tobytes(), numpys[2:], random.getstate()]
 
 
 def _check_sites(run: Run, times: int) -> None:
@@ -132,28 +140,30 @@ def _check_sites(run: Run, times: int) -> None:
 
 def _read(run: Run, hierarchical: bool) -> list[Tensor]:
     """The groups of `Recorded`. The last one's mean has the gradient of `hyperparameter_term`."""
-    found = []
+    parameters = []
     for site in run.sites:
         shape = site.base.batch_shape + site.base.event_shape
-        found += [site.tidy(getattr(site.base, x).expand(shape)) for x in parameters_of(site)]
+        parameters += [site.tidy(getattr(site.base, x).expand(shape)) for x in parameters_of(site)]
     if not hierarchical:
-        return found
+        return parameters
     learned = [x for x in run.latent(per_subject=True) if x["infer"].get("learned")]
     terms = [run.by_subject(x, x["fn"].log_prob(x["value"].detach()), 0) for x in learned]
     costs = [-x.nan_to_num(0.0, 0.0, 0.0).mean(-1) for x in terms]
-    return [*found, sum(costs[1:], costs[0])[..., None, None]]
+    return [*parameters, sum(costs[1:], costs[0])[..., None, None]]
 
 
-def check(made: Recorded, gradient: bool = False) -> None:
+def check(recorded: Recorded, gradient: bool = False) -> None:
     """Raise `Untraceable` unless a run of the model agrees, up to single precision's rounding."""
     with _apart(), torch.set_grad_enabled(gradient):
         torch.rand(())  # other draws than those that were recorded
-        own = made.sites.rows(made.sites.draw(1)).detach().requires_grad_()
-        run = _run(made.bound, made.sites, own[None])
-        plain, (found, status) = _read(run, made.hierarchical), made.parameters(own)
-        found = [x[:, :, : y.shape[2], : y.shape[3]] for x, y in zip(found, plain, strict=True)]
+        draws = recorded.sites.rows(recorded.sites.draw(1)).detach().requires_grad_()
+        run = _run(recorded.bound, recorded.sites, draws[None])
+        plain, (replayed, status) = _read(run, recorded.hierarchical), recorded.parameters(draws)
+        replayed = [
+            x[:, :, : y.shape[2], : y.shape[3]] for x, y in zip(replayed, plain, strict=True)
+        ]
         solved, probes = ~run.failed() & torch.from_numpy(status == 0), []
-        for ours, theirs in zip(found, plain, strict=True):
+        for ours, theirs in zip(replayed, plain, strict=True):
             sound = theirs.isfinite() & solved[..., None, None]
             size = torch.where(sound, theirs.detach(), 0.0).abs()
             size = size + 0.01 * size.mean(2, keepdim=True) + 1e-4 * size.median() + 1e-25
@@ -161,7 +171,9 @@ def check(made: Recorded, gradient: bool = False) -> None:
                 raise Untraceable("its recording gives other values than the model does")
             probes.append(torch.randn_like(size) / size * sound)
         if gradient:
-            _check_gradient(made, own, *(_along(probes, x) + 0 * own.sum() for x in (found, plain)))
+            _check_gradient(
+                recorded, draws, *(_along(probes, x) + 0 * draws.sum() for x in (replayed, plain))
+            )
         given = iter(plain)
         for site in run.sites:
             twin = Redrawn(site, [next(given) for _ in parameters_of(site)])
@@ -175,12 +187,12 @@ def _along(probes: list[Tensor], groups: Sequence[Tensor]) -> Any:
     return sum(torch.where(x != 0, x * y, 0.0).sum() for x, y in zip(probes, groups, strict=True))
 
 
-def _check_gradient(made: Recorded, own: Tensor, replayed: Tensor, plain: Tensor) -> None:
-    inputs = [own, *(x for x in made.leaves if x.requires_grad)]
+def _check_gradient(recorded: Recorded, draws: Tensor, replayed: Tensor, plain: Tensor) -> None:
+    inputs = [draws, *(x for x in recorded.leaves if x.requires_grad)]
     if leaves_behind(plain) - set(inputs):
         raise Untraceable("it uses a tensor that needs a gradient, and is no param")
     both = [torch.autograd.grad(x, inputs, materialize_grads=True) for x in (replayed, plain)]
-    learned = made.width - len(made.sites.etas)
+    learned = recorded.width - len(recorded.sites.etas)
     for ours, theirs in zip(*([*x[0].T[:learned], *x[1:]] for x in both), strict=True):
         ours, theirs = (x[theirs.isfinite()] for x in (ours, theirs))
         close = (ours - theirs).abs() <= 0.02 * theirs.abs() + 2e-3 * theirs.abs().mean() + 1e-3

@@ -40,7 +40,7 @@ class Sites:
     def draw(self, copies: int) -> list[Standard]:
         given = (x if x is None else x.repeat(copies, 1) for x in self.inputs)
         pairs = zip(self.populations, given, strict=True)
-        return [each.standard(copies * self.subjects, x) for each, x in pairs]
+        return [population.standard(copies * self.subjects, x) for population, x in pairs]
 
     def rows(self, drawn: Sequence[Standard]) -> Tensor:
         """With fresh etas."""
@@ -51,17 +51,19 @@ class Sites:
             return parts[0]
         return torch.cat([x.reshape(count, x.numel() // count).to(like) for x in parts], 1)
 
-    def values(self, own: Tensor) -> Values:
+    def values(self, draws: Tensor) -> Values:
         """From ``(K, N, columns)``."""
         values, start = Values(), 0
-        for each in self.populations:
-            if each.width:
-                values |= each.constrain(own[..., start : (start := start + each.width)])
-            for site in each.discrete:
-                label = own[..., start : (start := start + math.prod(site.shape))]
-                label = label.reshape(*own.shape[:2], *site.shape).detach()
+        for population in self.populations:
+            if population.width:
+                values |= population.constrain(
+                    draws[..., start : (start := start + population.width)]
+                )
+            for site in population.discrete:
+                label = draws[..., start : (start := start + math.prod(site.shape))]
+                label = label.reshape(*draws.shape[:2], *site.shape).detach()
                 values[site.name] = label if site.support["kind"] == "bernoulli" else label.long()
-        return values | (self.etas.constrain(own[..., start:]) if len(self.etas) else {})
+        return values | (self.etas.constrain(draws[..., start:]) if len(self.etas) else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,27 +85,29 @@ class Recorded:
     dtypes: list[torch.dtype]
     data: Inputs
 
-    def simulate(self, own: Tensor, moves: Any = 0.0) -> tuple[Simulation, Tensor | None]:
+    def simulate(self, draws: Tensor, moves: Any = 0.0) -> tuple[Simulation, Tensor | None]:
         """With the mean of any cost under the priors. The arguments are those of `parameters`."""
-        found, status = self.parameters(own, moves)
-        given = iter(found)
+        parameters, status = self.parameters(draws, moves)
+        given = iter(parameters)
         sites = [Redrawn(x, [next(given) for _ in parameters_of(x)]) for x in self.run.sites]
-        run = replace(self.run, outer=found[0].shape[:1], solutions=[Solution(found[0], status)])
+        run = replace(
+            self.run, outer=parameters[0].shape[:1], solutions=[Solution(parameters[0], status)]
+        )
         vars(run)["sites"] = sites
-        cost = found[-1][:, :, 0, 0].mean() if self.hierarchical else None
+        cost = parameters[-1][:, :, 0, 0].mean() if self.hierarchical else None
         return Simulation.of(run.outcomes(), [run]), cost
 
-    def parameters(self, own: Tensor, moves: Any = 0.0) -> tuple[Sequence[Tensor], np.ndarray]:
+    def parameters(self, draws: Tensor, moves: Any = 0.0) -> tuple[Sequence[Tensor], np.ndarray]:
         """Each group as ``(K, N, T, D)``, and the solves' status, at ``K * N`` subjects' rows.
 
         ``moves`` are added to the shared values, and may have a row for each of those.
         """
-        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in (own, *self.leaves))
+        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in (draws, *self.leaves))
         moving = self.slopes.moving if wanted else ((),) * len(self.solves)
-        count, (subjects, times) = len(own), self.data.value.shape[:2]
+        count, (subjects, times) = len(draws), self.data.value.shape[:2]
         shared = np.concatenate([[], *(x.numpy(force=True).ravel() for x in self.leaves)])
         points, subject = np.empty((count, self.width + len(shared))), np.arange(count) % subjects
-        points[:, : self.width], points[:, self.width :] = own.numpy(force=True), shared + moves
+        points[:, : self.width], points[:, self.width :] = draws.numpy(force=True), shared + moves
         given = Inputs(points, self.data.subject, shared=self.data.shared, rows=subject)
         solves = zip(self.solves, moving, strict=True)
         solved = [solve(Mapped(solve.inputs)(given)[0], subject, x) for solve, x in solves]
@@ -113,11 +117,11 @@ class Recorded:
         groups = Mapped((), self.groups)(given)[1].reshape(
             len(self.groups), -1, subjects, times, len(self.groups[0])
         )
-        found = [torch.from_numpy(x).to(y) for x, y in zip(groups, self.dtypes, strict=True)]
+        parameters = [torch.from_numpy(x).to(y) for x, y in zip(groups, self.dtypes, strict=True)]
         if not wanted:
-            return found, status
+            return parameters, status
         pull_back = partial(self._pull_back, given._replace(state=states))
-        return _Attached.apply(found, pull_back, own, *self.leaves), status
+        return _Attached.apply(parameters, pull_back, draws, *self.leaves), status
 
     @cached_property
     def slopes(self) -> Slopes:
@@ -135,17 +139,17 @@ class Recorded:
     def _pull_back(self, given: Inputs, grads: Sequence[Tensor]) -> list[np.ndarray]:
         pull = np.array([x.numpy().reshape(-1, *x.shape[2:]) for x in grads], np.float64)
         gradient = self.slopes.gradient(given, self.slopes.summed(given._replace(pull=pull))[0])
-        found, shared, start = [gradient[:, : self.width]], gradient[:, self.width :].sum(0), 0
+        gradients, shared, start = [gradient[:, : self.width]], gradient[:, self.width :].sum(0), 0
         for leaf in self.leaves:
-            found.append(shared[start : (start := start + leaf.numel())].reshape(leaf.shape))
-        return found
+            gradients.append(shared[start : (start := start + leaf.numel())].reshape(leaf.shape))
+        return gradients
 
 
 class _Attached(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, found: list[Tensor], pull_back: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, parameters: list[Tensor], pull_back: Any, *inputs: Tensor) -> Any:
         ctx.pull_back, ctx.dtypes = pull_back, [x.dtype for x in inputs]
-        return tuple(found)
+        return tuple(parameters)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -158,8 +162,8 @@ class Redrawn(Observation):
     """A site with other ``(K, N, T, D)`` parameters, which may have spare channels."""
 
     def __init__(self, site: Observation, values: Sequence[Tensor]) -> None:
-        own = vars(site).items()
-        vars(self).update({k: x for k, x in own if k not in ("base", "simulated", "stops")})
+        attributes = vars(site).items()
+        vars(self).update({k: x for k, x in attributes if k not in ("base", "simulated", "stops")})
         size, self.site = site.measured.shape[2], site
         self.parameters = [x if x.shape[3] == size else x[..., :size] for x in values]
 

@@ -54,9 +54,9 @@ class Route:
     def _surroundings(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Surroundings:
         assert self.bound is not None
         store = param_state()["params"]
-        own = [(x.shared, x.loc, x.scale) for x in self.populations]
+        weights = [(x.shared, x.loc, x.scale) for x in self.populations]
         params = [store.get(k) for k, x in self.bound.plain.nodes.items() if x["type"] == "param"]
-        return Surroundings(*args, kwargs, model, torch.get_default_dtype(), params, *own)
+        return Surroundings(*args, kwargs, model, torch.get_default_dtype(), params, *weights)
 
     def ran(self, bound: BoundModel, args: Any, populations: list[Population]) -> None:
         if _unhandled():
@@ -97,7 +97,7 @@ class Route:
         from .recording import record  # imports numba
 
         assert self.bound is not None
-        names = [x for each in self.populations for x in each.encoding.columns]
+        names = [x for population in self.populations for x in population.encoding.columns]
         data, self.recordings = covariates_of(args, kwargs, names), self.recordings + 1
         self.recorded = record(self.bound, self.populations, data, hierarchical)
         if self._surroundings(self.bound.model, args, kwargs) != self.seen:
@@ -124,22 +124,26 @@ class Route:
 
     def simulate(self, count: int, gates: list[Gate]) -> tuple[Simulation, Any]:
         """With a function of the distance, which gives the terms that `SimulationLoss` adds."""
-        made = self.recorded
-        assert made is not None
-        for name in [*made.run.nodes][1:]:  # SVI trains the params that it sees
+        recorded = self.recorded
+        assert recorded is not None
+        for name in [*recorded.run.nodes][1:]:  # SVI trains the params that it sees
             pyro.param(name)
-        pairs = zip(made.sites.draw(count), gates, strict=True)
+        pairs = zip(recorded.sites.draw(count), gates, strict=True)
         drawn = [x._replace(points=gate(x.points)) for x, gate in pairs]
-        simulation, cost = made.simulate(made.sites.rows(drawn))
-        if simulation.failures and len(made.sites.etas):
+        simulation, cost = recorded.simulate(recorded.sites.rows(drawn))
+        if simulation.failures and len(recorded.sites.etas):
             self.refuse("a kept site has to retreat from failed solves")
 
         def terms(distance: Any) -> Iterator[Tensor | float]:
             if cost is not None:
                 yield gradient_only(cost)
             if simulation.failures:
-                own = zip(self.populations, drawn, strict=True)
-                sites = [each.constrain(x.points).values() for each, x in own if each.width]
+                by_population = zip(self.populations, drawn, strict=True)
+                sites = [
+                    population.constrain(x.points).values()
+                    for population, x in by_population
+                    if population.width
+                ]
                 values = [y.reshape(*simulation.failed.shape, -1) for x in sites for y in x]
                 yield distance.value.detach().abs() * retreat(values, simulation.failed)
             weights = [x.log_weight for x in drawn if x.log_weight is not None]

@@ -50,11 +50,11 @@ class Surroundings:
         if isinstance(x, FunctionType):
             names = _names_in(x.__code__) if _is_users(x.__module__) else {}
             self._names |= names
-            found = [x.__globals__[name] for name in names if name in x.__globals__]
+            captured = [x.__globals__[name] for name in names if name in x.__globals__]
             for cell in x.__closure__ or ():
                 with suppress(ValueError):  # it is not filled yet
-                    found.append(cell.cell_contents)
-            return [*found, x.__defaults__, x.__kwdefaults__]
+                    captured.append(cell.cell_contents)
+            return [*captured, x.__defaults__, x.__kwdefaults__]
         if isinstance(x, MethodType):
             return [x.__self__, x.__func__]
         if isinstance(x, partial):
@@ -65,16 +65,16 @@ class Surroundings:
         for kind in (x if isinstance(x, type) else type(x)).__mro__:
             if _is_users(kind.__module__):
                 self._spaces.setdefault(kind, 0)
-        own = {} if isinstance(x, type) else getattr(x, "__dict__", {})
-        return [y for name, y in own.items() if name != "_derived"]
+        attributes = {} if isinstance(x, type) else getattr(x, "__dict__", {})
+        return [y for name, y in attributes.items() if name != "_derived"]
 
     def _named(self) -> list[Any]:
         """Of modules and classes, only what some function names. Each is given once."""
-        names, found = [*self._names], []
+        names, members = [*self._names], []
         for space, known in self._spaces.items():
-            found += [vars(space)[x] for x in names[known:] if x in vars(space)]
+            members += [vars(space)[x] for x in names[known:] if x in vars(space)]
             self._spaces[space] = len(names)
-        return found
+        return members
 
     def has_objects_of(self, other: "Surroundings") -> bool:
         same = len(self.objects) == len(other.objects)
