@@ -101,9 +101,9 @@ class BoundModel:
             twice = rows.repeat(2) if len(rows) == 1 else rows  # a lone subject may be squeezed
             if not raises(twice, twice):
                 return []
-            return (
-                rows.tolist() if len(rows) == 1 else [x for y in rows.chunk(2) for x in culprits(y)]
-            )
+            if len(rows) == 1:
+                return rows.tolist()
+            return [x for half in rows.chunk(2) for x in culprits(half)]
 
         rows, typical = torch.arange(count), _typical(values)
         if all(raises(rows[:2], typical.repeat(2)[: min(count, 2)]) for _ in range(3)):
@@ -182,15 +182,12 @@ def bind(
         except Exception:  # perhaps only on an extreme draw
             if not recorder.draw.values:
                 raise
-            own = partial(
-                _alike, recorder.draw.values, subjects=len(recorder.nodes[plate]["value"])
-            )
+            count = len(recorder.nodes[plate]["value"])
+            own = partial(_alike, recorder.draw.values, subjects=count)
             recorder = Recorder(plate, shared, own)
             nodes, batch = recorder.record(model, subjects.args, kwargs), False
         plain = Run(nodes, (), plate, recorder.solutions)
-        if missing := [
-            name for name in (*shared, *recorder.draw.values) if name not in plain.nodes
-        ]:
+        if missing := [x for x in (*shared, *recorder.draw.values) if x not in plain.nodes]:
             raise ValueError(
                 f"The model has no site {missing}, which was learned with another model. Pass "
                 "that one, or make a new guide."

@@ -118,9 +118,8 @@ def informative_dropout(times: Tensor, observed: Tensor, mask: Tensor) -> bool:
         _, level = values.unique(return_inverse=True)
         key = stratum * len(values) + level
         ordered = key.sort().values
-        midrank = (
-            torch.searchsorted(ordered, key) + torch.searchsorted(ordered, key, right=True)
-        ) / 2
+        first, beyond = (torch.searchsorted(ordered, key, right=x) for x in (False, True))
+        midrank = (first + beyond) / 2
         score = (midrank - (size.cumsum(0) - size)[stratum]) / size[stratum] - 0.5
         leaving = stratum.bincount(leaves.double())
         variance = (leaving * (size - leaving) / size / 12).sum()

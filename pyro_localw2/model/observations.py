@@ -53,9 +53,8 @@ class Observation:
         self.axis, self.nested = subject_dim(site, plate) - event, value.dim() - event > 1
         self._site = site
         masks = [] if site["mask"] is None else [_with_event_axes(site["mask"], fn)]
-        fn = (
-            fn.expand(self.lead + fn.batch_shape) if self.lead and fn.shape() == value.shape else fn
-        )
+        if self.lead and fn.shape() == value.shape:
+            fn = fn.expand(self.lead + fn.batch_shape)
         while isinstance(fn, Independent | dist.MaskedDistribution):
             if isinstance(fn, dist.MaskedDistribution):
                 masks.append(_with_event_axes(fn._mask, fn))  # noqa: SLF001
@@ -80,9 +79,8 @@ class Observation:
     def weights(self) -> Tensor:
         """``(N, T, D)``: those that `poutine.scale` gives."""
         scale = torch.as_tensor(self._site["scale"]).to(self.value.device)
-        return self.tidy(
-            _with_event_axes(scale, self._site["fn"]).expand(self.lead + self.value.shape)
-        )[0]
+        scale = _with_event_axes(scale, self._site["fn"])
+        return self.tidy(scale.expand(self.lead + self.value.shape))[0]
 
     def tidy(self, tensor: Tensor) -> Tensor:
         """A tensor of the shape of a draw, as ``(K, N, T, D)``."""
@@ -149,9 +147,8 @@ class Observation:
             return False
         met = meets(self.name, self.until(self.recorded), self.recorded[None])[0]
         times = self.data.times[..., None].expand(self.measured.shape)
-        return not (met & self.measured).any() and informative_dropout(
-            times, self.recorded, self.measured
-        )
+        passed = (met & self.measured).any()
+        return not passed and informative_dropout(times, self.recorded, self.measured)
 
     def log_stop(self) -> Tensor | float:
         """``(K, N)``: the log probability that the value after each last one met the rule."""

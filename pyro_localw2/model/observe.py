@@ -182,11 +182,8 @@ def log_terms(base: Distribution, value: Tensor) -> Tensor:
     terms, event = base.log_prob(value), base.event_shape
     if not event:
         return terms
-    return (
-        (terms / event.numel())
-        .reshape(*terms.shape, *[1] * len(event))
-        .expand(*terms.shape, *event)
-    )
+    shares = (terms / event.numel()).reshape(*terms.shape, *[1] * len(event))
+    return shares.expand(*terms.shape, *event)
 
 
 def log_tail(base: Distribution, limit: Tensor, sign: float) -> Tensor:
@@ -232,21 +229,17 @@ def _record(name: str, data: Trajectories, channel: str | Sequence[str] | None) 
             values = values.clamp(lower, upper)  # one may have been corrected in place
         return Record(values, mask, lower, upper, names or data.channels, limit)
 
-    return derived(
-        data, ("record", names), (data.values, data.lower, data.upper, data.limit), select
-    )
+    sources = data.values, data.lower, data.upper, data.limit
+    return derived(data, ("record", names), sources, select)
 
 
 def _of_events(name: str, record: Record) -> Record:
     """A 0 says by itself that a subject is censored, so a table's flag for that sets no limit."""
     if record.lower is None and record.upper is None:
         return record
-    for limit in (record.lower, record.upper):
-        if (
-            limit is not None
-            and record.values is not None
-            and (record.values == limit)[record.values > 0].any()
-        ):
+    values = record.values
+    for limit in (x for x in (record.lower, record.upper) if x is not None):
+        if values is not None and (values == limit)[values > 0].any():
             raise ValueError(
                 f"observe({name!r}) has a Hazard, but a record of 1 is flagged as censored. Make "
                 "the value 1 for an event and 0 for a subject who is censored."

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Independent, LogNormal, Normal
+from torch.distributions import Bernoulli, Categorical, LogNormal, Normal
 
+from .observations import unwrapped
 from .plates import Message, frame_of, subject_dim
 from .supports import Support, describe_support, transform_onto
 
@@ -79,9 +80,7 @@ def describe(site: Message, plate: str | None) -> Site:
         logits = of_subjects(logits[None], logits.shape[-1:])[0].clamp(min=-30)
         free_shape, loc = list(logits.shape), logits.flatten().tolist()
         return Site(name, shape, layout, event_dim, {"kind": kind}, free_shape, loc, [])
-    base = prior
-    while isinstance(base, Independent):
-        base = base.base_dist
+    base = unwrapped(prior)
     if isinstance(base, Normal | LogNormal):
         moments = [of_subjects(x.expand(prior.shape())[None]) for x in (base.loc, base.scale)]
         if all((x == x[0]).all() for x in moments):
@@ -98,16 +97,12 @@ def describe(site: Message, plate: str | None) -> Site:
     free = transform_onto(support, draws).inv(draws).double().nan_to_num(posinf=80, neginf=-80)
     levels = free.new_tensor([0.1587, 0.5, 0.8413])
     low, median, high = free.reshape(len(free), -1).quantile(levels, dim=0)
-    scale = ((high - low) / 2).clamp(min=1e-30).tolist()
-    return Site(
-        name, shape, layout, event_dim, support, list(free.shape[1:]), median.tolist(), scale
-    )
+    loc, scale = median.tolist(), ((high - low) / 2).clamp(min=1e-30).tolist()
+    return Site(name, shape, layout, event_dim, support, list(free.shape[1:]), loc, scale)
 
 
 def _classes(site: Message, per_subject: bool) -> tuple[str, Tensor]:
-    prior = site["fn"]
-    while isinstance(prior, Independent):
-        prior = prior.base_dist
+    prior = unwrapped(site["fn"])
     if per_subject and isinstance(prior, Bernoulli):
         return "bernoulli", torch.stack([1 - prior.probs, prior.probs], -1).log()
     if per_subject and isinstance(prior, Categorical):

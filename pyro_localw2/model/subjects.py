@@ -28,9 +28,8 @@ class Subjects:
         """Those of the first `Trajectories`, else the rows of the tensor with most axes, if any."""
         tables = [x for x in args if isinstance(x, Trajectories)]
         tensors = [x for x in args if isinstance(x, Tensor) and x.dim()]
-        return Subjects(
-            args, len(tables[0] if tables else max(tensors, key=Tensor.dim, default=()))
-        )
+        largest = tables[0] if tables else max(tensors, key=Tensor.dim, default=())
+        return Subjects(args, len(largest))
 
     @staticmethod
     def of(data: Data) -> "Subjects":
@@ -73,9 +72,8 @@ class Subjects:
             if isinstance(arg, Trajectories):
                 fields = [arg.times, arg.values, arg.initial, arg.lower, arg.upper, arg.limit]
                 fields += [arg.start, *arg.covariates.values()]
-                fields += (
-                    [getattr(arg.doses, x.name) for x in fields_of(arg.doses)] if arg.doses else []
-                )
+                if arg.doses:
+                    fields += [getattr(arg.doses, x.name) for x in fields_of(arg.doses)]
                 fields += [y for x in arg.varying.values() for y in (x.times, x.values)]
             for tensor in (x for x in fields if isinstance(x, Tensor)):
                 digest.update(tensor.detach().to("cpu", torch.float64).numpy().tobytes())

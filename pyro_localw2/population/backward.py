@@ -42,9 +42,8 @@ class Drawn(torch.autograd.Function):
             sums += w["bias0"]
             sums *= kept["sharpness"]
             kept["hidden"] = hidden = np.tanh(sums)
-            core += _uncertain(hidden, w["mean"], w["sd"], weights, kept, "") / math.sqrt(
-                len(w["sd"])
-            )
+            bend = _uncertain(hidden, w["mean"], w["sd"], weights, kept, "")
+            core += bend / math.sqrt(len(w["sd"]))
         shift = w["shift"]
         if x.shape[1]:
             kept["fan"] = np.exp(0.5 * x @ w["fan"])

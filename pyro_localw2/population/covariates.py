@@ -88,12 +88,8 @@ class Encoding:
             else:
                 reference = _round_middle(values.double())
                 values = _on_scale(name, values, roles.get(name, {}))
-                sd = values.std(correction=0).item()
-                columns[name] = {
-                    "mean": values.mean().item(),
-                    "sd": sd or 1.0,
-                    "reference": reference,
-                }
+                mean, sd = values.mean().item(), values.std(correction=0).item()
+                columns[name] = {"mean": mean, "sd": sd or 1.0, "reference": reference}
         return Encoding({name: x | roles.get(name, {}) for name, x in columns.items()})
 
     @property
@@ -148,9 +144,8 @@ class Encoding:
             values = data.covariates[name]
             if "labels" in column:
                 present, values = values.unique(return_inverse=True)
-                labels = [
-                    data.levels[name][i] if name in data.levels else i for i in present.tolist()
-                ]
+                levels = data.levels.get(name)
+                labels = [i if levels is None else levels[i] for i in present.tolist()]
                 values = self._codes(name, labels).to(values.device)[values]
             parts.append(self._encode(name, values))
         return torch.cat(parts, 1)

@@ -1,12 +1,12 @@
 """Batches of Gaussian mixtures: the form that every population's density takes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,12 @@ class Gaussians:
     def one(mean: Tensor, root: Tensor) -> "Gaussians":
         return Gaussians(mean.new_zeros(1, 1), mean[:, None], root[:, None])
 
-    @staticmethod
-    def blend(parts: Sequence[tuple[Tensor, "Gaussians"]]) -> "Gaussians":
-        """Mixtures mixed by their ``(U,)`` shares."""
-        fields = [(share.log()[:, None] + x.log_weight, x.mean, x.root) for share, x in parts]
-        units = len(parts[0][0])
-        stacks = zip(*fields, strict=True)
-        return Gaussians(
-            *(torch.cat([x.expand(units, *x.shape[1:]) for x in s], 1) for s in stacks)
-        )
-
     def beside(self, other: "Gaussians") -> "Gaussians":
         """The joint law of two independent vectors."""
-        (first, second), pad = (self.mean.shape[-1], other.mean.shape[-1]), torch.nn.functional.pad
+        first, second = self.mean.shape[-1], other.mean.shape[-1]
         mean = pad(self.mean, (0, second))[:, :, None] + pad(other.mean, (first, 0))[:, None]
-        root = (
-            pad(self.root, (0, second) * 2)[:, :, None] + pad(other.root, (first, 0) * 2)[:, None]
-        )
+        upper, lower = pad(self.root, (0, second) * 2), pad(other.root, (first, 0) * 2)
+        root = upper[:, :, None] + lower[:, None]
         log_weight = self.log_weight[:, :, None] + other.log_weight[:, None]
         return Gaussians(*(x.flatten(1, 2) for x in (log_weight, mean, root)))
 

@@ -46,17 +46,15 @@ def wald_interval(
     student = stdtrit(subjects - 1, (1 + level) / 2)
     if scale.endswith("at zero"):
         power = 2 if scale == "sd at zero" else 1
-        return 0.0, float(
-            (estimate**power + student * (se**power - estimate**power)) ** (1 / power)
-        )
+        high = estimate**power + student * (se**power - estimate**power)
+        return 0.0, float(high ** (1 / power))
     (forward, back), reach = SCALES[scale], student * se
     with np.errstate(all="ignore"):
         half = reach / np.float64(SLOPES[scale](estimate))
         low, high = back(forward(estimate) - half), back(forward(estimate) + half)
-    # Near 0 the logarithm of a spread says nothing, but its square is still known to be small.
-    return float(low), float(
-        min(high, np.sqrt(estimate * (estimate + 4 * reach))) if spread else high
-    )
+    if spread:  # near 0 its logarithm says nothing, but its square is still known to be small
+        high = min(high, np.sqrt(estimate * (estimate + 4 * reach)))
+    return float(low), float(high)
 
 
 def interval_of(

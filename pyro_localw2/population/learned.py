@@ -14,12 +14,13 @@ from ..data import Trajectories
 from ..model.bound import BoundModel
 from ..model.columns import columns
 from ..model.decentring import eta_of
-from ..model.run import Draw, Source, Values
+from ..model.run import Source, Values
 from ..model.supports import Support, is_positive
 from .even import Even
 from .gate import Gate
 from .intervals import Scale
-from .population import SUMMARY_DRAWS, Population
+from .moves import moved_source
+from .population import SUMMARY_DRAWS, Population, covariate_columns
 
 Covariates = Mapping[str, Any] | Trajectories | None
 Statistic = tuple[str, str]
@@ -39,18 +40,7 @@ def source_of(
     populations: Sequence[Population], data: Trajectories | None, gates: Sequence[Gate] = ()
 ) -> tuple[Values, Source]:
     """The shared values, and fresh draws for the subjects of ``data``, as a bound model takes."""
-    inputs = [x.encoding.of_values(data, 0 if data is None else len(data)) for x in populations]
-
-    def source(rows: Tensor, copies: int) -> Draw:
-        values, weights = Values(), []
-        for index, (population, given) in enumerate(zip(populations, inputs, strict=True)):
-            given = given if given is None else given[rows.cpu() % len(given)].repeat(copies, 1)
-            draw = population.rsample(copies * len(rows), given, gates[index] if gates else None)
-            values |= draw.values
-            weights += [] if draw.log_weight is None else [draw.log_weight]
-        return Draw(values, torch.stack(weights).sum(0) if weights else None)
-
-    return {k: x for each in populations for k, x in each.shared_values().items()}, source
+    return moved_source(populations, data, lambda i, x: (gates[i] if gates else Gate())(x.points))
 
 
 @torch.no_grad()
@@ -93,17 +83,14 @@ class Learned:
     def source(self, data: Trajectories | None) -> tuple[Values, Source]:
         """As `source_of`, with the shared sites of other guides too."""
         shared, source = source_of(self.populations, data)
-        return {
-            k: x[0] for k, x in self.table.items() if self.roles[k] == "shared"
-        } | shared, source
+        others = {k: x[0] for k, x in self.table.items() if self.roles[k] == "shared"}
+        return others | shared, source
 
     def sample(
         self, n: int, covariates: Covariates, seed: int | None, even: bool = False
     ) -> Values:
         if isinstance(covariates, Mapping):
-            known = [
-                name for population in self.populations for name in population.encoding.columns
-            ]
+            known = [*covariate_columns(self.populations)]
             if unknown := [name for name in covariates if name not in known]:
                 raise ValueError(
                     f"The population does not depend on {unknown}; its covariates are {known}. To "
@@ -126,27 +113,22 @@ class Learned:
         self, draws: Values, logs: set[str], median: Callable[[np.ndarray], float] = np.median
     ) -> dict[Statistic, float]:
         """What intervals are given for. Labels in ``logs`` are also described by their logs."""
-        discrete = {
-            x.name: x.free_shape[-1] for population in self.populations for x in population.discrete
-        }
+        discrete = {x.name: x.free_shape[-1] for part in self.populations for x in part.discrete}
         kept = ((k, x["bounds"]) for k, x in self.supports.items() if x["kind"] == "classes")
         discrete |= {name: int(bounds[1]) + 1 for name, bounds in kept}
-        effects = {k: x for population in self.populations for k, x in population.effects().items()}
-        for population in (x for x in self.populations if x.encoding.linked):
+        effects = {k: x for part in self.populations for k, x in part.effects().items()}
+        for part in (x for x in self.populations if x.encoding.linked):
             with seeded(0):  # a typical value is that at the reference covariates, as a THETA is
-                inputs = population.encoding.of_values(population.encoding.reference, _AT_REFERENCE)
-                typical = columns(population.sample(_AT_REFERENCE, inputs, Even(_AT_REFERENCE)))
-            effects |= {
-                (k, "median"): median(x)
-                for k, x in typical.items()
-                if (k, "sd_unexplained") in effects
-            }
+                inputs = part.encoding.of_values(part.encoding.reference, _AT_REFERENCE)
+                typical = columns(part.sample(_AT_REFERENCE, inputs, Even(_AT_REFERENCE)))
+            for label in (x for x in typical if (x, "sd_unexplained") in effects):
+                effects[label, "median"] = median(typical[label])
         statistics, continuous = {}, {}
         with np.errstate(all="ignore"):
             for name, values in draws.items():
                 if self.roles[name] == "shared":
-                    population = columns({name: values[:1]}, most=None)
-                    statistics |= {(label, "value"): x[0] for label, x in population.items()}
+                    first = columns({name: values[:1]}, most=None)
+                    statistics |= {(label, "value"): x[0] for label, x in first.items()}
                     continue
                 for label, x in columns({name: values}).items():
                     if name in discrete:
@@ -171,9 +153,7 @@ class Learned:
         if kind.startswith("effect of "):
             return "linear"
         name = label if label in self.roles else label.rpartition("[")[0]
-        known = {
-            k: x.support for population in self.populations for k, x in population.sites.items()
-        }
+        known = {k: x.support for part in self.populations for k, x in part.sites.items()}
         support = (self.supports | known).get(name)
         if support is None:  # only its draws can tell
             varies = name in self.table and self.roles[name] != "shared"

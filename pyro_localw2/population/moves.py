@@ -34,6 +34,10 @@ class Scalar(NamedTuple):
     log: bool = False
 
 
+def shared_values(populations: Sequence[Population]) -> Values:
+    return {k: x for population in populations for k, x in population.shared_values().items()}
+
+
 def shared_scalars(populations: Sequence[Population], nodes: Nodes) -> list[Scalar]:
     """Those of the shared sites, and of the params in a run that are no module's weights."""
     scalars = []
@@ -83,7 +87,7 @@ def moved_source(
     data: Trajectories | None,
     move: Callable[[int, Standard], Tensor],
 ) -> tuple[Values, Source]:
-    """As `source_of`, with the points that ``move`` makes of a population's number and draws."""
+    """The shared values, and fresh draws whose points are ``move(population's index, draws)``."""
     inputs = [x.encoding.of_values(data, 0 if data is None else len(data)) for x in populations]
 
     def source(rows: Tensor, copies: int) -> Draw:
@@ -95,4 +99,4 @@ def moved_source(
             weights += [] if drawn.log_weight is None else [drawn.log_weight]
         return Draw(values, torch.stack(weights).sum(0) if weights else None)
 
-    return {k: x for each in populations for k, x in each.shared_values().items()}, source
+    return shared_values(populations), source

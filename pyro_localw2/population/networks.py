@@ -103,9 +103,8 @@ class Network(Packed):
         for layer in range(self.depth):
             mean, sd, bias = (w[f"{part}{layer}"] for part in ("mean", "sd", "bias"))
             sharpness = SETTINGS.sharpness * (2 * w[f"gain{layer}"]).exp()
-            output = ACTIVATIONS[self.activation](
-                uncertain_linear(units, mean, sd, bias) * sharpness
-            )
+            sums = uncertain_linear(units, mean, sd, bias)
+            output = ACTIVATIONS[self.activation](sums * sharpness)
             output = output if self.activation == "tanh" else output / sharpness
             units = units + output if self.residual and output.shape == units.shape else output
         zero = torch.zeros_like(w["bias"])

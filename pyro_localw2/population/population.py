@@ -1,6 +1,7 @@
 """A population of a model's sites: shared values, classes, and a generator for the rest."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -141,34 +142,23 @@ class Population(nn.Module):
                 else:
                     label = (even.uniform(probs) > probs.cumsum(1)[:, :-1]).sum(1, keepdim=True)
                 chosen = torch.zeros_like(probs).scatter_(1, label, 1.0)
-                centred, plain = (
-                    torch.cat([centred, chosen - probs], 1),
-                    torch.cat([plain, chosen], 1),
-                )
+                centred = torch.cat([centred, chosen - probs], 1)
+                plain = torch.cat([plain, chosen], 1)
                 labels.append(label)
                 weights.append(log_probs.gather(1, label)[:, 0])
             classes[site.name] = self.as_class(site, torch.cat(labels, 1))
-        points = plain[:, :0]
-        if self.generator is not None:
-            shape = self.shape
-            points, log_weight = (
-                shape.rsample(plain, even) if shape else self.generator.rsample(centred)
-            )
-            weights += [] if log_weight is None else [log_weight]
+        points, log_weight = plain[:, :0], None
+        if self.shape is not None:
+            points, log_weight = self.shape.rsample(plain, even)
+        elif self.generator is not None:
+            points, log_weight = self.generator.rsample(centred)
+        weights += [] if log_weight is None else [log_weight]
         return Standard(points, classes, plain, torch.stack(weights).sum(0) if weights else None)
 
-    def rsample(
-        self,
-        count: int,
-        inputs: Tensor | None = None,
-        gate: Gate | None = None,
-        even: Even | None = None,
-    ) -> Draw:
+    def rsample(self, count: int, inputs: Tensor | None = None, even: Even | None = None) -> Draw:
         """``count`` subjects' parameters, differentiable in the weights."""
         drawn = self.standard(count, inputs, even)
-        return Draw(
-            drawn.classes | self.constrain((gate or Gate())(drawn.points)), drawn.log_weight
-        )
+        return Draw(drawn.classes | self.constrain(Gate()(drawn.points)), drawn.log_weight)
 
     @torch.no_grad()
     def parametric(self, inputs: Tensor | None, components: int = 12) -> Parametric:
@@ -274,9 +264,8 @@ class Population(nn.Module):
             for name, column in encoding.columns.items()
         }
         with aside():
-            twin = Population(
-                [*self.sites.values()], encoding, self.options | {"covariates": roles}
-            )
+            options = self.options | {"covariates": roles}
+            twin = Population([*self.sites.values()], encoding, options)
         old, extra = self.encoding.terms, self.inputs - self.encoding.width
         rows = [old.index(x) if x in old else -1 for x in encoding.terms]
         rows += range(len(old), len(old) + extra)
@@ -303,6 +292,11 @@ class Population(nn.Module):
             twin = Population(sites, Encoding(description["covariates"]), description["options"])
         twin.take_form(description.get("shape"))
         return twin.to(getattr(torch, description["dtype"]))
+
+
+def covariate_columns(populations: Sequence[Population]) -> dict[str, dict[str, Any]]:
+    """The `Encoding` of each covariate on which any of them is conditional."""
+    return {k: x for population in populations for k, x in population.encoding.columns.items()}
 
 
 def class_log_probs(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -61,9 +61,9 @@ class Form:
     def __str__(self) -> str:
         kind = "skewed" if self.skewed else "Gaussian"
         kind = f"mixture of {self.components}" if self.components > 1 else kind
-        extras = ["correlated" if self.correlated else "independent"]
-        extras += ["by class"] * self.by_class + ["varying spread"] * self.fanned
-        return ", ".join([kind, *extras])
+        extras = {"by class": self.by_class, "varying spread": self.fanned}
+        dependence = "correlated" if self.correlated else "independent"
+        return ", ".join([kind, dependence, *(name for name in extras if extras[name])])
 
     def describe(self) -> dict[str, int]:
         return asdict(self)
@@ -129,17 +129,14 @@ class Shape(Parametric):
     def rsample(self, inputs: Tensor, even: Even | None = None) -> tuple[Tensor, Tensor | None]:
         density = self.density(inputs, self.weights[None])
         if even is None:
-            normal = torch.randn(
-                len(inputs), 1, self.width, dtype=inputs.dtype, device=inputs.device
-            )
+            normal = inputs.new_empty(len(inputs), 1, self.width).normal_()
             uniform = torch.rand_like(normal[..., 0])
         else:
             uniform, normal = even.uniform(inputs), even.normal(self.width, inputs)[:, None]
         component = density.base.choose(uniform)
         drawn = density.bend(density.base.place(component, normal))[:, 0]
-        return drawn, density.base.log_weight[
-            0, component[:, 0]
-        ] if self.form.components > 1 else None
+        log_weight = density.base.log_weight[0, component[:, 0]]
+        return drawn, log_weight if self.form.components > 1 else None
 
     def free(self, covariates: Tensor, classes: Tensor) -> Tensor:
         mask, form = torch.ones_like(self.weights, dtype=torch.bool), self.form
@@ -162,16 +159,13 @@ class Shape(Parametric):
             shares = shares[:, None] / shares.sum()
         else:
             first = [(0, 0), (1, 0), (0, 0)]
-            offsets, widths = (
-                np.pad(w["offset"], first),
-                sd[:, None] * np.exp(np.pad(w["stretch"], first)),
-            )
+            offsets = np.pad(w["offset"], first)
+            widths = sd[:, None] * np.exp(np.pad(w["stretch"], first))
             odds = np.exp(np.pad(w["logit"][..., None], first))
             shares = odds / odds.sum(1, keepdims=True)
         mean = (shares * offsets).sum(1)
-        return w["mean"] + mean, np.sqrt(
-            (shares * ((offsets - mean[:, None]) ** 2 + widths**2)).sum(1)
-        )
+        variance = (shares * ((offsets - mean[:, None]) ** 2 + widths**2)).sum(1)
+        return w["mean"] + mean, np.sqrt(variance)
 
     def rescale(self, w: dict[str, Array], shift: Array, stretch: Array) -> None:
         w["mean"] = (w["mean"] - shift) / stretch
@@ -186,8 +180,7 @@ class Shape(Parametric):
             for name in (name for name in old if old[name].shape == new[name].shape):
                 new[name].copy_(old[name])
             if self.form.correlated and not form.correlated:
-                new["log_sd"].copy_(
-                    (old["mix"].tril(-1) + old["log_sd"].exp().diag()).norm(dim=1).log()
-                )
+                root = old["mix"].tril(-1) + old["log_sd"].exp().diag()
+                new["log_sd"].copy_(root.norm(dim=1).log())
                 new["mix"].zero_()
         return twin

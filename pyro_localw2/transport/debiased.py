@@ -58,7 +58,7 @@ def compare(
     blocks: np.ndarray,
     weight: float,
 ) -> Debiased:
-    """`debiased_w2` of clouds that lie side by side in ``(3, N, columns)``, from a ``first``.
+    """`debiased_w2` of clouds that lie side by side in ``(3, N, columns)``, from column ``first``.
 
     It adds to the ``gradient`` of a and b, and gives each cloud's potential.
     """
@@ -106,10 +106,8 @@ def _with_torch(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
 
     pull = torch.stack([a_data - a_b, b_data - b_a])
     mass = torch.stack([dual_a - dual_ab, dual_b - dual_ba]) / 2
-    totals = cost.view(3, -1).sum(1) / 2
-    return _scatter(
-        points, blocks, weight, totals[0] + totals[1] - totals[2], pull, mass, totals[2]
-    )
+    w_a, w_b, w_ab = cost.view(3, -1).sum(1) / 2
+    return _scatter(points, blocks, weight, w_a + w_b - w_ab, pull, mass, w_ab)
 
 
 @torch.no_grad()
@@ -119,10 +117,8 @@ def kernel_kl(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased:
     The densities are Gaussian kernel estimates, for clouds whose total variance is about 1.
     """
     chosen = _gather(points, blocks)
-    queries, others = (
-        chosen[1:],
-        torch.stack([chosen[1:].flip(0), chosen[:1].expand_as(chosen[1:])]),
-    )
+    queries = chosen[1:]
+    others = torch.stack([queries.flip(0), chosen[:1].expand_as(queries)])
     logits = torch.cdist(queries.expand_as(others), others).square() / (-2 * SETTINGS.bandwidth**2)
     simulated, data = logits.logsumexp(-1)
     towards_simulated, towards_data = logits.softmax(-1) @ others

@@ -42,8 +42,12 @@ def covers(given: Compared, values: Tensor) -> bool:
 def divergences(
     given: Compared, values: Tensor, last: Tensor | None, failed: Tensor
 ) -> tuple[Tensor, list[tuple[int, Debiased]], np.ndarray]:
-    """The gradient in the values; each view's divergence, by the first simulation of its pair; and
-    ``(K, N)``, how far each draw is out of reach. The gradient includes that of their mean.
+    """Compare ``(K, N, T, D)`` simulated values with the data, two simulations at a time.
+
+    Returns:
+        The loss's gradient in the values, which includes that of the mean excess. Each view's
+        divergence, with the index of the first simulation of its pair. The ``(K, N)`` excess of
+        each draw's largest residual over ``reach``.
     """
     from .kernels.viewing import AXES, from_points, to_points
 
@@ -65,11 +69,8 @@ def divergences(
                 (pair, compare(triple, pulls[pair : pair + 2], *place, x, weight)) for x in blocks
             ]
     gradient = np.empty_like(job.values)
-    run_in_chunks(
-        lambda *x: from_points(job, points, pulls, gradient, np.empty(room), *x),
-        subjects,
-        grain=grain,
-    )
+    arrays = points, pulls, gradient
+    run_in_chunks(lambda *x: from_points(job, *arrays, np.empty(room), *x), subjects, grain=grain)
     return torch.from_numpy(gradient.reshape(values.shape)), parts, (job.peaks - job.reach).clip(0)
 
 
@@ -83,7 +84,7 @@ def _rows(tensor: Tensor, axes: int = 1) -> np.ndarray:
 
 
 def _job(given: Compared, values: Tensor, last: Tensor | None, failed: Tensor) -> tuple[Any, int]:
-    """And the number of axes. It draws the same random numbers as the views themselves would."""
+    """The kernels' inputs and the number of axes, from the views' own random numbers."""
     from .kernels.viewing import AXES, Viewing
 
     views: Any = given.views

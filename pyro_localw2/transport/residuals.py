@@ -44,7 +44,7 @@ def _with_torch(values: Tensor, centre: Tensor, scale: Tensor) -> tuple[Tensor, 
 
 
 class Residuals:
-    """The map ``(value - centre) / scale``, compressed in the tails, for each subject and time.
+    """``z = (value - centre) / scale``, and ``±(L + log(1 + |z| - L))`` beyond ``L = LINEAR``.
 
     Centre and scale come from earlier simulations alone, so the map is independent of the draws
     that it is applied to. The compression is monotone: it tames a huge draw and erases no tail.
@@ -71,12 +71,11 @@ class Residuals:
         """Move towards the centre and spread of ``(K, N, T, D)`` recent simulations."""
         self.updates += 1
         residual = self(simulated)
-        shift = residual.mean((0, 1) if self.pooled else 0).reshape(self.centre.shape)
+        over = (0, 1) if self.pooled else 0
+        shift = residual.mean(over).reshape(self.centre.shape)
         # Deviations from a mean of the same few draws are a little too small.
         draws = len(simulated) * (simulated.shape[1] if self.pooled else 1)
-        spread = (draws / max(draws - 1, 1)) ** 0.5 * (residual - shift).abs_().mean(
-            (0, 1) if self.pooled else 0
-        )
+        spread = (draws / max(draws - 1, 1)) ** 0.5 * (residual - shift).abs_().mean(over)
         stretch = (spread.reshape(shift.shape) / _MEAN_ABS_NORMAL).clamp(min=0.05).log()
         # What all subjects share is free of noise and is followed at once.
         gain = max(0.2, 1 / (1 + 0.15 * self.updates)) * min(1.0, len(simulated) / 8)
@@ -126,9 +125,7 @@ class Regrid:
             knots = _knots(clock, mask)
             after = torch.searchsorted(clock.mT.contiguous(), knots.mT.contiguous()).mT
             left = torch.where(after > 0, previous.gather(1, (after - 1).clamp(min=0)), -1)
-            right = torch.where(
-                after < count, following.gather(1, after.clamp(max=count - 1)), count
-            )
+            right = following.gather(1, after.clamp(max=count - 1)).where(after < count, count)
         left, right = torch.where(left < 0, right, left), torch.where(right == count, left, right)
         left, right = left.clamp(0, count - 1), right.clamp(0, count - 1)
         start, end = clock.gather(1, left), clock.gather(1, right)

@@ -74,9 +74,8 @@ class Paths:
         else:
             variance, directions = _leading_weighted_axes(points.double(), self.axes)
         variance = variance[-self.axes :].clamp(min=1e-8 * max(float(variance[-1]), 1e-6))
-        scaling = (
-            variance ** (-self.whitening / 2) / (variance ** (1 - self.whitening)).sum().sqrt()
-        )
+        total = (variance ** (1 - self.whitening)).sum()
+        scaling = variance ** (-self.whitening / 2) / total.sqrt()
         basis = (directions[:, -self.axes :] * scaling).to(pool)
         self._basis = (pool @ basis.reshape(bins, -1)).reshape(times * channels, -1)
         reach = self.reach * variance.sqrt() * scaling
@@ -157,7 +156,7 @@ def evenly_spaced(count: int, times: int) -> list[int]:
 
 
 def basis_of(paths: Paths) -> tuple[Tensor | None, Tensor | None]:
-    """What it has learned: its axes, and the limits along them."""
+    """The axes that the view has learned, and the limits along them."""
     return paths._basis, paths._limits  # noqa: SLF001
 
 
@@ -192,9 +191,8 @@ def _weighted_axes(points: Tensor) -> tuple[Tensor, Tensor]:
     Noise is what all the other coordinates cannot predict, and the precision matrix measures it.
     """
     moments = points.T @ points / len(points)
-    weights = (
-        (moments + SETTINGS.least_noise * torch.eye(len(moments)).to(moments)).inverse().diag()
-    )
+    floor = SETTINGS.least_noise * torch.eye(len(moments)).to(moments)
+    weights = (moments + floor).inverse().diag()
     weights = (weights / weights.mean()).sqrt()[:, None]
     variance, directions = torch.linalg.eigh(weights * moments * weights.T)
     return variance, weights * directions

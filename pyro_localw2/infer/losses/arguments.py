@@ -23,16 +23,15 @@ class Place(NamedTuple):
     column: int | None = None
 
     def read(self, bound: BoundModel) -> Tensor:
-        given = torch.as_tensor(
-            np.array(x) if isinstance(x := _given(bound)[self.key], np.ndarray) else x
-        )
+        given = _given(bound)[self.key]
+        given = torch.as_tensor(given.copy() if isinstance(given, np.ndarray) else given)
         given = given if self.column is None else given[:, self.column]
         return given.detach().double().nan_to_num(0, 0, 0)
 
 
 @torch.no_grad()
 def design_places(bound: BoundModel, shared: Values, own: Source | None, run: Run) -> list[Place]:
-    """Those with a row for each subject, which change the simulations and not what is observed.
+    """The arguments whose rows, when shuffled, change the simulations and not what is observed.
 
     Neighbourhoods that knew anything of the outcome would hide the spread between subjects.
     """

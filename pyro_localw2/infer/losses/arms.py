@@ -60,28 +60,20 @@ class ArmsLoss(SimulationLoss):
             state.bind((self.data[0], *args[1:]), kwargs)
             state.subjects = sum(map(len, self.arms))
             for arm in self.arms:
-                arm_state = LossState(
-                    state.model, state.guide, state.plate, None, Notices(held=True)
-                )
-                arm_state.gates, arm_state.hooks = state.gates, state.hooks
-                arm_state.summaries = arm if isinstance(arm, Summaries) else None
-                state.arms.append(arm_state)
+                part = LossState(state.model, state.guide, state.plate, None, Notices(held=True))
+                part.gates, part.hooks = state.gates, state.hooks
+                part.summaries = arm if isinstance(arm, Summaries) else None
+                state.arms.append(part)
         shares = [len(arm) / state.subjects for arm in self.arms]
         triples = zip(self.losses, state.arms, self.data, strict=True)
-        distances = [
-            loss.evaluate(arm_state, (data, *args[1:]), kwargs) for loss, arm_state, data in triples
-        ]
-        for kind, text in (
-            (x, arm_state.notices[x]) for arm_state in state.arms for x in arm_state.notices.by_kind
-        ):
-            if kind not in _OF_ALL_ARMS or all(
-                x.notices.by_kind.get(kind) == text for x in state.arms
-            ):
+        distances = [loss.evaluate(part, (data, *args[1:]), kwargs) for loss, part, data in triples]
+        said = [part.notices for part in state.arms]
+        for kind, text in ((kind, x[kind]) for x in said for kind in x.by_kind):
+            unanimous = all(x.by_kind.get(kind) == text for x in said)
+            if unanimous or kind not in _OF_ALL_ARMS:
                 state.notices.say(kind, text)
-        state.failed, state.drawn = (
-            sum(getattr(arm_state, name) for arm_state in state.arms)
-            for name in ("failed", "drawn")
-        )
+        state.failed = sum(part.failed for part in state.arms)
+        state.drawn = sum(part.drawn for part in state.arms)
         state.weights = state.arms[-1].weights
         pairs = [*zip(shares, distances, strict=True)]
         value = reduce(operator.add, [w * x.value for w, x in pairs] + state.holding())

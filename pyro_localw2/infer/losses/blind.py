@@ -46,7 +46,7 @@ class Blind:
 
     sites: list[str]
     remote: bool = False
-    """Whether workers simulate, so that every site with an effect is among them."""
+    """Whether joblib's workers simulate. No gradient comes back, so every site is then blind."""
     widths: dict[str, float] = field(default_factory=dict)
     """Half of each shared value's difference, in SDs of its prior."""
     slopes: dict[str, float] = field(default_factory=dict)
@@ -145,7 +145,8 @@ class Simulator:
                 run = bound.run(shared, lambda *_: draw, like=self.like)
                 outcomes = run.outcomes()
                 # A run that passed at a later try had one failure at least, of an unknown draw.
-                blind.rerun += run.raised is not None and not len(run.raised[0])
+                if run.raised is not None and not len(run.raised[0]):
+                    blind.rerun += 1
             self.like, first = self.like or run, Simulation.of(outcomes, [run])
             mended = rerun_failed(bound, shared, draw.values, first, bool(blind.rerun))
             blind.rerun += first.failures - mended.failures
@@ -164,9 +165,8 @@ def _columns(population: Population, names: Collection[str]) -> Tensor:
 
 def trained_sites(bound: BoundModel, populations: list[Population]) -> list[str]:
     varying = [site.name for population in populations for site in population.varying]
-    return varying + list(
-        dict.fromkeys(x.site for x in shared_scalars(populations, bound.plain.nodes))
-    )
+    shared = dict.fromkeys(x.site for x in shared_scalars(populations, bound.plain.nodes))
+    return [*varying, *shared]
 
 
 @pyro.validation_enabled(False)
@@ -298,10 +298,8 @@ class Step:
         potential = potential[self.rows].flatten()
         for index, population in enumerate(simulator.populations):
             drawn = [x for number, x in simulator.drawn if number == index]
-            points, inputs = (
-                torch.cat([x.points for x in drawn]),
-                torch.cat([x.inputs for x in drawn]),
-            )
+            points = torch.cat([x.points for x in drawn])
+            inputs = torch.cat([x.inputs for x in drawn])
             if (columns := _columns(population, blind.sites)).any() and points.requires_grad:
                 slopes = _slopes(points.detach().double(), inputs.double(), potential)
                 yield gradient_only((slopes.to(points) * columns * points).sum())
@@ -322,9 +320,8 @@ class Step:
             share = (sum(values) - float(sides.value)) / SIMULATED.difference_effect
             blind.widths[label] = min(width * min(max(share, 0.1), 10.0) ** -0.2, 0.5)
         for x in self.scalars:
-            yield gradient_only(
-                blind.slopes.get(x.label, 0.0) / x.unit * x.leaf.flatten()[x.position]
-            )
+            slope = blind.slopes.get(x.label, 0.0) / x.unit
+            yield gradient_only(slope * x.leaf.flatten()[x.position])
 
 
 def _slopes(points: Tensor, inputs: Tensor, potential: Tensor) -> Tensor:
@@ -345,13 +342,8 @@ def _slopes(points: Tensor, inputs: Tensor, potential: Tensor) -> Tensor:
         rates, phases = x.new_empty(2, _WAVES).uniform_()
         waves = (x @ directions * (1 + 2 * rates) + 2 * torch.pi * phases).sin() / (1 + 2 * rates)
         powers = torch.cat([x, x.square() / 2], 1)
-        plain = [
-            x,
-            x[:, left] * x[:, right],
-            inputs,
-            (inputs[..., None] * powers[:, None]).flatten(1),
-        ]
-        basis = torch.cat([*plain, waves * _WAVES**-0.5], 1)
+        crossed = (inputs[..., None] * powers[:, None]).flatten(1)
+        basis = torch.cat([x, x[:, left] * x[:, right], inputs, crossed, waves * _WAVES**-0.5], 1)
         features = basis.detach() - basis.detach().mean(0)
         ridge = SIMULATED.slope_ridge * torch.eye(features.shape[1]).to(x)
         weights = torch.linalg.solve(features.T @ features + ridge, features.T @ potential.to(x))

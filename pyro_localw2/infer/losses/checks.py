@@ -15,7 +15,7 @@ from ..notices import Notices
 
 def check_study(study: Study, notices: Notices) -> None:
     measured = study.measured.flatten(1).any(1)
-    if int(measured.sum()) < 2 - study.sites[0].alone:
+    if int(measured.sum()) < (1 if study.sites[0].alone else 2):
         raise ValueError(
             f"Site {study.sites[0].name!r} has measurements for {int(measured.sum())} subject(s), "
             "so the spread between subjects cannot be learned. Give it at least 2, or infer a "
@@ -62,10 +62,10 @@ def check_noise(study: Study, runs: list[Run]) -> None:
         silent.append(exact & ((site.mask & ~exact).cumsum(1) == 0))
     if (noiseless := join(silent, False)).any():
         raise ValueError(
-            f"{study.locate(*noiseless.nonzero()[0].tolist())} is predicted to be exactly 0 with an SD "
-            "of 0, as proportional noise gives before a dose takes effect. Look for a lost dose "
-            "row; or add a noise floor, as in Normal(mean, floor + noise * mean), or leave those "
-            "values out."
+            f"{study.locate(*noiseless.nonzero()[0].tolist())} is predicted to be exactly 0 with "
+            "an SD of 0, as proportional noise gives before a dose takes effect. Look for a lost "
+            "dose row; or add a noise floor, as in Normal(mean, floor + noise * mean), or leave "
+            "those values out."
         )
 
 
@@ -73,12 +73,8 @@ def check_sites(run: Run, notices: Notices) -> list[str]:
     """Name the sites that the data cannot tell apart, and return those that get no gradient."""
 
     def learned(per_subject: bool) -> dict[str, torch.Tensor]:
-        sites = run.latent(per_subject)
-        return {
-            x["name"]: x["value"]
-            for x in sites
-            if x["infer"].get("learned") and x["value"].requires_grad
-        }
+        sites = (x for x in run.latent(per_subject) if x["infer"].get("learned"))
+        return {x["name"]: x["value"] for x in sites if x["value"].requires_grad}
 
     own, shared = learned(True), learned(False)
     params = {
@@ -113,12 +109,8 @@ def check_sites(run: Run, notices: Notices) -> list[str]:
             "subject the same. Only the likelihood stage of fit uses them. For transport alone, "
             "leave subjects out with poutine.mask, or repeat them in the data.",
         )
-    factors = [
-        n
-        for n, site in run.nodes.items()
-        if site.get("infer", {}).get("is_auxiliary") and site["is_observed"]
-    ]
-    if factors:
+    auxiliary = (x for x in run.nodes.values() if x.get("infer", {}).get("is_auxiliary"))
+    if factors := [x["name"] for x in auxiliary if x["is_observed"]]:
         notices.say(
             "factor",
             f"Transport ignores the factors {factors}, because it compares simulations and uses no "
@@ -164,9 +156,7 @@ def _inspect_gradients(
         idle = [name for name in idle if name not in hyper]
     if probes == 1 or not plain:
         return idle, []
-    moves = torch.stack(
-        [torch.cat([_moves(own[name], row[name]) for name in plain]) for row in rows]
-    )
+    moves = torch.stack([torch.cat([_moves(own[k], row[k]) for k in plain]) for row in rows])
     moves = (moves / moves.norm(dim=0).clamp(min=1e-300)).cpu()
     confounded = []
     for name in scalars:

@@ -199,9 +199,8 @@ class Matching:
         residual = hold_after(self.residuals(study.observed), study.last) * study.mask
         notices = self.notices if self.steps >= SETTINGS.wild_from else None
         self._choose_rows(self.wild.odd_subjects(residual, study, notices))
-        residual = self.wild.tame(
-            residual * ~self.odd.to(residual.device)[:, None, None], study, notices
-        )
+        residual = residual * ~self.odd.to(residual.device)[:, None, None]
+        residual = self.wild.tame(residual, study, notices)
         self.reach = max(BOUND, float(residual.abs().max()) + 1)
         residual = residual.clamp(-BOUND, BOUND)
         self.data = self.regrid(residual) if self.regrid else residual

@@ -59,11 +59,9 @@ class Noise:
             squares = torch.stack([(x @ precision).var(0) for x in paths])
             self.squares = _followed(self.squares, squares)
         variance = simulation.runs[0].moment("variance").nanmean((0, 1)).flatten()
-        score = (
-            (squares[1] - squares[0])
-            @ variance.double()
-            / (squares.sum(0) @ variance.detach().double())
-        )
+        data, simulated = squares
+        variance = variance.double()
+        score = (simulated - data) @ variance / ((simulated + data) @ variance.detach())
         return _slopes(score / 2, self.scalars)
 
     def name_misfit(self, subjects: int, notices: Notices) -> None:
@@ -88,7 +86,5 @@ def _slopes(value: Tensor, scalars: list[Scalar]) -> list[float]:
         return [0.0] * len(scalars)
     leaves = [x.leaf for x in scalars]
     grads = torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
-    return [
-        float(g.flatten()[x.position].nan_to_num(0, 0, 0))
-        for g, x in zip(grads, scalars, strict=True)
-    ]
+    pairs = zip(grads, scalars, strict=True)
+    return [float(grad.flatten()[x.position].nan_to_num(0, 0, 0)) for grad, x in pairs]

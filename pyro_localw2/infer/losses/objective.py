@@ -28,7 +28,7 @@ from ...model.subjects import Subjects
 from ...population.covariates import covariates_of
 from ...population.gate import Gate
 from ...population.learned import source_of
-from ...population.moves import has_modules, nudged, shared_scalars
+from ...population.moves import has_modules, nudged, shared_scalars, shared_values
 from ...population.population import Population
 from ...settings import SETTINGS
 from ..guide import only_populations, population_guides
@@ -94,6 +94,7 @@ class LossState:
     hooks: list[Any] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
     read: tuple[tuple[Any, ...], Run] | None = None
+    """Where workers simulate: the last arguments, and a run of them in this process."""
     places: list[Place] | None = None
     """The model's arguments that are part of the design."""
     subjects: int = 0
@@ -110,6 +111,14 @@ class LossState:
     def __post_init__(self) -> None:
         self.parts, self.direct = population_guides(self.guide), only_populations(self.guide)
         self.gates = self.gates or [Gate() for _ in self.parts]
+
+    @property
+    def populations(self) -> list[Population]:
+        return [part.population for part in self.parts]
+
+    @property
+    def covariates(self) -> list[str]:
+        return [name for part in self.parts for name in part.covariates]
 
     @property
     def in_kernels(self) -> bool:
@@ -138,7 +147,7 @@ class LossState:
         if bound.divisible and subjects.count > SIMULATED.most_simulated:
             rows = torch.randperm(subjects.count)[: SIMULATED.most_simulated]
             subjects = Subjects.among(replace(subjects, common=bound.subjects.common).take(rows))
-        data = covariates_of(subjects.args, kwargs, [x for p in self.parts for x in p.covariates])
+        data = covariates_of(subjects.args, kwargs, self.covariates)
         bound = bind(self.model, subjects, kwargs, bound.plate, *source_of(populations, data))
         given = study.given_times, study.given_context, len(bound), None
         study = Study(bound.plain.sites, *given, [x.read(bound) for x in self.places or ()])
@@ -149,12 +158,10 @@ class LossState:
         name_adapted_doses(self.study.data if self.study else None, residuals, notices)
 
     def simulator(self, bound: BoundModel) -> Simulator:
-        """Where workers simulate, the run in which the same subjects were last read is kept."""
-        names = [x for part in self.parts for x in part.covariates]
-        data, args = covariates_of(bound.subjects.args, bound.kwargs, names), bound.subjects.args
+        args = bound.subjects.args
+        data = covariates_of(args, bound.kwargs, self.covariates)
         known = self.read[1] if self.read and all(map(operator.is_, self.read[0], args)) else None
-        populations = [part.population for part in self.parts]
-        return Simulator(bound, populations, data, self.gates, known)
+        return Simulator(bound, self.populations, data, self.gates, known)
 
     def bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -165,8 +172,8 @@ class LossState:
         if self.direct:
             for part in self.parts:
                 part.prepare(*args, **kwargs)
-            data = covariates_of(args, kwargs, [x for part in self.parts for x in part.covariates])
-            shared, own = source_of([part.population for part in self.parts], data, self.gates)
+            data = covariates_of(args, kwargs, self.covariates)
+            shared, own = source_of(self.populations, data, self.gates)
         else:
             model = partial(_replayed, model, self.guide)
         if self.bound is None:
@@ -232,7 +239,7 @@ class SimulationLoss(ELBO):
             return float(self.differentiable_loss(model, guide, *args, **kwargs))
 
     def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
-        """The same, adding its gradient to the weights. This is what ``SVI.step`` calls."""
+        """As `loss`, and add its gradient to the weights. This is what ``SVI.step`` calls."""
         known = self._state is not None and self._state.model == model and self._state.in_kernels
         with device_memory("computing the loss and its gradient"), threads_to_kernels(known):
             value = self.differentiable_loss(model, guide, *args, **kwargs)
@@ -264,11 +271,9 @@ class SimulationLoss(ELBO):
     def evaluate(self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distance:
         """Simulate, measure, and add the terms that train what the distance cannot."""
         learning = torch.is_grad_enabled()
-        if not (state.blind or (learning and state.steps + 1 == _CHECK_GRADIENTS_AT)) and (
-            state.route.is_native(
-                args, kwargs, state.steps, bool(state.hierarchical), state.notices
-            )
-        ):
+        needs_model = state.blind or (learning and state.steps + 1 == _CHECK_GRADIENTS_AT)
+        stage = state.steps, bool(state.hierarchical), state.notices
+        if not needs_model and state.route.is_native(args, kwargs, *stage):
             return self._replayed(state)
         state.route.seen = None
         bound, shared, own = state.bind(args, kwargs)
@@ -277,25 +282,16 @@ class SimulationLoss(ELBO):
         run = simulation.runs[0]
         pilots = torch.no_grad()(partial(bound.simulate, shared, own, like=run))
         if state.places is None:
-            wanted = self.finds_design and self.context is None and state.direct
-            populations = [part.population for part in state.parts] if wanted else []
-            scalars = shared_scalars(populations, run.nodes)
-            with nudged(scalars, [0.1] * len(scalars)):  # a slope may start at 0
-                values = {
-                    k: x
-                    for population in populations
-                    for k, x in population.shared_values().items()
-                }
-                state.places = design_places(bound, values, own, run) if wanted else []
+            state.places = []
+            if self.finds_design and self.context is None and state.direct:
+                scalars = shared_scalars(state.populations, run.nodes)
+                with nudged(scalars, [0.1] * len(scalars)):  # a slope may start at 0
+                    state.places = design_places(bound, shared_values(state.populations), own, run)
         study = self._study_of(state, run, pilots, [x.read(bound) for x in state.places])
         _count_failures(state, study, simulation)
-        if (
-            self.compiled
-            and state.direct
-            and state.measure
-            and not (self.prior_weight or state.blind)
-        ):
-            state.route.ran(bound, args, [part.population for part in state.parts])
+        replayable = self.compiled and state.direct and not (self.prior_weight or state.blind)
+        if replayable and state.measure:
+            state.route.ran(bound, args, state.populations)
         if state.measure is None:  # the study has nothing but events
             return Distance(simulation.values.new_zeros(()))
         distance = state.measure(simulation)
@@ -337,9 +333,8 @@ class SimulationLoss(ELBO):
         state.steps += 1
         able = self.has_potential and state.direct
         if state.hierarchical is None:
-            simulation = _first_look(
-                state, bound, partial(bound.simulate, shared, own, count), able
-            )
+            simulate = partial(bound.simulate, shared, own, count)
+            simulation = _first_look(state, bound, simulate, able)
             if state.blind is None:
                 return simulation, None
         if able and state.steps == _CHECK_GRADIENTS_AT:

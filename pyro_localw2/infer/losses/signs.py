@@ -57,28 +57,20 @@ def name_piles(populations: Sequence[Population], notices: Notices) -> None:
     """A population that the data push past its support piles up at the bound."""
     piled = []
     for population in populations:
-        coordinates, bounded = (
-            population.coordinates[0],
-            [x for x in population.varying if x.support["bounds"]],
-        )
-        if not bounded:
+        if not (bounded := [x for x in population.varying if x.support["bounds"]]):
             continue
         with seeded(0):
             draws = population.sample(2000)
-        prior = coordinates.constrain(
-            coordinates.free(torch.tensor([[-1.64], [1.64]]).expand(2, len(coordinates)))
-        )
+        coordinates = population.coordinates[0]
+        tails = torch.tensor([[-1.64], [1.64]]).expand(2, len(coordinates))
+        prior = coordinates.constrain(coordinates.free(tails))
         for site in bounded:
-            ends = columns({site.name: prior[site.name]}).values()
-            for index, ((label, x), end) in enumerate(
-                zip(columns({site.name: draws[site.name]}).items(), ends, strict=True)
-            ):
+            ends, logarithmic = columns({site.name: prior[site.name]}), is_logarithmic(site.support)
+            for index, (label, x) in enumerate(columns({site.name: draws[site.name]}).items()):
                 # On the log scale, only the population's own width says what is close to 0.
-                logarithmic = is_logarithmic(site.support)
-                close = 1e-3 * np.quantile(x, 0.75) if logarithmic else 0.01 * np.ptp(end)
-                for bound in (
-                    np.resize(limits, index + 1)[index] for limits in site.support["bounds"]
-                ):
+                close = 1e-3 * np.quantile(x, 0.75) if logarithmic else 0.01 * np.ptp(ends[label])
+                for side in site.support["bounds"]:
+                    bound = np.resize(side, index + 1)[index]
                     if (share := np.mean(abs(x - bound) < close)) > _PILED:
                         piled.append(f"{share:.0%} of {label} at {bound:g}")
     if piled:

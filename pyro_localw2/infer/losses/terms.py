@@ -70,7 +70,7 @@ def prior_term(run: Run) -> Tensor | float:
 
 
 def start_term(population: Population, labels: list[str]) -> Tensor:
-    """The same of these labels alone, by their means and SDs."""
+    """``mean² + (sd - 1)²`` of these labels in units of their priors, or ``value²`` if shared."""
     total, shared = population.loc.new_zeros(()), shared_scalars([population], {})
     columns = [index for index, label in enumerate(population.labels) if label in labels]
     if columns and population.options["kind"] == "network":

@@ -43,7 +43,7 @@ class Watch:
         if self.noise is not None:
             self.noise.name_misfit(state.subjects, state.notices)
         if self.steps in (_FIRST_REVIEW, 4 * _FIRST_REVIEW) and state.direct:
-            populations = deepcopy([part.population for part in state.parts])
+            populations = deepcopy(state.populations)
             state.name_adapted_doses(state.notices)
             name_piles(populations, state.notices)
             with suppress(Unreachable), seeded(0), poutine.block(), torch.no_grad():
@@ -53,18 +53,15 @@ class Watch:
                     state.notices.say("flat", " ".join(flat.notices))
 
     def backward(self, value: Tensor, state: LossState, retain_graph: bool | None) -> None:
-        simulation, self.simulation, slopes = self.simulation, None, []
+        simulation, self.simulation = self.simulation, None
+        slopes = []
         if simulation and isinstance(state.measure, Matching) and state.direct and self.steps > 1:
             if self.noise is None:
-                scalars = shared_scalars(
-                    [x.population for x in state.parts], simulation.runs[0].nodes
-                )
+                scalars = shared_scalars(state.populations, simulation.runs[0].nodes)
                 blind = state.blind.sites if state.blind else []
                 self.noise = Noise.of([x for x in scalars if x.site not in blind], simulation)
-            pairs = zip(
-                self.noise.scalars, self.noise.slopes(simulation, state.measure), strict=False
-            )
-            slopes = [*pairs]
+            scores = self.noise.slopes(simulation, state.measure)
+            slopes = [*zip(self.noise.scalars, scores, strict=False)]
         value.backward(retain_graph=retain_graph)
         for x, slope in slopes:
             if x.leaf.grad is not None and x.label not in state.held:

@@ -43,9 +43,8 @@ class Trial:
                 traits[f"{site['name']} likelihood"] = run.by_subject(site, density, 0)[0]
         for site in run.latent(per_subject=True):
             if site["name"] not in self.source(torch.arange(1), 1).values:
-                traits[f"{site['name']} prior"] = run.by_subject(
-                    site, site["fn"].log_prob(site["value"]), 0
-                )[0]
+                density = site["fn"].log_prob(site["value"])
+                traits[f"{site['name']} prior"] = run.by_subject(site, density, 0)[0]
         return {name: _blank_failed(run, x) for name, x in traits.items()}
 
     def repeatable(self, own: Values, densities: bool = False) -> Values:
@@ -56,11 +55,10 @@ class Trial:
         }
         first, second = self.traits(own, densities), self.traits(nudged, densities)
         unsure = {k: differs(x, second[k], 1e-4).any(1, True) for k, x in first.items()}
-        if self.bound.divisible and any(
-            x.any() or not (first[k] % 1).nan_to_num().any()
-            for k, x in unsure.items()
-            if "mean" in k
-        ):  # random counts are often the same twice, but not in so many subjects
+        means = (k for k in unsure if "mean" in k)
+        doubtful = any(unsure[k].any() or not (first[k] % 1).nan_to_num().any() for k in means)
+        # Random counts are often the same twice, but not in so many subjects.
+        if self.bound.divisible and doubtful:
             rows = torch.arange(len(self.bound)).repeat(8)
             many, copies = self.on(rows), {k: x[:, rows] for k, x in own.items()}
             one, other = many.traits(copies, densities), many.traits(copies, densities)

@@ -34,8 +34,8 @@ def review(
     kwargs: dict[str, Any],
     notices: Notices,
 ) -> Memory:
-    """The memory without the statistics that it needs not, and with what is to be said."""
-    rows, apart = _telling(everyone, memory.read)
+    """Drop the statistics that change no prediction, and name what the fitted values reveal."""
+    rows, apart = _probe_subjects(everyone, memory.read)
     memory = replace(memory, design=memory.design_of(everyone.table))
     # A model that cannot be run on a part of its study is refused by each analysis.
     with suppress(Exception), trying(learned, model, everyone.take(rows), kwargs) as trial:
@@ -43,23 +43,20 @@ def review(
             own = trial.draw()
             traits = trial.repeatable(own)
             needed = _needed(memory.statistics, trial, own, traits)
-            memory = replace(
-                memory, statistics=needed, entangled=_entangled(trial, own, traits, apart)
-            )
+            entangled = _entangled(trial, own, traits, apart)
+            memory = replace(memory, statistics=needed, entangled=entangled)
             _name_early_risk(trial, own, everyone.table, notices)
     if memory.entangled:
         notices.say("entangled", ENTANGLED)
     elif (data := everyone.table) is not None and (lacking := _fewer_doses(data)) is not None:
-        with (
-            suppress(Exception),
-            trying(learned, model, everyone.take(lacking[0]), kwargs) as trial,
-        ):
-            _name_lost_doses(trial, data[lacking[1]], notices)
+        suspects, peers = lacking
+        with suppress(Exception), trying(learned, model, everyone.take(suspects), kwargs) as trial:
+            _name_lost_doses(trial, data[peers], notices)
     return memory
 
 
-def _telling(everyone: Subjects, read: list[str]) -> tuple[Tensor, int]:
-    """Some subjects. So many of the first are extremes, in whom a tie to the others would show."""
+def _probe_subjects(everyone: Subjects, read: list[str]) -> tuple[Tensor, int]:
+    """Rows to try, and how many of the first are extremes, where a tie to others would show."""
     columns = [x for x in everyone.rowwise if isinstance(x, Tensor) and x.dim() == 1]
     if (data := everyone.table) is not None:
         columns += [x for name, x in data.covariates.items() if name in read]
@@ -71,7 +68,7 @@ def _telling(everyone: Subjects, read: list[str]) -> tuple[Tensor, int]:
 
 
 def _entangled(trial: Trial, own: Values, traits: Values, count: int) -> bool:
-    """Whether any of the first ``count`` subjects is another without the rest."""
+    """Whether any of the first ``count`` subjects is predicted otherwise without the rest."""
     for row in range(count):
         # A lone subject may be squeezed, and two alike have an SD of 0.
         for pair in torch.tensor([[row, row], [row, (row + 1) % len(trial.bound)]], device="cpu"):
@@ -79,9 +76,8 @@ def _entangled(trial: Trial, own: Values, traits: Values, count: int) -> bool:
                 apart = trial.on(pair).traits({name: x[:, pair] for name, x in own.items()})
                 if any(differs(x[pair], apart[name]).any() for name, x in traits.items()):
                     return True
-                if not any(
-                    (x[pair].isfinite() & ~apart[k].isfinite()).any() for k, x in traits.items()
-                ):
+                lost = (x[pair].isfinite() & ~apart[k].isfinite() for k, x in traits.items())
+                if not any(x.any() for x in lost):
                     break
     return False
 
@@ -159,23 +155,17 @@ def _name_lost_doses(trial: Trial, usual: Trajectories, notices: Notices) -> Non
     assert subjects.table is not None
     dosed = trial.under(subjects=subjects.with_table(subjects.table.replace(doses=usual.doses)))
     study = Study(trial.bound.plain.sites)
-    simulated = [
-        x.bound.map(Run.outcomes, x.shared, x.source, _SIMULATIONS)["values"]
-        for x in (trial, dosed)
-    ]
-    both = (
-        torch.stack([x.clamp(*study.limits) if study.limits else x for x in simulated])
-        .cpu()
-        .double()
-    )
+    runs = [x.bound.map(Run.outcomes, x.shared, x.source, _SIMULATIONS) for x in (trial, dosed)]
+    both = torch.stack([x["values"] for x in runs])
+    both = (both.clamp(*study.limits) if study.limits else both).cpu().double()
     lost = []
     for row, (seen, values) in enumerate(zip(study.mask.cpu(), study.observed.cpu(), strict=True)):
         if count := int(seen.sum()):
             some = torch.linspace(0, count - 1, min(count, _VALUES), device="cpu").long()
-            without, given = _log_densities(
-                both[:, :, row][..., seen][..., some], values[seen][some]
-            )
-            lost += [subjects.ids[row]] * bool(given > without + _LOST)
+            simulated = both[:, :, row][..., seen][..., some]
+            without, given = _log_densities(simulated, values[seen][some])
+            if given > without + _LOST:
+                lost.append(subjects.ids[row])
     if lost:
         notices.say(
             "undosed",

@@ -20,6 +20,7 @@ from ...model.bound import as_far_as
 from ...model.decentring import eta_of
 from ...model.run import Model, Values
 from ...population.learned import Covariates, Learned
+from ...population.population import covariate_columns
 from .fitted import Trial, differs, trying
 from .study import Memory
 
@@ -38,9 +39,7 @@ def sample(
     seed: int | None,
     even: bool = False,
 ) -> Values:
-    linked = {
-        k: x for population in learned.populations for k, x in population.encoding.columns.items()
-    }
+    linked = covariate_columns(learned.populations)
     tabled = [k for k in learned.table if k not in learned.owned and learned.roles[k] != "shared"]
     given = None if covariates is None else _by_name(covariates, n)
     if given and (odd := [name for name, x in given.items() if len(x) not in (1, n)]):
@@ -79,11 +78,8 @@ def sample(
         with seeded(seed):
             rows = _nearest_rows(learned, by_model | draws, n)
         by_model |= {name: learned.table[name][rows] for name in missing}
-    return {
-        name: (by_model | draws)[name]
-        for name in learned.roles
-        if name in by_model or name in draws
-    }
+    draws = by_model | draws
+    return {name: draws[name] for name in learned.roles if name in draws}
 
 
 def table_to_save(learned: Learned, memory: Memory) -> Values:
@@ -123,9 +119,8 @@ def _within_reach(trial: Trial, learned: Learned, names: list[str]) -> list[str]
     def reached(name: str) -> bool:
         if name not in same or not same[name].allclose(same[name][:, :1], rtol=1e-4):
             return False
-        return eta_of(name) in alike or again[name].allclose(
-            learned.table[name][:_TRIED].to(again[name]), rtol=1e-3
-        )
+        tabled = learned.table[name][:_TRIED].to(again[name])
+        return eta_of(name) in alike or again[name].allclose(tabled, rtol=1e-3)
 
     return list(filter(reached, names))
 

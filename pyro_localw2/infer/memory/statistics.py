@@ -88,9 +88,8 @@ class _Calls(TorchFunctionMode):
         if place is None:
             return None
         self.visits[place] += 1
-        return (
-            f"{name} {[x for x in self.visits if x[0] == name].index(place)}.{self.visits[place]}"
-        )
+        index = [x for x in self.visits if x[0] == name].index(place)
+        return f"{name} {index}.{self.visits[place]}"
 
 
 def _like(values: Any, given: Tensor) -> Tensor:
@@ -121,9 +120,8 @@ class _Watch(_Calls):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         key, result = self.key(name := func.__name__), func(*args, **(kwargs or {}))
-        if not (
-            given := {id(x) for x in _flat([args, *(kwargs or {}).values()])} & self.data.keys()
-        ):
+        given = {id(x) for x in _flat([args, *(kwargs or {}).values()])} & self.data.keys()
+        if not given:
             return result
         self.read |= given
         self.data |= {id(x): x for x in _flat([result])}
@@ -155,13 +153,8 @@ def _tensors_of(argument: Any) -> Iterator[Tensor]:
     if not isinstance(argument, Trajectories):
         return _flat([argument])
     parts = [x for x in (argument, argument.doses, *argument.varying.values()) if x is not None]
-    return _flat(
-        [
-            argument.mask,
-            *argument.covariates.values(),
-            *(y for x in parts for y in vars(x).values()),
-        ]
-    )
+    fields = [y for x in parts for y in vars(x).values()]
+    return _flat([argument.mask, *argument.covariates.values(), *fields])
 
 
 def _watched(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int) -> _Watch:
@@ -201,7 +194,7 @@ def habits_of(
 
 
 def _statistics(model: Model, everyone: Subjects, kwargs: dict[str, Any]) -> Statistics:
-    """The reductions with the same value under other draws, and shape with each subject twice."""
+    """The reductions over subjects: no draw changes them, nor their shape a study twice as big."""
     more = everyone.take(torch.arange(everyone.count).repeat(2))
     runs = (everyone.args, 1), (everyone.args, 2), (more, 3)
     whole, again, larger = (_watched(model, x, kwargs, seed).reductions for x, seed in runs)

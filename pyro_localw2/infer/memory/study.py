@@ -16,7 +16,7 @@ from ...data.trajectories import stated_of, with_stated
 from ...model.run import Model
 from ...model.subjects import Subjects
 from ...population.covariates import measured_subjects, plain_label
-from ...population.population import Population
+from ...population.population import Population, covariate_columns
 from .statistics import Statistics, habits_of
 
 ENTANGLED = (
@@ -95,14 +95,13 @@ class Memory:
         columns += [data.varying[x].values for x in self.read if x in data.varying]
         if (doses := data.doses) is not None:
             columns += [doses.times, doses.amounts, doses.compartment, doses.rate, doses.additional]
-        expanded = [
-            x.detach().cpu().float().expand(len(data), -1) for x in columns if x is not None
-        ]
-        return f"{zlib.crc32(b''.join(sorted(x.tobytes() for x in torch.cat(expanded, 1).numpy()))):08x}"
+        present = (x.detach().cpu().float() for x in columns if x is not None)
+        rows = torch.cat([x.expand(len(data), -1) for x in present], 1).numpy()
+        return f"{zlib.crc32(b''.join(sorted(x.tobytes() for x in rows))):08x}"
 
     def to_save(self, populations: Sequence[Population]) -> "Memory":
         """Only the covariates in use, and no labels that are one to a subject, as ids are."""
-        used = {*self.read, *(name for x in populations for name in x.encoding.columns)}
+        used = {*self.read, *covariate_columns(populations)}
         kept = {
             name: x | {"labels": [], "measured": []} if x.get("private") else x
             for name, x in self.covariates.items()
@@ -114,9 +113,7 @@ class Memory:
         self, data: Trajectories, populations: Sequence[Population], *, simulated: bool
     ) -> Trajectories:
         """The data with the study's codes and order of channels, or why they cannot have them."""
-        linked = {
-            k: x for population in populations for k, x in population.encoding.columns.items()
-        }
+        linked = covariate_columns(populations)
         data = self._with_occasions(self._with_labels(data))
         given: dict[str, Any] = {k: x.values for k, x in data.varying.items()} | data.covariates
         rows = slice(None) if simulated else measured_subjects(data)
@@ -137,9 +134,8 @@ class Memory:
 
     def codes(self, name: str, given: Tensor, levels: Sequence[Any]) -> Tensor:
         known, labels = self._labels(name) or [], [plain_label(x) for x in levels]
-        codes = torch.tensor([known.index(x) if x in known else -1 for x in labels]).to(given)[
-            given
-        ]
+        by_level = torch.tensor([known.index(x) if x in known else -1 for x in labels])
+        codes = by_level.to(given)[given]
         if not known:
             raise ValueError(
                 f"Covariate {name!r} has a label for each subject, which a saved fit does not "
@@ -147,8 +143,8 @@ class Memory:
             )
         if (codes < 0).any():
             raise ValueError(
-                f"Covariate {name!r} is {labels[int(given[codes < 0][0])]!r}, but the study has only "
-                f"{known}, so the model has no code for it. Spell it as the study does."
+                f"Covariate {name!r} is {labels[int(given[codes < 0][0])]!r}, but the study has "
+                f"only {known}, so the model has no code for it. Spell it as the study does."
             )
         return codes
 
@@ -157,9 +153,8 @@ class Memory:
         for name in (x for x in given if x in self.read or x in linked):
             known, x = self.covariates.get(name) or _of_encoding(linked.get(name, {})), given[name]
             if "range" in known and not known.get("open"):
-                _check_range(
-                    name, np.ravel(x.detach().cpu() if isinstance(x, Tensor) else x), known
-                )
+                values = x.detach().cpu() if isinstance(x, Tensor) else x
+                _check_range(name, np.ravel(values), known)
             elif "labels" in known and not isinstance(x, Tensor):
                 _check_labels(name, x, known, strict and name in linked)
 
@@ -186,7 +181,8 @@ class Memory:
             if known.get("varying"):
                 varying[name] = Stepwise([first], values[:, None])
             covariates[name] = values
-        doses, initial = np.array(self.layout["doses"]).T, self.layout["initial"]
+        table, initial = np.array(self.layout["doses"]).T, self.layout["initial"]
+        doses = Doses(first, table[0], compartment=table[1], rate=table[2]) if table.size else None
         return Trajectories(
             [first + (last - first) * share for share in _SHARES],
             torch.ones(count, len(_SHARES), len(self.channels)) if self.channels else None,
@@ -194,9 +190,7 @@ class Memory:
             covariates=covariates,
             levels=levels,
             varying=varying,
-            doses=Doses(first, doses[0], compartment=doses[1], rate=doses[2])
-            if doses.size
-            else None,
+            doses=doses,
             channels=self.channels or None,
             subjects=count,
             start=first,
@@ -305,14 +299,11 @@ def _layout(data: Trajectories) -> dict[str, Any]:
 
     doses = []
     if (given := data.doses) is not None:
-        routes = torch.stack(
-            [given.compartment, given.rate.sign().where(given.rate >= 0, given.rate)], -1
-        )
+        kinds = given.rate.sign().where(given.rate >= 0, given.rate)
+        routes = torch.stack([given.compartment, kinds], -1)
         for route in routes[given.amounts > 0].unique(dim=0):
-            by_route = (routes == route).all(-1) & (given.amounts > 0)
-            doses.append(
-                [rough(given.amounts[by_route]), int(route[0]), rough(given.rate[by_route])]
-            )
+            taken = (routes == route).all(-1) & (given.amounts > 0)
+            doses.append([rough(given.amounts[taken]), int(route[0]), rough(given.rate[taken])])
     like = data.times if data.values is None else data.values
     return {
         "times": _range(torch.stack([data.start.min(), data.times.detach().max().to(data.start)])),

@@ -16,7 +16,7 @@ _MOST_COORDINATES, _MOST_FEATURES, _MOST_POINTS = 192, 640, 16_384
 
 
 class Features:
-    """Principal axes of the residuals, their roughness, products and bends, by design.
+    """Principal axes of the residuals, their roughness, products and nonlinear terms, by design.
 
     They are fixed by ``pilots``, and never by the data.
     """
@@ -32,17 +32,14 @@ class Features:
             self.centre[some] = _pooled(values, groups)
             scale[some] = _pooled((values - self.centre[some]).abs(), groups) * 1.25
         floor = self.centre.abs().mul_(1e-5).add_(1e-3 * scale.mean((0, 1)) + 1e-30)
-        self.scale = scale.add_(1e3 * floor * (scale == 0)).clamp_(min=floor)
+        self.scale = torch.where(scale == 0, 1e3 * floor, scale, out=scale).clamp_(min=floor)
         rows = torch.randperm(len(some))[: max(1, _MOST_POINTS // len(values))]
         residual = self._residuals(values[:, rows], some[rows])
         points = _coordinates(residual).flatten(0, 1)
         variances, axes = torch.linalg.eigh(points.T @ points / len(points))
         self.variances, self.axes = variances.flip(0).clamp(min=0), axes.flip(1)
         sizes = self._measure(residual)[1].flatten(0, 1)
-        self.sizes = (
-            sizes.sum(0) / len(sizes),
-            (sizes - sizes.mean(0)).square().mean(0).sqrt() + 0.1,
-        )
+        self.sizes = sizes.mean(0), (sizes - sizes.mean(0)).square().mean(0).sqrt() + 0.1
 
     def of_data(self, rows: Tensor) -> Tensor:
         """``(1, n, F)``."""
@@ -56,15 +53,14 @@ class Features:
     def means(self, simulation: Simulation, rows: Tensor) -> Tensor:
         """``(K, F)``: the same, over the subjects."""
         features, crossed = self._of(self._recorded(simulation, rows), rows)
-        return torch.cat([features.sum(1), (crossed.mT @ self.basis[rows]).flatten(1)], 1) / len(
-            rows
-        )
+        sums = [features.sum(1), (crossed.mT @ self.basis[rows]).flatten(1)]
+        return torch.cat(sums, 1) / len(rows)
 
     def _crossed(self, values: Tensor, rows: Tensor) -> Tensor:
         features, crossed = self._of(values, rows)
         return torch.cat([features, (crossed[..., None] * self.basis[rows, None]).flatten(-2)], -1)
 
-    def _recorded(self, simulation: Simulation, rows: Tensor | slice = slice(None)) -> Tensor:
+    def _recorded(self, simulation: Simulation, rows: Tensor) -> Tensor:
         values, limits = simulation.solved(simulation.values), self.study.limits
         values = values if limits is None else values.clamp(*(x[rows] for x in limits))
         return hold_after(values, simulation.last)
@@ -89,10 +85,8 @@ class Features:
         sizes = [(whole - _energy(leading[..., :x])).relu_() for x in ranks]
         if residual.shape[-2] > 8:
             steps = residual[..., :3].mT.contiguous().diff().abs_()
-            sizes += [
-                steps.mean(-1).square(),
-                (_energy(steps.square_())[..., 0] / steps.shape[-1]).sqrt(),
-            ]
+            sizes.append(steps.mean(-1).square())
+            sizes.append((_energy(steps.square_())[..., 0] / steps.shape[-1]).sqrt())
         logs = (torch.cat([whole[..., :0], *sizes], -1) + 1e-7).log()
         return leading[..., : min(_AXES, max(1, rank))], logs
 

@@ -48,9 +48,9 @@ class Flat(NamedTuple):
 def flat_directions(information: Information) -> Flat:
     unknowns, count = information.unknowns, len(information.unknowns)
     values, axes = torch.linalg.eigh(information.matrix)
-    remaining = axes / (1 + values.clamp(min=0)) @ axes.T
-    left = remaining.diagonal().sqrt()
-    weak = _weak_groups(remaining[:count, :count])
+    posterior = axes / (1 + values.clamp(min=0)) @ axes.T
+    left = posterior.diagonal().sqrt()
+    weak = _weak_groups(posterior[:count, :count])
     varying = [[index for index in members if index < information.varying] for members, _ in weak]
     # Sites that trade with each other trade spread too; one that trades with a shared value cannot.
     loose = {index for members in varying if len(members) > 1 for index in members}
@@ -64,7 +64,7 @@ def flat_directions(information: Information) -> Flat:
         )
     named = {index for members, _ in weak for index in members}
     rows = sorted(named | {count + index for index in loose})
-    if leaning := [unknowns[i].label for i in _leaning(remaining, rows, count) if i not in named]:
+    if leaning := [unknowns[i].label for i in _leaning(posterior, rows, count) if i not in named]:
         notices.append(
             f"The estimates of {_joined(leaning)} lean on those, and may be further off than their "
             "standard errors say."
@@ -73,31 +73,32 @@ def flat_directions(information: Information) -> Flat:
     return Flat(groups, spreads, notices, left)
 
 
-def _leaning(remaining: Tensor, flat: list[int], count: int) -> list[int]:
-    """The first unknowns that owe half their doubt to the ``flat`` rows, or a tenth that matters.
+def _leaning(posterior: Tensor, flat: list[int], count: int) -> list[int]:
+    """Which of the first ``count`` unknowns owe much of their variance to the ``flat`` rows.
 
-    The simulations' own noise lends every precise estimate a little of it.
+    Much is a half, or a tenth if that is over `_INVOLVED` prior SDs: the simulations' own noise
+    lends every precise estimate a little.
     """
     if not flat:
         return []
-    across = remaining[flat, :count]
-    owed = (across * torch.linalg.solve(remaining[flat][:, flat], across)).sum(0)
-    doubt = remaining.diagonal()[:count]
-    return (owed > (doubt / 10).clamp(min=_INVOLVED**2).minimum(doubt / 2)).nonzero()[:, 0].tolist()
+    across = posterior[flat, :count]
+    owed = (across * torch.linalg.solve(posterior[flat][:, flat], across)).sum(0)
+    variance = posterior.diagonal()[:count]
+    much = (variance / 10).clamp(min=_INVOLVED**2).minimum(variance / 2)
+    return (owed > much).nonzero()[:, 0].tolist()
 
 
-def _weak_groups(remaining: Tensor) -> list[tuple[list[int], Tensor]]:
+def _weak_groups(posterior: Tensor) -> list[tuple[list[int], Tensor]]:
     """Unknowns that share flat directions, with the flattest direction among each set of them."""
     from scipy.sparse.csgraph import connected_components
 
-    values, axes = torch.linalg.eigh(remaining)
+    values, axes = torch.linalg.eigh(posterior)
     flat = values > _LEFT**2
     weak = axes[:, flat] * values[flat] @ axes[:, flat].T
     variances = weak.diagonal()
-    involved = (variances > _INVOLVED**2 * _LEFT**2) & (variances > remaining.diagonal() / 2)
-    linked = (
-        (weak.abs() > 0.3 * (variances * variances[:, None]).sqrt()) & involved & involved[:, None]
-    )
+    involved = (variances > _INVOLVED**2 * _LEFT**2) & (variances > posterior.diagonal() / 2)
+    correlated = weak.abs() > 0.3 * (variances * variances[:, None]).sqrt()
+    linked = correlated & involved & involved[:, None]
     component = torch.from_numpy(connected_components(linked.numpy())[1])
     groups = [(involved & (component == x)).nonzero()[:, 0] for x in component[involved].unique()]
     directions = [torch.linalg.eigh(weak[members][:, members])[1][:, -1] for members in groups]

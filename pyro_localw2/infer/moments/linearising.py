@@ -103,9 +103,8 @@ def linearise(arms: Sequence[Arm], populations: list[Population]) -> Linearised:
         """A step that leaves the values on which the model runs is shortened, in place."""
         for _ in range(_HALVINGS):
             try:
-                up, down = (
-                    torch.cat([x.mean(moves, s, seed) for x in parts]) for s in (step, -step)
-                )
+                up = torch.cat([x.mean(moves, step, seed) for x in parts])
+                down = torch.cat([x.mean(moves, -step, seed) for x in parts])
                 return (up - down) / 2
             except Exception as error:
                 step, reason = step.div_(2), f"{type(error).__name__}: {error}"
@@ -183,10 +182,8 @@ class _Individual:
 
         def simulations(count: int) -> Iterator[tuple[Tensor, Simulation]]:
             for rows in reversed(chunks):
-                some, data = (
-                    bound.on(rows) if bound.divisible else bound,
-                    arm.data and arm.data[rows],
-                )
+                some = bound.on(rows) if bound.divisible else bound
+                data = arm.data and arm.data[rows]
                 self.rows, self.arm = rows, arm._replace(bound=some, data=data)
                 yield rows, _simulate(self.arm, *source_of(populations, data), count, rows)
 
@@ -200,9 +197,8 @@ class _Individual:
         # The inverse of a sample's covariance is too large, by this much.
         covariance = offsets.T @ offsets / max(freedom - offsets.shape[1], freedom / 2)
         variances, axes = torch.linalg.eigh(covariance)
-        self.whitening = (
-            axes * ((variances.clamp(min=0) + SIMULATED.feature_ridge) / self.subjects).rsqrt()
-        )
+        variances = variances.clamp(min=0) + SIMULATED.feature_ridge
+        self.whitening = axes * (variances / self.subjects).rsqrt()
         self.gap = (gap / self.subjects @ self.whitening).cpu()
 
     @property
@@ -216,7 +212,7 @@ class _Individual:
 
     @cached_property
     def recorded(self) -> "Recorded | None":
-        """Unless the odds of classes move, which the draws themselves would have to follow."""
+        """The model as native code. None with classes, whose moving odds a replay cannot follow."""
         from ..native.recording import record  # imports numba
 
         if not (self.arm.remote or any(x.discrete for x in self.populations)):
@@ -233,19 +229,18 @@ class _Individual:
         units = np.zeros((len(moves.scalars), starts[-1]))
         for row, scalar in zip(units, moves.scalars, strict=True):
             row[first[scalar.leaf] + scalar.position] = scalar.unit
-        draws, changes = self.copies * len(self.rows), []
+        per_step, changes = self.copies * len(self.rows), []
 
         def means(some: Tensor, drawn: list[Standard]) -> Tensor:
             maps, shared = moves.split(some, symmetric=True)
-            points = recorded.sites.rows(
-                [x._replace(points=f(x)) for x, f in zip(drawn, maps, strict=True)]
-            )
-            simulation = recorded.simulate(points, (shared.numpy() @ units).repeat(draws, 0))[0]
+            moved = [x._replace(points=move(x)) for x, move in zip(drawn, maps, strict=True)]
+            points = recorded.sites.rows(moved)
+            simulation = recorded.simulate(points, (shared.numpy() @ units).repeat(per_step, 0))[0]
             if simulation.failures:
                 raise Untraceable
             return self.features.means(simulation, self.rows).unflatten(0, (len(some), -1)).mean(1)
 
-        for some in steps.split(max(1, _VALUES_AT_ONCE // (draws * recorded.bound.size))):
+        for some in steps.split(max(1, _VALUES_AT_ONCE // (per_step * recorded.bound.size))):
             drawn = recorded.sites.draw(len(some) * self.copies)
             with aside():
                 up = means(some, drawn)
@@ -254,7 +249,7 @@ class _Individual:
 
 
 class _Published:
-    """The same of an arm's summaries."""
+    """An arm's published summaries, in units of their sampling error."""
 
     def __init__(self, arm: Arm, populations: list[Population]) -> None:
         assert arm.summaries is not None
@@ -277,14 +272,11 @@ class _Published:
 def _without_hyperparameters(
     shared: list[Scalar], arms: Sequence[Arm], populations: list[Population]
 ) -> list[Scalar]:
-    """One that is only in a learned site's prior describes the population, and is no part of it."""
+    """Drop the shared values that change a learned site's prior, and no simulation."""
 
     def run(arm: Arm, moved: list[Scalar]) -> tuple[Tensor, Tensor]:
-        bound = (
-            arm.bound.on(torch.arange(min(len(arm.bound), 32)))
-            if arm.bound.divisible
-            else arm.bound
-        )
+        bound = arm.bound
+        bound = bound.on(torch.arange(min(len(bound), 32))) if bound.divisible else bound
         with seeded(0), nudged(moved, [0.1] * len(moved)):
             run = bound.run(*source_of(populations, arm.data))
             sites = [x for x in run.latent(True) if x["infer"].get("learned")]

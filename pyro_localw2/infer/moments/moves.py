@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._process import seeded
 from ...data import Trajectories
+from ...model.columns import labels
 from ...model.run import Source, Values
 from ...model.supports import is_logarithmic
 from ...population.moves import Scalar, moved_source, nudged
@@ -24,27 +25,23 @@ _MOST_PAIRED = 8
 class Moves:
     """Centres, shared values, variances and covariances, as in `Information`, and then the rest.
 
-    The rest are the slopes on covariates and classes, two bends of each shape, and class odds.
+    The rest are the slopes on covariates and classes, each skew and peakedness, and class odds.
     """
 
     def __init__(self, populations: list[Population], shared: list[Scalar]) -> None:
-        self.populations, self.own = populations, [_Own.of(x) for x in populations]
+        self.populations, self.moments = populations, [_Moments.of(x) for x in populations]
         odds = [x for population in populations for x in population.odds]
         self.scalars = shared + [
             Scalar("", "", x, i) for x in odds for i in range(x.numel()) if i % x.shape[1]
         ]
         self.unknowns = [
             Unknown(label, is_logarithmic(site.support), unit)
-            for population in populations
-            for label, (site, unit) in zip(
-                population.labels,
-                [(x, unit) for x in population.varying for unit in x.scale],
-                strict=True,
-            )
+            for site in (site for population in populations for site in population.varying)
+            for label, unit in zip(labels(site.name, site.free_shape), site.scale, strict=True)
         ]
         self.varying = len(self.unknowns)
         self.unknowns += [Unknown(x.label, x.log, x.scale) for x in shared]
-        by_kind = [torch.cat(kind) for kind in zip(*(x.sizes() for x in self.own), strict=True)]
+        by_kind = [torch.cat(kind) for kind in zip(*(x.sizes() for x in self.moments), strict=True)]
         shares = torch.ones(len(self.scalars) - len(shared)).double()
         self.lengths = [*map(len, by_kind[:1]), len(shared), *map(len, by_kind[1:]), len(shares)]
         self.sizes = torch.cat([by_kind[0], torch.full((len(shared),), 0.2), *by_kind[1:], shares])
@@ -62,7 +59,7 @@ class Moves:
             x.leaf.data.view(-1)[x.position] += by_label.get(x.label, 0.0) * x.unit
         widths = [x.width for x in populations]
         parts = zip(
-            populations, self.own, centres.split(widths), variances.split(widths), strict=True
+            populations, self.moments, centres.split(widths), variances.split(widths), strict=True
         )
         for population, moments, shift, change in parts:
             now = moments.covariance.diagonal()
@@ -85,15 +82,15 @@ class Moves:
     def split(self, vectors: Tensor, symmetric: bool) -> tuple[list["partial[Tensor]"], Tensor]:
         """Each population's move, and the scalars' steps. Each vector has a share of the draws."""
         centres, shared, *others, odds = vectors.split(self.lengths, 1)
-        sizes = zip(*(x.sizes() for x in self.own), strict=True)
+        sizes = zip(*(x.sizes() for x in self.moments), strict=True)
         pairs = zip([centres, *others], sizes, strict=True)
         kinds = [x.split([*map(len, like)], 1) for x, like in pairs]
-        moves = [x.move([kind[i] for kind in kinds], symmetric) for i, x in enumerate(self.own)]
+        moves = [x.move([kind[i] for kind in kinds], symmetric) for i, x in enumerate(self.moments)]
         return moves, torch.cat([shared, odds], 1)
 
 
 @dataclass(frozen=True)
-class _Own:
+class _Moments:
     """One population's draws, about their regression on its inputs."""
 
     mean: Tensor
@@ -103,9 +100,10 @@ class _Own:
     covariance: Tensor
     pairs: Tensor
     bends: int
+    """The number of moves in skew and peakedness: two for each coordinate of a free shape."""
 
     @staticmethod
-    def of(population: Population) -> "_Own":
+    def of(population: Population) -> "_Moments":
         drawn = population.standard(_DRAWS)
         points, inputs = drawn.points.cpu().double(), drawn.inputs.cpu().double()
         inputs = torch.nn.functional.pad(inputs, (1, 0), value=1.0)
@@ -114,14 +112,8 @@ class _Own:
         paired = options.get("correlated", True) and width <= _MOST_PAIRED
         pairs = torch.triu_indices(width, width, 1)[:, : None if paired else 0]
         covariance = offsets.T @ offsets / _DRAWS + 1e-12 * torch.eye(width)
-        return _Own(
-            weights[0],
-            inputs[:, 1:].mean(0),
-            weights[1:],
-            covariance,
-            pairs,
-            0 if options.get("hidden") == [] else 2 * width,
-        )
+        bends = 0 if options.get("hidden") == [] else 2 * width
+        return _Moments(weights[0], inputs[:, 1:].mean(0), weights[1:], covariance, pairs, bends)
 
     def sizes(self) -> list[Tensor]:
         sd = self.covariance.diagonal().sqrt().clamp(0.02, 1)

@@ -24,6 +24,7 @@ from ...model.decentring import is_gaussian, standard_site
 from ...model.params import leaves_behind, param_state
 from ...model.run import Run
 from ...model.sites import describe
+from ...population.moves import shared_values
 from ...population.population import Population
 from .replay import Recorded, Redrawn, Sites, parameters_of
 
@@ -40,7 +41,7 @@ def record(
     hierarchical: bool = False,
     gradient: bool = True,
 ) -> Recorded:
-    """Checked against the model; or `Untraceable`. ``data`` holds the populations' covariates."""
+    """Record and check the model, or raise `Untraceable`. ``data`` holds the covariates."""
     like, store = bound.plain, param_state()["params"]
     owned = {name for population in populations for name in population.sites}
     kept = [x for x in like.latent(per_subject=True) if x["name"] not in owned]
@@ -55,7 +56,7 @@ def record(
         raise Untraceable("it is not on the CPU, or subsamples by itself")
     leaves = [x.shared for x in populations if x.shared is not None] + [store[x] for x in names]
     count = len(bound)
-    with _apart(), torch.no_grad():
+    with _isolated(), torch.no_grad():
         etas = [describe(standard_site(x), bound.plate) for x in kept]
         inputs = [x.encoding.of_values(data, count) for x in populations]
         sites = Sites(populations, inputs, count, Coordinates(etas, populations[0].loc))
@@ -80,35 +81,31 @@ def record(
             bound, sites, draws.shape[2], leaves, bare, hierarchical, recording.solves,
             tuple(groups), dtypes, recording.inputs(),
         )  # fmt: skip
-    for solve, moving in zip(
-        recorded.solves, recorded.slopes.moving if gradient else (), strict=False
-    ):
+    tangents = recorded.slopes.moving if gradient else ()
+    for solve, moving in zip(recorded.solves, tangents, strict=False):
         large = len(moving) > _FEW_TANGENTS and len(moving) * solve.size > _SMALL_SOLVE
         if large or solve.settings.adjoint:
             raise Untraceable("a solve is better served by its adjoint")
-    with _elsewhere(recorded):
+    with _at_other_shared_values(recorded):
         check(recorded, gradient)
     return recorded
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
+def _isolated() -> Iterator[None]:
     with seeded(0), poutine.block(), pyro.validation_enabled(False):
         yield
 
 
 @contextmanager
-def _elsewhere(recorded: Recorded) -> Iterator[None]:
-    """At other shared values. A param has no prior to give its scale, and moves by its own size."""
+def _at_other_shared_values(recorded: Recorded) -> Iterator[None]:
+    """A param has no prior to give its scale, and moves by its own size."""
     before, populations = [x.detach().clone() for x in recorded.leaves], recorded.sites.populations
     try:
         with seeded(1):
             for leaf, value in zip(recorded.leaves, before, strict=True):
-                unit = (
-                    1.0
-                    if any(leaf is x.shared for x in populations)
-                    else value.abs().clamp(0.01, 1)
-                )
+                has_prior = any(leaf is x.shared for x in populations)
+                unit = 1.0 if has_prior else value.abs().clamp(0.01, 1)
                 leaf.data += 0.05 * unit * torch.randn_like(value)
         yield
     finally:
@@ -117,9 +114,7 @@ def _elsewhere(recorded: Recorded) -> Iterator[None]:
 
 
 def _run(bound: BoundModel, sites: Sites, draws: Tensor) -> Run:
-    shared = {
-        k: x for population in sites.populations for k, x in population.shared_values().items()
-    }
+    shared = shared_values(sites.populations)
     return replace(bound, divisible=False).run(shared, sites.values(draws))
 
 
@@ -154,14 +149,13 @@ def _read(run: Run, hierarchical: bool) -> list[Tensor]:
 
 def check(recorded: Recorded, gradient: bool = False) -> None:
     """Raise `Untraceable` unless a run of the model agrees, up to single precision's rounding."""
-    with _apart(), torch.set_grad_enabled(gradient):
+    with _isolated(), torch.set_grad_enabled(gradient):
         torch.rand(())  # other draws than those that were recorded
         draws = recorded.sites.rows(recorded.sites.draw(1)).detach().requires_grad_()
         run = _run(recorded.bound, recorded.sites, draws[None])
-        plain, (replayed, status) = _read(run, recorded.hierarchical), recorded.parameters(draws)
-        replayed = [
-            x[:, :, : y.shape[2], : y.shape[3]] for x, y in zip(replayed, plain, strict=True)
-        ]
+        plain = _read(run, recorded.hierarchical)
+        padded, status = recorded.parameters(draws)
+        replayed = [x[:, :, : y.shape[2], : y.shape[3]] for x, y in zip(padded, plain, strict=True)]
         solved, probes = ~run.failed() & torch.from_numpy(status == 0), []
         for ours, theirs in zip(replayed, plain, strict=True):
             sound = theirs.isfinite() & solved[..., None, None]
@@ -171,9 +165,8 @@ def check(recorded: Recorded, gradient: bool = False) -> None:
                 raise Untraceable("its recording gives other values than the model does")
             probes.append(torch.randn_like(size) / size * sound)
         if gradient:
-            _check_gradient(
-                recorded, draws, *(_along(probes, x) + 0 * draws.sum() for x in (replayed, plain))
-            )
+            totals = (_along(probes, x) + 0 * draws.sum() for x in (replayed, plain))
+            _check_gradient(recorded, draws, *totals)
         given = iter(plain)
         for site in run.sites:
             twin = Redrawn(site, [next(given) for _ in parameters_of(site)])

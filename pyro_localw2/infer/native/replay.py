@@ -43,7 +43,7 @@ class Sites:
         return [population.standard(copies * self.subjects, x) for population, x in pairs]
 
     def rows(self, drawn: Sequence[Standard]) -> Tensor:
-        """With fresh etas."""
+        """``(K * N, columns)``, with fresh etas."""
         count, like = len(drawn[0].points), self.etas.loc
         parts = [y for x in drawn for y in (x.points, *x.classes.values())]
         parts += [like.new_empty(count, len(x.loc)).normal_() for x in self.etas.sites]
@@ -52,13 +52,12 @@ class Sites:
         return torch.cat([x.reshape(count, x.numel() // count).to(like) for x in parts], 1)
 
     def values(self, draws: Tensor) -> Values:
-        """From ``(K, N, columns)``."""
+        """Each site's values, from ``(K, N, columns)`` rows."""
         values, start = Values(), 0
         for population in self.populations:
             if population.width:
-                values |= population.constrain(
-                    draws[..., start : (start := start + population.width)]
-                )
+                points = draws[..., start : (start := start + population.width)]
+                values |= population.constrain(points)
             for site in population.discrete:
                 label = draws[..., start : (start := start + math.prod(site.shape))]
                 label = label.reshape(*draws.shape[:2], *site.shape).detach()
@@ -68,7 +67,7 @@ class Sites:
 
 @dataclass(frozen=True, eq=False)
 class Recorded:
-    """The loads ``own`` are a subject's row of this ``width``, and then the elements of ``leaves``.
+    """A model as native code. It reads a subject's row of this ``width``, and then the ``leaves``.
 
     ``groups`` are the parameters of each site in turn and, if it is ``hierarchical``, the cost of
     the draw under its priors.
@@ -86,7 +85,7 @@ class Recorded:
     data: Inputs
 
     def simulate(self, draws: Tensor, moves: Any = 0.0) -> tuple[Simulation, Tensor | None]:
-        """With the mean of any cost under the priors. The arguments are those of `parameters`."""
+        """A simulation at the arguments of `parameters`, and any mean cost under the priors."""
         parameters, status = self.parameters(draws, moves)
         given = iter(parameters)
         sites = [Redrawn(x, [next(given) for _ in parameters_of(x)]) for x in self.run.sites]

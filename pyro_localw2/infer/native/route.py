@@ -18,7 +18,7 @@ from ...model.params import param_state
 from ...model.run import Simulation
 from ...population.covariates import covariates_of
 from ...population.gate import Gate
-from ...population.population import Population
+from ...population.population import Population, covariate_columns
 from ..losses.terms import gradient_only, retreat
 from ..notices import Notices
 from .surroundings import Surroundings
@@ -46,6 +46,7 @@ class Route:
     seen: Surroundings | None = None
     """As the last step left them, if it ran the model and could have replayed it."""
     calm: int = 0
+    """The steps since the surroundings last changed."""
     recordings: int = 0
     recorded: "Recorded | None" = None
     recorded_in: Surroundings | None = None
@@ -97,8 +98,8 @@ class Route:
         from .recording import record  # imports numba
 
         assert self.bound is not None
-        names = [x for population in self.populations for x in population.encoding.columns]
-        data, self.recordings = covariates_of(args, kwargs, names), self.recordings + 1
+        data = covariates_of(args, kwargs, [*covariate_columns(self.populations)])
+        self.recordings += 1
         self.recorded = record(self.bound, self.populations, data, hierarchical)
         if self._surroundings(self.bound.model, args, kwargs) != self.seen:
             raise Untraceable("running it changes something")
@@ -123,7 +124,7 @@ class Route:
             raise
 
     def simulate(self, count: int, gates: list[Gate]) -> tuple[Simulation, Any]:
-        """With a function of the distance, which gives the terms that `SimulationLoss` adds."""
+        """``count`` simulations, and a function from their distance to the loss's other terms."""
         recorded = self.recorded
         assert recorded is not None
         for name in [*recorded.run.nodes][1:]:  # SVI trains the params that it sees
@@ -138,12 +139,8 @@ class Route:
             if cost is not None:
                 yield gradient_only(cost)
             if simulation.failures:
-                by_population = zip(self.populations, drawn, strict=True)
-                sites = [
-                    population.constrain(x.points).values()
-                    for population, x in by_population
-                    if population.width
-                ]
+                both = zip(self.populations, drawn, strict=True)
+                sites = [part.constrain(x.points).values() for part, x in both if part.width]
                 values = [y.reshape(*simulation.failed.shape, -1) for x in sites for y in x]
                 yield distance.value.detach().abs() * retreat(values, simulation.failed)
             weights = [x.log_weight for x in drawn if x.log_weight is not None]
