@@ -208,11 +208,11 @@ class Study:
         columns = self.far.isfinite().any(1).any(0).nonzero()[:, 0].tolist()
         return {i: Intervals.of(*(x[..., i][seen[..., i]] for x in fields)) for i in columns}
 
-    def censored(self, values: Tensor) -> Tensor:
-        """``(..., N, T, D)`` values as they would be stored: at a limit, or an interval's end."""
+    def censored(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """These rows' ``(..., n, T, D)`` values as stored: at a limit, or an interval's end."""
         if self.limits is None:
             return values
-        stored = values.clamp(*self.limits)
+        stored = values.clamp(*(x[rows] for x in self.limits))
         for column, intervals in self.intervals.items():
             inside, index = intervals.place(values[..., column])
             stored[..., column] = torch.where(inside, intervals.stored[index], values[..., column])

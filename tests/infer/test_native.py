@@ -142,16 +142,25 @@ def test_a_native_step_is_the_step_in_torch(monkeypatch, model, ragged, options)
     assert_as_in_torch(monkeypatch, model, study(ragged, 1 + (model is two_sites)), **options)
 
 
-@pytest.mark.parametrize("kind", ["number", "tensor", "array", "class", "module", "data"])
+@pytest.mark.parametrize(
+    "kind", ["number", "tensor", "array", "class", "module", "data", "slot", "function", "list"]
+)
 def test_a_change_between_steps_is_followed_at_once(monkeypatch, kind):
     data, held = study(), {"number": 1.0, "tensor": torch.ones(1), "array": torch.ones(1).numpy()}
+    config, long = types.ModuleType("config"), [1.0] * 200
 
-    config = types.ModuleType("config")
+    class Slotted:
+        __slots__ = ("factor",)
+
+    def function():
+        return function.factor * slotted.factor * long[-1]
+
+    slotted = Slotted()
 
     class Model:
         def __call__(self, data):
             factor = held["number"] * held["tensor"] * float(held["array"][0]) * self.attribute
-            factor = factor * config.factor
+            factor = factor * config.factor * function()
             with pyro.plate("subjects", len(data)):
                 k = pyro.sample("k", dist.LogNormal(0.0, 0.3)) * data.covariates["weight"]
                 lw.observe("y", dist.Normal(factor * (-k[..., None] * TIMES).exp(), 0.1), data)
@@ -159,26 +168,32 @@ def test_a_change_between_steps_is_followed_at_once(monkeypatch, kind):
     def change(step):
         if step not in (0, 6):
             return
-        Model.attribute, config.factor, value = 1.0, 1.0, 1.0 + step / 6
+        Model.attribute = config.factor = slotted.factor = function.factor = 1.0
+        value, owners = 1.0 + step / 6, {"module": config, "slot": slotted, "function": function}
         if kind == "number":
             held[kind] = value
+        elif kind == "list":
+            long[-1] = value
         elif kind == "class":
             Model.attribute = value
-        elif kind == "module":
-            config.factor = value
+        elif kind in owners:
+            owners[kind].factor = value
         else:
             (data.covariates["weight"].numpy() if kind == "data" else held[kind])[:] = value
 
     assert_as_in_torch(monkeypatch, Model(), data, 12, change)
 
 
-def test_a_change_that_cannot_be_seen_is_found_by_the_next_check(caplog):
+@pytest.mark.parametrize("in_data", [False, True])
+def test_a_change_that_cannot_be_seen_is_found_by_the_next_check(caplog, in_data):
     hidden = bytearray(1)
 
     def model(data):
+        factor, values = (1, data.values * hidden[0]) if in_data else (hidden[0], data.values)
         with pyro.plate("subjects", len(data)):
-            k = pyro.sample("k", dist.LogNormal(0.0, 0.3)) * hidden[0]
-            lw.observe("y", dist.Normal((-k[..., None] * TIMES).exp(), 0.1), data)
+            k = pyro.sample("k", dist.LogNormal(0.0, 0.3)) * factor
+            level = dist.Normal((-k[..., None] * TIMES).exp(), 0.1)
+            pyro.sample("y", level.to_event(1), obs=values[..., 0])
 
     def change(step):
         hidden[0] = 1 + (step > 6)

@@ -21,6 +21,7 @@ from ..notices import Notices
 from .arms import ArmsLoss, arms_among
 from .checks import check_noise
 from .matching import Matching
+from .noise import Noise
 from .objective import Distance, LossState, Measure, Pilots, SimulationLoss
 from .watch import Watch
 
@@ -135,7 +136,8 @@ class LocalW2Loss(_LocalLoss):
         self, state: LossState, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Distance:
         distance = self.evaluate(state, args, kwargs)
-        state.watch = state.watch or Watch()
+        # The noise's own score would replace the prior's pull on it too.
+        state.watch = state.watch or Watch(noise=Noise([]) if self.prior_weight else None)
         if torch.is_grad_enabled():
             state.watch.see(state, distance)
         return distance

@@ -181,8 +181,7 @@ class Matching:
 
     def _update_views(self, values: Tensor, last: Tensor | None) -> None:
         study = self.study
-        values = values if study.limits is None else values.clamp(*study.limits)
-        residual = hold_after(self.residuals(values), last)
+        residual = hold_after(self.residuals(study.censored(values)), last)
         self.wild.calibrate(residual[:2], study.mask)
         residual = residual.clamp_(-BOUND, BOUND)
         residual = self.regrid(residual) if self.regrid else residual

@@ -42,10 +42,11 @@ class Noise:
         return Noise([x for x, m, v in zip(scalars, mean, variance, strict=True) if v and not m])
 
     def slopes(self, simulation: Simulation, measure: Matching) -> list[float]:
-        """Of each scalar, to take the place of transport's. None unless all have the same times."""
+        """Each scalar's, in place of transport's. Empty unless every subject has every value."""
         study, scale = measure.study, measure.residuals.scale
-        ragged = measure.regrid is not None or study.last is not None or study.limits is not None
-        if not self.scalars or ragged or study.mask[0].numel() not in _COORDINATES:
+        complete = not measure.gaps and study.last is None and study.limits is None
+        aligned = measure.regrid is None and study.mask[0].numel() in _COORDINATES
+        if not (self.scalars and complete and aligned):
             return []
         with torch.no_grad():
             drawn = measure.residuals(simulation.solved(simulation.values)) * scale

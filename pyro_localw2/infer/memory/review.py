@@ -156,8 +156,7 @@ def _name_lost_doses(trial: Trial, usual: Trajectories, notices: Notices) -> Non
     dosed = trial.under(subjects=subjects.with_table(subjects.table.replace(doses=usual.doses)))
     study = Study(trial.bound.plain.sites)
     runs = [x.bound.map(Run.outcomes, x.shared, x.source, _SIMULATIONS) for x in (trial, dosed)]
-    both = torch.stack([x["values"] for x in runs])
-    both = (both.clamp(*study.limits) if study.limits else both).cpu().double()
+    both = study.censored(torch.stack([x["values"] for x in runs])).cpu().double()
     lost = []
     for row, (seen, values) in enumerate(zip(study.mask.cpu(), study.observed.cpu(), strict=True)):
         if count := int(seen.sum()):

@@ -61,8 +61,7 @@ class Features:
         return torch.cat([features, (crossed[..., None] * self.basis[rows, None]).flatten(-2)], -1)
 
     def _recorded(self, simulation: Simulation, rows: Tensor) -> Tensor:
-        values, limits = simulation.solved(simulation.values), self.study.limits
-        values = values if limits is None else values.clamp(*(x[rows] for x in limits))
+        values = self.study.censored(simulation.solved(simulation.values), rows)
         return hold_after(values, simulation.last)
 
     def _residuals(self, values: Tensor, rows: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def record(
         vars(bare)["sites"] = run.sites
         recorded = Recorded(
             bound, sites, draws.shape[2], leaves, bare, hierarchical, recording.solves,
-            tuple(groups), dtypes, recording.inputs(),
+            tuple(groups), dtypes, recording.inputs(), _observed(run),
         )  # fmt: skip
     tangents = recorded.slopes.moving if gradient else ()
     for solve, moving in zip(recorded.solves, tangents, strict=False):
@@ -147,12 +147,20 @@ def _read(run: Run, hierarchical: bool) -> list[Tensor]:
     return [*parameters, sum(costs[1:], costs[0])[..., None, None]]
 
 
+def _observed(run: Run) -> list[Tensor]:
+    pairs = zip(run.sites, run.measurements, strict=True)
+    return [torch.where(x.measured, x.recorded, torch.nan) for x, y in pairs if y["is_observed"]]
+
+
 def check(recorded: Recorded, gradient: bool = False) -> None:
     """Raise `Untraceable` unless a run of the model agrees, up to single precision's rounding."""
     with _isolated(), torch.set_grad_enabled(gradient):
         torch.rand(())  # other draws than those that were recorded
         draws = recorded.sites.rows(recorded.sites.draw(1)).detach().requires_grad_()
         run = _run(recorded.bound, recorded.sites, draws[None])
+        pairs = zip(_observed(run), recorded.observed, strict=True)
+        if not all(x.shape == y.shape and x.allclose(y, 0, 0, equal_nan=True) for x, y in pairs):
+            raise Untraceable("it observes other values than its recording does")
         plain = _read(run, recorded.hierarchical)
         padded, status = recorded.parameters(draws)
         replayed = [x[:, :, : y.shape[2], : y.shape[3]] for x, y in zip(padded, plain, strict=True)]

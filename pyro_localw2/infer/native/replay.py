@@ -83,6 +83,8 @@ class Recorded:
     groups: tuple[tuple[Expr, ...], ...]
     dtypes: list[torch.dtype]
     data: Inputs
+    observed: list[Tensor]
+    """A copy of each site's measurements, with NaN for a gap."""
 
     def simulate(self, draws: Tensor, moves: Any = 0.0) -> tuple[Simulation, Tensor | None]:
         """A simulation at the arguments of `parameters`, and any mean cost under the priors."""

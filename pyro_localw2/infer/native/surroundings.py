@@ -1,9 +1,10 @@
 """What a model can reach, so that a change to any of it between two steps is seen."""
 
 import operator
+from collections import deque
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,10 @@ class Surroundings:
                     self.objects.append(x)
                 if id(x) not in seen:
                     seen.add(id(x))
-                    waiting += self._reached(x)[: _MOST_ITEMS * (len(waiting) < _MOST_SEEN)]
+                    reached = self._reached(x)
+                    room = _MOST_ITEMS if len(waiting) < _MOST_SEEN else 0
+                    waiting += reached[:room]
+                    self.numbers += [y for y in reached[room:_MOST_ELEMENTS] if type(y) in _PLAIN]
             if done == len(waiting) < _MOST_SEEN:
                 waiting += self._named()
 
@@ -43,7 +47,7 @@ class Surroundings:
         if isinstance(x, Tensor | np.ndarray):
             self.contents.append(_contents(x))
             return []
-        if isinstance(x, tuple | list):
+        if isinstance(x, tuple | list | set | deque):
             return [*x]
         if isinstance(x, dict):
             return [y for item in x.items() for y in item]
@@ -54,7 +58,7 @@ class Surroundings:
             for cell in x.__closure__ or ():
                 with suppress(ValueError):  # it is not filled yet
                     captured.append(cell.cell_contents)
-            return [*captured, x.__defaults__, x.__kwdefaults__]
+            return [*captured, x.__defaults__, x.__kwdefaults__, vars(x)]
         if isinstance(x, MethodType):
             return [x.__self__, x.__func__]
         if isinstance(x, partial):
@@ -62,11 +66,14 @@ class Surroundings:
         if isinstance(x, ModuleType):
             self._spaces |= {x: 0} if _is_users(x.__name__) else {}
             return []
-        for kind in (x if isinstance(x, type) else type(x)).__mro__:
-            if _is_users(kind.__module__):
-                self._spaces.setdefault(kind, 0)
-        attributes = {} if isinstance(x, type) else getattr(x, "__dict__", {})
-        return [y for name, y in attributes.items() if name != "_derived"]
+        bases = (x if isinstance(x, type) else type(x)).__mro__
+        kinds = [kind for kind in bases if _is_users(kind.__module__)]
+        for kind in kinds:
+            self._spaces.setdefault(kind, 0)
+        if isinstance(x, type):
+            return []
+        slots = [getattr(x, name, None) for kind in kinds for name in _slots_of(kind)]
+        return slots + [y for name, y in getattr(x, "__dict__", {}).items() if name != "_derived"]
 
     def _named(self) -> list[Any]:
         """Of modules and classes, only what some function names. Each is given once."""
@@ -100,6 +107,12 @@ def _contents(x: Tensor | np.ndarray) -> Any:
 @cache
 def _is_users(module: str | None) -> bool:
     return str(module).partition(".")[0] not in _LIBRARIES
+
+
+@lru_cache(maxsize=256)
+def _slots_of(kind: type) -> list[str]:
+    members = vars(kind).items() if "__slots__" in vars(kind) else ()
+    return [name for name, x in members if isinstance(x, MemberDescriptorType)]
 
 
 @lru_cache(maxsize=256)

@@ -71,6 +71,34 @@ def test_a_constant_noise_is_the_likelihoods_where_the_real_one_grows():
     assert "The noise in the data does not vary" in said
 
 
+def markers(data):
+    noise = pyro.sample("noise", dist.LogNormal(-1.5, 1.0))[..., None, None]
+    with pyro.plate("cells", len(data)):
+        size = pyro.sample("size", dist.LogNormal(0.0, 0.5))[..., None, None]
+        return lw.observe("y", dist.Normal(size * torch.arange(1.0, 5), noise), data)
+
+
+def snapshots(missing):
+    sizes = (0.4 * torch.randn(200, 1, 1)).exp()
+    values = sizes * torch.arange(1, 5) + 0.1 * torch.randn(200, 1, 4)
+    return lw.Trajectories([0.0], values.masked_fill(torch.rand(200, 1, 4) < missing, torch.nan))
+
+
+def test_missing_markers_do_not_pass_for_noise():
+    guide = plain_svi(markers, snapshots(missing=0.1), steps=200)[0]
+    assert float(guide.median()["noise"]) == pytest.approx(0.1, rel=0.4)
+
+
+def test_a_heavy_prior_holds_the_noise():
+    guide, data = lw.AutoSNN(markers), snapshots(missing=0)
+    svi = pyro.infer.SVI(
+        markers, guide, pyro.optim.Adam({"lr": 0.02}), lw.LocalW2Loss(prior_weight=1e4)
+    )
+    for _ in range(60):
+        svi.step(data)
+    assert float(guide.median()["noise"]) == pytest.approx(np.exp(-1.5), rel=0.15)
+
+
 def test_counts_of_zero_do_not_make_a_rate_seem_unidentified():
     def model(times, counts):
         g = pyro.sample("g", dist.LogNormal(0.0, 1.0))

@@ -38,6 +38,19 @@ def test_errors_are_those_of_the_analysis_of_variance(levels, quick, tmp_path):
     assert lw.load(tmp_path / "levels.fit").estimates().equals(fit.estimates())
 
 
+def test_values_known_only_to_an_interval_have_the_errors_of_rounded_ones(quick):
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            x = pyro.sample("x", dist.Normal(1.5, 1.0))[..., None]
+            lw.observe("y", dist.Normal(x + 0 * data.times, 0.5), data)
+
+    tops = (2 + 0.5 * torch.randn(200, 1, 1) + 0.5 * torch.randn(200, 3, 1)).ceil()
+    data = lw.Trajectories(range(3), tops, lower=tops, limit=tops - 1)
+    variance = 0.5**2 + (0.5**2 + 1 / 12) / 3  # with Sheppard's correction
+    error = quick(model, data, steps=150).estimates().loc[("x", "median"), "se"]
+    assert 0.7 < error / (variance / 200) ** 0.5 < 2
+
+
 def test_a_site_beside_a_class_is_not_flat_and_the_shares_covary(quick):
     def model(data):
         with pyro.plate("subjects", len(data)):
