@@ -72,17 +72,17 @@ def _varying(fit: Fit) -> int:
 
 
 def _likelihoods(fits: Mapping) -> list[Likelihood]:
-    found, digests = list[Likelihood](), set[str]()
+    likelihoods, digests = list[Likelihood](), set[str]()
     for name, fit in fits.items():
         check_fit(fit)
         if fit.likelihood is None:
             raise ValueError(f"Fit {name!r} has no likelihood, because {fit.unrefined}.")
         digests |= {fit.memory.measurements} - {""}  # a fit of format 2 has none
-        if len(digests) > 1 or (found and not fit.likelihood.comparable(found[0])):
+        if len(digests) > 1 or (likelihoods and not fit.likelihood.comparable(likelihoods[0])):
             raise ValueError(
                 f"Fit {name!r} is not of the same measurements as the first, so their likelihoods "
                 "cannot be compared. Fit the same subjects and values, on the same scale and "
                 "censored alike."
             )
-        found.append(fit.likelihood)
-    return found
+        likelihoods.append(fit.likelihood)
+    return likelihoods

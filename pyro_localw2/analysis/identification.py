@@ -52,11 +52,11 @@ def identifiability(fit: Fit, data: Data, *, seed: int | None = 0) -> Identifiab
     import pandas as pd
 
     with running(fit, data, seed) as fitted:
-        found = _information(fitted)
-    groups, spreads, notices, left = flat_directions(found)
-    unknowns, count = found.unknowns, len(found.unknowns)
+        fisher = _information(fitted)
+    groups, spreads, notices, left = flat_directions(fisher)
+    unknowns, count = fisher.unknowns, len(fisher.unknowns)
     spread = np.pad(
-        left[count:][: found.varying], (0, count - found.varying), constant_values=np.nan
+        left[count:][: fisher.varying], (0, count - fisher.varying), constant_values=np.nan
     )
     index = pd.Index([unknown.label for unknown in unknowns], name="site")
     table = pd.DataFrame({"centre": left[:count].numpy(), "spread": spread}, index=index)
@@ -65,14 +65,14 @@ def identifiability(fit: Fit, data: Data, *, seed: int | None = 0) -> Identifiab
 
 def _information(fitted: Fitted) -> Information:
     """Autograd sees neither what noise-free or random paths can tell, nor into a simulator."""
-    run, found = fitted.bound.plain, None
+    run, by_autograd = fitted.bound.plain, None
     if not run.stochastic and not any(isinstance(site.base, Delta) for site in run.sites):
         with suppress(RuntimeError):
-            found = information(fitted)
-    if found is None or not found.matrix.diagonal()[: len(found.unknowns)].all():
+            by_autograd = information(fitted)
+    if by_autograd is None or not by_autograd.matrix.diagonal()[: len(by_autograd.unknowns)].all():
         places = design_places(fitted.bound, fitted.shared, fitted.own, run)
         study = replace(fitted.study(), arguments=[x.read(fitted.bound) for x in places])
         arm = Arm(fitted.bound, study, fitted.bound.subjects.table)
         with suppress(Unreachable):
             return linearise([arm], fitted.fit.learned.populations).information
-    return found or information(fitted)
+    return by_autograd or information(fitted)

@@ -40,12 +40,12 @@ def information(fitted: Fitted) -> Information:
     leaves, units = common.leaves, torch.from_numpy(common.units)
     shared = [Unknown(*each) for each in zip(common.names, common.logs, common.scales, strict=True)]
     sites = [site for each in populations for site in each.varying]
-    own = [
+    per_subject = [
         Unknown(label, is_logarithmic(site.support), unit)
         for site in sites
         for label, unit in zip(labels(site.name, site.free_shape), site.scale, strict=True)
     ]
-    probes = 96 + 4 * (len(shared) + len(own) * (len(own) + 3) // 2)
+    probes = 96 + 4 * (len(shared) + len(per_subject) * (len(per_subject) + 3) // 2)
     scores = [model.score(leaves) for _ in range(probes)]
     centres, slopes, spreads = (torch.stack(part) for part in zip(*scores, strict=True))
     # A hyperparameter is fitted to the learned population, and the data never see it.
@@ -57,7 +57,7 @@ def information(fitted: Fitted) -> Information:
     spreads = _spread_scores(populations, spreads, covariance.diagonal().cpu())
     joined = torch.cat([centres, (slopes * units)[:, seen], spreads], 1)
     matrix = joined.T @ joined / probes * count / len(fitted.bound)
-    return Information(matrix, own + shared, len(own))
+    return Information(matrix, per_subject + shared, len(per_subject))
 
 
 def _run_with_gradients(fitted: Fitted, values: Values, kept: list[str]) -> Run:
@@ -102,9 +102,13 @@ class _Linearised:
         white = torch.randn_like(self.diagonal)[..., None]
         pull = torch.linalg.solve_triangular(self.root.mT, white, upper=True)[..., 0]
         weights = [x * self.used for x in (pull, (pull.square() - self.diagonal) / 2)]
-        own, *shared = _gradients([self.mean, self.noise], weights, [self.standard, *leaves])
+        centres, *shared = _gradients([self.mean, self.noise], weights, [self.standard, *leaves])
         along = (pull[:, None] @ self.slopes)[:, 0]
-        return own.sum(0).cpu(), _flat(shared).cpu(), (along.T @ along - self.expected).cpu() / 2
+        return (
+            centres.sum(0).cpu(),
+            _flat(shared).cpu(),
+            (along.T @ along - self.expected).cpu() / 2,
+        )
 
     def _jacobians(self, run: Run, kept: list[dict]) -> tuple[Tensor, Tensor]:
         """``(N, M, ·)`` slopes in the learned sites, and in the kept ones per SD of their own."""
@@ -112,10 +116,10 @@ class _Linearised:
         sds = [x["fn"].sample((64,)).std(0) for x in kept]
         leaves, slopes = [self.standard, *(x["value"] for x in kept)], []
         for pick in torch.eye(self.mean.shape[1], device=self.mean.device):
-            own, *others = _gradients([self.mean], [pick * self.used], leaves)
+            learned, *others = _gradients([self.mean], [pick * self.used], leaves)
             triples = zip(kept, others, sds, strict=True)
             others = [run.by_subject(x, g * sd, len(x["fn"].event_shape)) for x, g, sd in triples]
-            slopes.append(torch.cat([own, *(x.reshape(len(own), -1) for x in others)], 1))
+            slopes.append(torch.cat([learned, *(x.reshape(len(learned), -1) for x in others)], 1))
         joined, width = torch.stack(slopes, 1), self.standard.shape[1]
         return joined[..., :width], joined[..., width:]
 
@@ -126,8 +130,10 @@ def _gradients(outputs: list[Tensor], weights: list[Tensor], leaves: list[Tensor
     if not pairs or not leaves:
         return [torch.zeros_like(leaf, dtype=torch.float64) for leaf in leaves]
     live, cotangents = zip(*pairs, strict=True)
-    found = torch.autograd.grad(live, leaves, cotangents, retain_graph=True, materialize_grads=True)
-    return [gradient.double().nan_to_num(0, 0, 0) for gradient in found]
+    gradients = torch.autograd.grad(
+        live, leaves, cotangents, retain_graph=True, materialize_grads=True
+    )
+    return [gradient.double().nan_to_num(0, 0, 0) for gradient in gradients]
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -142,18 +148,18 @@ def _typical(fitted: Fitted) -> tuple[Tensor, Tensor, Values]:
     populations, subjects, parts = fitted.fit.learned.populations, len(fitted.bound), []
     with torch.no_grad():
         values = fitted.own(torch.arange(subjects), 1).values
-        for each in populations:
-            inputs = each.encoding.of_values(fitted.bound.subjects.table, subjects * _DRAWS)
-            parts.append(each.standard(subjects * _DRAWS, inputs).points)
+        for population in populations:
+            inputs = population.encoding.of_values(fitted.bound.subjects.table, subjects * _DRAWS)
+            parts.append(population.standard(subjects * _DRAWS, inputs).points)
     draws = torch.cat(parts, 1).view(_DRAWS, subjects, -1)
     offsets = (draws - draws.mean(0)).flatten(0, 1).double()
-    conditional = any(each.encoding.width for each in populations)
+    conditional = any(population.encoding.width for population in populations)
     median = (draws if conditional else draws.flatten(0, 1)).median(0).values
     median = median.expand(subjects, -1).clone().requires_grad_()
-    for each, part in zip(
+    for population, part in zip(
         populations, median.split([x.width for x in populations], 1), strict=True
     ):
-        values |= each.constrain(part)
+        values |= population.constrain(part)
     return median, offsets.T @ offsets / len(offsets), values
 
 
@@ -176,8 +182,8 @@ def _spread_scores(populations: list[Population], scores: Tensor, variances: Ten
     units = variances.clamp(min=1).sqrt()
     scores = scores * units * units[:, None]
     blocks = [
-        torch.full((each.width, each.width), each.options.get("correlated", True))
-        for each in populations
+        torch.full((population.width, population.width), population.options.get("correlated", True))
+        for population in populations
     ]
     free = torch.block_diag(*blocks).triu(1)
     return torch.cat([scores.diagonal(0, 1, 2), 2 * COVARIANCE_UNIT * scores[:, free]], 1)

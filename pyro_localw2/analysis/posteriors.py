@@ -121,7 +121,7 @@ def for_arviz(groups: dict[str, Values], **labels: Any) -> Any:
         import arviz
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ. Run: pip install arviz") from error
-    arrays: Any = {g: {k: x.cpu().numpy() for k, x in each.items()} for g, each in groups.items()}
+    arrays: Any = {g: {k: x.cpu().numpy() for k, x in group.items()} for g, group in groups.items()}
     keywords = arviz.__version__.startswith("0.")
     return arviz.from_dict(**arrays, **labels) if keywords else arviz.from_dict(arrays, **labels)
 
@@ -146,24 +146,24 @@ def individuals(
     """
     check_count("draws", draws, 32)
     with running(fit, data, seed) as fitted:
-        found, study = checked_posterior(fitted, draws, sampler, True), fitted.study()
+        posteriors, study = checked_posterior(fitted, draws, sampler, True), fitted.study()
         means, parts = [], []
         for rows in torch.arange(len(study)).split(max(1, _AT_ONCE // draws // fitted.bound.size)):
             parts.append(
-                _predicted(fitted.on(rows), {k: x[:, rows] for k, x in found.values.items()})
+                _predicted(fitted.on(rows), {k: x[:, rows] for k, x in posteriors.values.items()})
             )
             means.append(parts[-1].pop(_MEAN).nanmean(0)[..., study.channels[1]])
         values = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
         return Individuals(
             ids=fitted.bound.subjects.ids,
             draws=values,
-            modes={k: x[0] for k, x in _predicted(fitted, found.modes).items() if k != _MEAN},
+            modes={k: x[0] for k, x in _predicted(fitted, posteriors.modes).items() if k != _MEAN},
             predictions=torch.cat(means),
             channels=study.channels[0],
-            log_likelihood=found.log_likelihood,
-            shrinkage=_shrinkage(fitted, values, found.effective),
-            effective=found.effective,
-            tempered=found.from_population < 1 / (8 * PROPOSALS),
+            log_likelihood=posteriors.log_likelihood,
+            shrinkage=_shrinkage(fitted, values, posteriors.effective),
+            effective=posteriors.effective,
+            tempered=posteriors.from_population < 1 / (8 * PROPOSALS),
             fit=fitted.fit,
             study=study,
         )
@@ -193,8 +193,11 @@ def checked_posterior(
     fitted: Fitted, draws: int, sampler: Any = None, modes: bool = False
 ) -> Sampled:
     """The posteriors, with a warning that names the subjects for which they cannot be trusted."""
-    (found, blind), ids = _posterior(fitted, draws, sampler, modes), fitted.bound.subjects.ids
-    impossible = found.log_likelihood.isinf().cpu().numpy()
+    (posteriors, no_likelihood), ids = (
+        _posterior(fitted, draws, sampler, modes),
+        fitted.bound.subjects.ids,
+    )
+    impossible = posteriors.log_likelihood.isinf().cpu().numpy()
     if impossible.all():
         raise ValueError(
             "No draw from the population gives any subject's data a positive likelihood. A model "
@@ -207,16 +210,18 @@ def checked_posterior(
             "value outside the noise's support, or for a design that the solver fails on.",
             stacklevel=3,
         )
-    if (poor := (found.effective.cpu().numpy() < _TOO_FEW) & ~impossible).any():
-        cause = "the dynamics are random, and " * (blind and fitted.bound.plain.stochastic)
-        hint = ", or use individuals(sampler='leap_point')" * (not blind and sampler is None)
+    if (poor := (posteriors.effective.cpu().numpy() < _TOO_FEW) & ~impossible).any():
+        cause = "the dynamics are random, and " * (no_likelihood and fitted.bound.plain.stochastic)
+        hint = ", or use individuals(sampler='leap_point')" * (
+            not no_likelihood and sampler is None
+        )
         warnings.warn(
             f"The posteriors of subject(s) {listed(ids[poor])} are rough, and their "
             f"log-likelihoods may be too low: {cause}they rest on under {_TOO_FEW} draws. Raise "
             f"draws={draws} to see if they change{hint}.",
             stacklevel=3,
         )
-    return found
+    return posteriors
 
 
 def _predicted(fitted: Fitted, draws: Values) -> Values:
@@ -228,8 +233,8 @@ def _predicted(fitted: Fitted, draws: Values) -> Values:
 
     # A design may have occasions that the data had not, whose effects are drawn afresh.
     latent = [site["name"] for site in fitted.bound.plain.latent(per_subject=True)]
-    own = {name: draws[name] for name in latent if name in draws}
-    return fitted.map(read, len(next(iter(draws.values()), [0])), own)
+    given = {name: draws[name] for name in latent if name in draws}
+    return fitted.map(read, len(next(iter(draws.values()), [0])), given)
 
 
 def _shrinkage(fitted: Fitted, draws: Values, effective: Tensor) -> dict[str, float]:
@@ -238,15 +243,15 @@ def _shrinkage(fitted: Fitted, draws: Values, effective: Tensor) -> dict[str, fl
     prior = fitted.on(rows).map(fitted.bound.own_values, count)
     prior = {name: x for name, x in prior.items() if name in fitted.fit.learned.roles}
     after, shrinkage = columns({name: draws[name][:, rows] for name in prior}, 2), {}
-    for label, before in columns(prior, 2).items():
-        own = after[label]
-        if min(before.min(), own.min()) > 0:
-            before, own = np.log(before), np.log(own)
+    for label, population in columns(prior, 2).items():
+        posterior = after[label]
+        if min(population.min(), posterior.min()) > 0:
+            population, posterior = np.log(population), np.log(posterior)
         # Each subject is measured from its own prior, which covariates may have moved. The
         # sampling noise of both means would pass for information, and is taken out.
-        spread = before.var(0, ddof=1).mean()
-        noise = own.var(0) / effective[rows].clamp(1, len(own)).cpu().numpy()
-        moved = (own.mean(0) - before.mean(0)).var() - noise.mean() - spread / count
+        spread = population.var(0, ddof=1).mean()
+        noise = posterior.var(0) / effective[rows].clamp(1, len(posterior)).cpu().numpy()
+        moved = (posterior.mean(0) - population.mean(0)).var() - noise.mean() - spread / count
         usable = spread > 0 and len(rows) > 1
         shrinkage[label] = float(1 - np.sqrt(max(moved, 0) / spread)) if usable else np.nan
     return shrinkage

@@ -106,9 +106,9 @@ class Refit:
         with pyro.get_param_store().scope():
             refine, known = None if self.fit.likelihood else False, self.fit.known
             plan = Plan(steps, refine, warm=warm, known=replace(known, stated=False))
-            found = run_stages(task, plan, None)
+            refit = run_stages(task, plan, None)
         memory = replace(self.fit.memory, measurements="")
-        return replace(portable(whole(found)), model=None, memory=memory)
+        return replace(portable(whole(refit)), model=None, memory=memory)
 
 
 @contextmanager

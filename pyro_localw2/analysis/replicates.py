@@ -49,7 +49,9 @@ class Replicates:
 
 def _identity(refit: Refit, steps: int) -> str:
     tensors = [refit.fit.params[name] for name in sorted(refit.fit.params)]
-    tensors += [x for each in refit.fit.learned.populations for x in each.state_dict().values()]
+    tensors += [
+        x for population in refit.fit.learned.populations for x in population.state_dict().values()
+    ]
     names = "radius", "num_particles", "prior_weight"
     settings = [type(refit.loss).__name__, steps, *(getattr(refit.loss, x, None) for x in names)]
     digest = hashlib.sha256(repr([settings, refit.subjects.digest()]).encode())

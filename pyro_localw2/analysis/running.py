@@ -75,13 +75,13 @@ class Fitted:
     def is_the_study(self) -> bool:
         """Whether these are the fitted measurements and designs, as far as the fit knows them."""
         memory, table = self.fit.memory, self.bound.subjects.table
-        own = self.study().digest(), memory.design_of(table)
-        return not memory.measurements or (memory.measurements, memory.design) == own
+        digests = self.study().digest(), memory.design_of(table)
+        return not memory.measurements or (memory.measurements, memory.design) == digests
 
     def replicate(self, count: int) -> tuple[Simulation, Tensor]:
         """``count`` simulations of the subjects, and their noise-free means."""
-        found = self.map(lambda run: run.outcomes() | {"mean": run.moment("mean")}, count)
-        return Simulation.of(found, [self.bound.plain]), found["mean"]
+        outcomes = self.map(lambda run: run.outcomes() | {"mean": run.moment("mean")}, count)
+        return Simulation.of(outcomes, [self.bound.plain]), outcomes["mean"]
 
 
 def subjects_of(fit: Any, data: Data) -> Subjects:
@@ -168,8 +168,8 @@ def _as_the_study(fit: Fit, subjects: Subjects, design: bool) -> Subjects:
 def _from_the_studys_start(fit: Fit, subjects: Subjects) -> Subjects:
     """Subjects that do not say when their clock starts get the start of those that were fitted."""
     table, start = subjects.table, fit.learned.start
-    own = None if table is None else start_of(table.times)
-    if table is None or start is None or own is None or not own.assumed:
+    stated = None if table is None else start_of(table.times)
+    if table is None or start is None or stated is None or not stated.assumed:
         return subjects
     return subjects.with_table(
         table.replace(start=Start(torch.tensor(start, dtype=torch.float64), False))
@@ -189,7 +189,7 @@ def _check_model(fit: Fit, nodes: dict[str, Any]) -> None:
     for name, value in fit.params.items():
         if store[name].shape != value.shape:
             raise ValueError(_ANOTHER.format(f"its param {name!r} has shape {tuple(value.shape)}"))
-    for site in (site for each in learned.populations for site in each.sites.values()):
+    for site in (site for population in learned.populations for site in population.sites.values()):
         support = describe_support(latent[site.name]["fn"].support) or site.support
         if support["kind"] != site.support["kind"]:
             raise ValueError(_ANOTHER.format(f"its site {site.name!r} has another support"))

@@ -109,9 +109,9 @@ class Cohort:
         key = start, end, choose(self.channels, channel, "channel")[0], occasion
         if key not in self._windows:
             periods = self._periods(occasion, whole=key[:2] == (None, None))
-            found = joined([self._within(*key[:3], period) for period in periods])
+            exposure = joined([self._within(*key[:3], period) for period in periods])
             self._windows[key] = Exposure(
-                *(x.to(self.predictions).masked_fill(self.failed, torch.nan) for x in found)
+                *(x.to(self.predictions).masked_fill(self.failed, torch.nan) for x in exposure)
             )
         return Exposure(*(x.clone() for x in self._windows[key]))
 
@@ -150,11 +150,13 @@ class Cohort:
         origin = (
             0 * first if design is None else origins(design, last[:, None].to(design.times))[:, 0]
         )
-        low, high = (own if x is None else origin + x for x, own in ((start, first), (end, last)))
+        low, high = (
+            default if x is None else origin + x for x, default in ((start, first), (end, last))
+        )
         window = " ".join(f"{k} {x:g}" for k, x in (("from", start), ("to", end)) if x is not None)
         if (low > high).any():
             raise ValueError(f"The design has no time {window}. Give both ends, in order.")
-        outside, found = ((low < first) | (high > last)).any(), None
+        outside, exposure = ((low < first) | (high > last)).any(), None
         if (
             design
             and curves
@@ -164,21 +166,21 @@ class Cohort:
             column = curves.fitted.study().channels[1][channel]
             with suppress(OnlyAtItsTimes):
                 earlier = known.where((times <= last[:, None])[rows], torch.nan)
-                found = curves.exposure(
+                exposure = curves.exposure(
                     without_later_periods(design, last), column, low, high, earlier
                 )
-        if found is None and outside:
+        if exposure is None and outside:
             raise ValueError(
                 f"The window {window} is not within the design's times, and this "
                 "model gives no curve beyond them. Give the design times that span it."
             )
-        if found is None and design and end is not None and _dosed_at(design, high, low):
+        if exposure is None and design and end is not None and _dosed_at(design, high, low):
             raise ValueError(
                 f"The prediction at {end:g} has a dose that the window leaves out, and there is no "
                 "curve to take the one before it from. Give the doses observed_first=True."
             )
-        found = found or on_the_grid(times[rows], known, low[rows], high[rows])
-        return Exposure(*(x.masked_fill(absent[rows], torch.nan) for x in found))
+        exposure = exposure or on_the_grid(times[rows], known, low[rows], high[rows])
+        return Exposure(*(x.masked_fill(absent[rows], torch.nan) for x in exposure))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_curves": None}  # a model may not be picklable
@@ -247,11 +249,11 @@ def probability(
     check_level(level)
     if isinstance(fit, SharedPosterior):
         same = seeds(seed, 1)[0]  # or the interval would have the simulations' error in it too
-        each = np.array([_counts(_cohort(x, design, n, same), event) for x in fit.fits]) / n
-        least, most = each[:, 0], each.sum(1)
-        _warn(most.mean(), each[:, 1].mean(), fit.fits[0])
+        shares = np.array([_counts(_cohort(x, design, n, same), event) for x in fit.fits]) / n
+        least, most = shares[:, 0], shares.sum(1)
+        _warn(most.mean(), shares[:, 1].mean(), fit.fits[0])
         ends = np.quantile(least, (1 - level) / 2), np.quantile(most, (1 + level) / 2)
-        return Probability(*map(float, (most.mean(), *ends, each[:, 1].mean())))
+        return Probability(*map(float, (most.mean(), *ends, shares[:, 1].mean())))
     fits = [fit.fit, *fit.refits] if isinstance(fit, Bootstrap) else [fit_of(fit, design)]
     counts = [
         _counts(_cohort(x, design, n, s), event)
@@ -274,8 +276,8 @@ def _in_doubt(posterior: Any, design: Data, n: int | None, seed: int | None) -> 
     given = subjects_of(posterior.fits[0], design)
     check_count("n", n := given.count if n is None else n, 1)
     rows, count = torch.arange(n) % given.count, min(n, len(posterior.fits))
-    each = zip(posterior.fits, rows.tensor_split(count), seeds(seed, count), strict=False)
-    parts = [_cohort(fit, given.take(some), None, own) for fit, some, own in each]
+    shares = zip(posterior.fits, rows.tensor_split(count), seeds(seed, count), strict=False)
+    parts = [_cohort(fit, given.take(some), None, draw_seed) for fit, some, draw_seed in shares]
     names = "values", "predictions", "failed", "times"
     whole: dict[str, Any] = {k: torch.cat([getattr(x, k) for x in parts]) for k in names}
     sites = {k: torch.cat([x.parameters[k] for x in parts]) for k in parts[0].parameters}
@@ -298,30 +300,32 @@ def cohort_of(fitted: Fitted, n: int, own: Values | None = None) -> Cohort:
     """``n`` subjects who take the design's in turn, by default with the population's values."""
     count = len(fitted.bound)
     rows, read = torch.arange(n) % count, partial(outcomes_of, fitted)
-    found = (fitted if n >= count else fitted.on(rows)).map(read, -(-n // count), own)
-    return as_cohort(fitted, found, rows)
+    outcomes = (fitted if n >= count else fitted.on(rows)).map(read, -(-n // count), own)
+    return as_cohort(fitted, outcomes, rows)
 
 
 def outcomes_of(fitted: Fitted, run: Run) -> Values:
     followers = (x for x in run.nodes.values() if x.get("infer", {}).get("decentred"))
-    own = {x["name"]: run.value_of(x) for x in followers} | fitted.bound.own_values(run)
-    sites = {f"site {name}": x for name, x in own.items()}
+    values = {x["name"]: run.value_of(x) for x in followers} | fitted.bound.own_values(run)
+    sites = {f"site {name}": x for name, x in values.items()}
     return run.outcomes() | sites | {"mean": run.moment("mean")}
 
 
-def as_cohort(fitted: Fitted, found: Values, rows: Tensor) -> Cohort:
+def as_cohort(fitted: Fitted, outcomes: Values, rows: Tensor) -> Cohort:
     """From the outcomes of runs whose subjects, copy after copy, follow these of the design."""
     study = fitted.study()
     channels, order = study.channels
-    found = {name: x.flatten(0, 1)[: len(rows)] for name, x in found.items()}
+    outcomes = {name: x.flatten(0, 1)[: len(rows)] for name, x in outcomes.items()}
     real = join([torch.ones_like(site.simulated[0, :1]) for site in study.sites]).bool()
-    failed = found["failed"] | (real & ~found["values"].isfinite()).flatten(1).any(1)
+    failed = outcomes["failed"] | (real & ~outcomes["values"].isfinite()).flatten(1).any(1)
     blank = failed[:, None, None] | ~real
-    values, means = (found[x].masked_fill(blank, torch.nan)[..., order] for x in ("values", "mean"))
-    sites = {k.removeprefix("site "): x for k, x in found.items() if k.startswith("site ")}
+    values, means = (
+        outcomes[x].masked_fill(blank, torch.nan)[..., order] for x in ("values", "mean")
+    )
+    sites = {k.removeprefix("site "): x for k, x in outcomes.items() if k.startswith("site ")}
     times = reported_times(study)[..., 0][rows].to(values.device)
-    own = {x["name"]: sites[x["name"]] for x in fitted.bound.plain.latent(per_subject=True)}
-    again = Curves(fitted, rows, own), fitted.bound.subjects.table
+    latent = {x["name"]: sites[x["name"]] for x in fitted.bound.plain.latent(per_subject=True)}
+    again = Curves(fitted, rows, latent), fitted.bound.subjects.table
     return Cohort(values, means, channels, sites, rows, failed, times, *again)
 
 

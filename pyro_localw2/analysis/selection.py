@@ -99,19 +99,19 @@ def select_covariates(
         with quietly():
             search = _search(fitted, wide, links)
             tests = search.run(min(0.01, level / len(links)))
-            found = _table(search, tests, wide)
+            effects = _table(search, tests, wide)
             search.at.joint.shared.write(search.at.shared)
             search.at.install([wide])
         params = {name: pyro.param(name).detach().clone() for name in fit.params}
         _name_rivals(wide, table, search.chosen, {name for _, name in links})
         if not search.chosen and fitted.is_the_study():
-            return Selection(found, fit)
+            return Selection(effects, fit)
         final = _fit_with(fitted, _narrowed(base, wide, search.chosen), params)
     estimates = final.estimates()
-    for index, row in found[found["selected"]].iterrows():
+    for index, row in effects[effects["selected"]].iterrows():
         if (key := (row["site"], effect_of(row["covariate"], row["category"]))) in estimates.index:
-            found.loc[index, ["effect", "se"]] = estimates.loc[key, ["estimate", "se"]].to_numpy()
-    return Selection(found, final)
+            effects.loc[index, ["effect", "se"]] = estimates.loc[key, ["estimate", "se"]].to_numpy()
+    return Selection(effects, final)
 
 
 def _names(names: Iterable[str]) -> list[str]:
@@ -210,8 +210,8 @@ def _search(fitted: Fitted, wide: Population, links: list[Link]) -> Search:
         joint = replace(joint, knowledge=Knowledge.of(known, learned, joint))
     refinement = Refinement(joint, Notices(held=True), generators=False)
     refinement.climb(warm=True, placed=True, trained=True)
-    found = refinement.ladder.best.fitted.marginal
-    slopes = found.at.family.places[0]["slope"]
+    marginal = refinement.ladder.best.fitted.marginal
+    slopes = marginal.at.family.places[0]["slope"]
     terms = list(zip(wide.encoding.terms, wide.encoding.informative, strict=True))
     places = {
         (site, name): slopes[
@@ -220,7 +220,7 @@ def _search(fitted: Fitted, wide: Population, links: list[Link]) -> Search:
         ]
         for site, name in links
     }
-    return Search(found, places)
+    return Search(marginal, places)
 
 
 def _table(search: Search, tests: dict[Link, Test], wide: Population) -> "DataFrame":
@@ -231,9 +231,9 @@ def _table(search: Search, tests: dict[Link, Test], wide: Population) -> "DataFr
         selected, scale = (site, name) in search.chosen, float(wide.scale[wide.labels.index(site)])
         weights = (search.found if selected else test.fitted).at.placed
         pairs = enumerate(zip(wide.encoding.terms, wide.encoding.informative, strict=True))
-        own = [(i, *term[1:]) for i, (term, used) in pairs if used and term[0] == name]
-        each = zip(own, weights[search.places[site, name]], errors[site, name], strict=True)
-        for (column, category, unit), weight, error in each:
+        inputs_of = [(i, *term[1:]) for i, (term, used) in pairs if used and term[0] == name]
+        slopes = zip(inputs_of, weights[search.places[site, name]], errors[site, name], strict=True)
+        for (column, category, unit), weight, error in slopes:
             low, high = np.quantile(inputs[:, column], [0.05, 0.95])
             span = (high - low or np.ptp(inputs[:, column])) / unit
             effect = float(weight) * scale * unit, float(error) * scale * unit
@@ -272,8 +272,8 @@ def _fit_with(fitted: Fitted, population: Population, params: dict[str, Any]) ->
     batches = Batches(fitted.bound.subjects.args, None, 1)
     task = Task(fit.model, guide, loss_of(fit, None), batches, fit.kwargs, LEARNING_RATE, fit.seed)
     with pyro.get_param_store().scope():
-        found = run_stages(task, Plan(refine=True, placed=True, known=fit.known), 0)
+        refit = run_stages(task, Plan(refine=True, placed=True, known=fit.known), 0)
     # A loaded fit has kept nothing of the candidates.
     memory = Memory.of(fit.model, batches.everyone, batches.everyone.args, fit.kwargs)
     memory = replace(memory, weights=fit.memory.weights, measurements=fitted.study().digest())
-    return replace(whole(found), memory=memory)
+    return replace(whole(refit), memory=memory)

@@ -87,14 +87,14 @@ class Bootstrap:
                 "lambda draws: draws['k'].median()."
             )
         estimate, *others = map(float, values)
-        found = interval_of(estimate, others, self.fit.subjects, level, scale, debias)
-        if np.isnan(found.low):
+        interval = interval_of(estimate, others, self.fit.subjects, level, scale, debias)
+        if np.isnan(interval.low):
             raise ValueError(
                 f"statistic gave {estimate:g} for the fit and {np.min(others):g} to "
                 f"{np.max(others):g} for the refits, which are not all finite on "
                 f"scale={scale!r}. Choose another scale, or keep the statistic finite."
             )
-        return found
+        return interval
 
     def __repr__(self) -> str:
         return f"{self._headline()}\n{self.summary().to_string()}"
@@ -156,12 +156,14 @@ def bootstrap(
         else Replicates(Path(checkpoint).expanduser(), refit, steps, seed)
     )
     done = {} if folder is None else folder.finished(n)
-    each = enumerate(seeds(seed if folder is None else folder.seed, n))
-    tasks = [delayed(_replicate)(refit, index, steps, x) for index, x in each if index not in done]
-    for index, found in in_parallel(tasks, n_jobs, "Bootstrap", progress):
-        done[index] = found
+    numbered = enumerate(seeds(seed if folder is None else folder.seed, n))
+    tasks = [
+        delayed(_replicate)(refit, index, steps, x) for index, x in numbered if index not in done
+    ]
+    for index, result in in_parallel(tasks, n_jobs, "Bootstrap", progress):
+        done[index] = result
         if folder is not None:
-            folder.keep(index, found)
+            folder.keep(index, result)
     refits = [replace(done[index], model=fit.model, kwargs=fit.kwargs) for index in range(n)]
     return Bootstrap(fit, refits, subjects.table)
 

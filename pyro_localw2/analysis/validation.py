@@ -107,9 +107,9 @@ def cross_validate(
             "which have seen the held-out subjects, so the score flatters it. Fit it afresh.",
             stacklevel=2,
         )
-    refit, (shuffle, *each) = Refit.of(fit, subjects, loss), seeds(seed, folds + 1)
+    refit, (shuffle, *fold_seeds) = Refit.of(fit, subjects, loss), seeds(seed, folds + 1)
     fold = torch.from_numpy(np.random.default_rng(shuffle).permutation(subjects.count) % folds)
-    tasks = [delayed(_held_out)(refit, fold, k, steps, draws, each[k]) for k in range(folds)]
+    tasks = [delayed(_held_out)(refit, fold, k, steps, draws, fold_seeds[k]) for k in range(folds)]
     results = sorted(in_parallel(tasks, n_jobs, "Folds", progress), key=lambda result: result[0])
     scores = torch.empty(subjects.count, dtype=torch.float64)
     for index, _, terms, said in results:

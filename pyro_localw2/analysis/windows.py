@@ -110,8 +110,8 @@ class Curves:
         size = max(2, _AT_ONCE // (5 * max(edges.shape[1], _PANELS) + known.shape[1]))
         for some in torch.arange(len(self.rows)).tensor_split(-(-len(self.rows) // size)):
             curve = self._curve(design, column, some, known[some])
-            own = edges if shared else edges[self.rows[some]]
-            parts.append(integrate(curve, own, torch.finfo(design.times.dtype).eps))
+            their_edges = edges if shared else edges[self.rows[some]]
+            parts.append(integrate(curve, their_edges, torch.finfo(design.times.dtype).eps))
         return Exposure(*map(torch.cat, zip(*parts, strict=True)))
 
     def _curve(
@@ -120,7 +120,7 @@ class Curves:
         bound, rows = self.fitted.bound, self.rows[some]
         subjects = replace(bound, subjects=bound.subjects.with_table(design)).on(rows).subjects
         assert subjects.table is not None
-        table, own = subjects.table, {name: x[some] for name, x in self.own.items()}
+        table, latent = subjects.table, {name: x[some] for name, x in self.own.items()}
         grid, slack = torch.atleast_2d(table.times), 2e-3 * known.abs().nan_to_num().amax(1, True)
 
         def curve(nodes: Tensor) -> Tensor:
@@ -128,7 +128,9 @@ class Curves:
             times, order = torch.cat([grid.expand(len(nodes), -1), nodes.to(grid)], 1).sort()
             try:
                 at = table.replace(times=times.squeeze(0), values=None, lower=None, upper=None)
-                run = replace(bound, subjects=subjects.with_table(at)).run(self.fitted.shared, own)
+                run = replace(bound, subjects=subjects.with_table(at)).run(
+                    self.fitted.shared, latent
+                )
                 mean = run.moment("mean")[0, ..., column].masked_fill(run.failed().T, torch.nan)
                 mean = mean.gather(1, order.argsort().expand_as(mean)).cpu().double()
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
@@ -207,9 +209,11 @@ def _rough(values: Tensor, width: Tensor) -> Tensor:
     """``(n, P)``: the panels that leave the area in doubt, or an extreme that they may hold."""
     error, largest = values.diff(4)[..., 0].abs(), values.abs().amax((1, 2))[:, None]
     rough = error * width / 12 > _AREA * (values.abs() @ _BOOLE * width).sum(1, keepdim=True)
-    for own in (values.amax(2), -values.amin(2)):
-        best = own.amax(1, keepdim=True)
-        rough |= (own + error >= best) & (error > _EXTREME * best.abs().maximum(1e-6 * largest))
+    for extremes in (values.amax(2), -values.amin(2)):
+        best = extremes.amax(1, keepdim=True)
+        rough |= (extremes + error >= best) & (
+            error > _EXTREME * best.abs().maximum(1e-6 * largest)
+        )
     return rough
 
 

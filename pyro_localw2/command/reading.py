@@ -58,24 +58,30 @@ def reading_of(
     if "occasion" not in options and (column := table.find(*_OCCASIONS)) is not None:
         options = options | {"occasion": table.names[column]}
     taken = [table.require(x, "occasion") for x in [options.get("occasion")] if x]
-    found = layout.find_layout(table, get("id"), get("time"), get("value"), None, taken)
-    table, taken = found.table, [*taken, found.id, found.time, *found.values, *table.roles.values()]
+    columns = layout.find_layout(table, get("id"), get("time"), get("value"), None, taken)
+    table, taken = (
+        columns.table,
+        [*taken, columns.id, columns.time, *columns.values, *table.roles.values()],
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         data = read_table(path, **options)
-    doubts, left_out = " ".join(str(x.message) for x in caught), _rows(whole, found, data, options)
-    (subject, ids), used, first = table.labels(found.id), [], []
+    doubts, left_out = (
+        " ".join(str(x.message) for x in caught),
+        _rows(whole, columns, data, options),
+    )
+    (subject, ids), used, changing = table.labels(columns.id), [], []
     asked = [table.require(x, "--covariate") for x in wanted or ()]
     asked += [table.require(weight, "--weight")] if weight else []
     for column, name in enumerate(table.names):
-        spoken = column in taken or any(x in layout.KNOWN for x in cells.fold(name).split("="))
-        spoken |= not name or bool(re.search("=(drop|skip)$", name, re.I) or _OF_DOSES(name))
-        if column not in asked and (spoken or wanted is not None or f"column {name!r}" in doubts):
+        has_role = column in taken or any(x in layout.KNOWN for x in cells.fold(name).split("="))
+        has_role |= not name or bool(re.search("=(drop|skip)$", name, re.I) or _OF_DOSES(name))
+        if column not in asked and (has_role or wanted is not None or f"column {name!r}" in doubts):
             continue
         reason = _unfit(table, column, subject, np.array(ids))
-        size = WEIGHT(name) or (weight and column == asked[-1])
-        if size and reason and reason.startswith(_CHANGES):
-            first.append(name)
+        is_weight = WEIGHT(name) or (weight and column == asked[-1])
+        if is_weight and reason and reason.startswith(_CHANGES):
+            changing.append(name)
             left_out.append(f"Column {name!r} changes, and each subject's first value is used.")
         elif reason is None:
             used.append(name)
@@ -83,10 +89,10 @@ def reading_of(
             raise ValueError(f"Column {name!r} cannot be a covariate: {reason}.")
         else:
             left_out.append(f"Column {name!r} is not tried as a covariate: {reason}.")
-    if used and not (weight or any(map(WEIGHT, used + first))):
+    if used and not (weight or any(map(WEIGHT, used + changing))):
         left_out.append("Allometry, since no column is named like a weight. --weight names one.")
-    more = {key: x for key, x in (("covariates", used), ("varying", first)) if x}
-    return Reading(path, options | more, first, left_out)
+    read_as = {key: x for key, x in (("covariates", used), ("varying", changing)) if x}
+    return Reading(path, options | read_as, changing, left_out)
 
 
 def _unfit(table: Table, column: int, subject: np.ndarray, ids: np.ndarray) -> str | None:
@@ -100,18 +106,18 @@ def _unfit(table: Table, column: int, subject: np.ndarray, ids: np.ndarray) -> s
     return f"it has {len(levels)} levels" if levels and len(levels) > _MOST_LEVELS else None
 
 
-def _rows(whole: Table, found: layout.Layout, data: Trajectories, options: Any) -> list[str]:
-    table, said = found.table, []
+def _rows(whole: Table, columns: layout.Layout, data: Trajectories, options: Any) -> list[str]:
+    table, notes = columns.table, []
     if where := options.get("where"):
         rule = " and ".join(f"{key} is {' or '.join(map(str, x))}" for key, x in where.items())
-        said.append(
+        notes.append(
             f"{len(whole) - len(table)} of {len(whole)} rows: only those where {rule} count."
         )
-    said += [f"Column {name!r}, as was asked." for name in options.get("ignore", ())]
+    notes += [f"Column {name!r}, as was asked." for name in options.get("ignore", ())]
     evid, amount, mdv = (table.numbers(table.find(x), 0.0) for x in ("evid", "amt", "mdv"))
-    samples, empty = (evid == 0) & (amount == 0), table.is_missing(found.values[0])
+    samples, empty = (evid == 0) & (amount == 0), table.is_missing(columns.values[0])
     for rows, reason in (samples & empty, "no value"), (samples & ~empty & (mdv == 1), "MDV 1"):
-        if rows.any() and len(found.values) == 1 and data.doses is not None:
+        if rows.any() and len(columns.values) == 1 and data.doses is not None:
             places = ", ".join(map(str, table.rows[rows][:10])) + ", ..." * int(rows.sum() > 10)
-            said.append(f"{rows.sum()} sample(s) with {reason}: row(s) {places}")
-    return said
+            notes.append(f"{rows.sum()} sample(s) with {reason}: row(s) {places}")
+    return notes

@@ -54,13 +54,13 @@ class Analysis:
 
 
 def of_table(reading: Reading, data: Trajectories, folder: Path, **options: Any) -> Analysis:
-    found = search(data, checkpoint=folder / TRIALS, **options)
+    searched = search(data, checkpoint=folder / TRIALS, **options)
     ending = (
         f'if __name__ == "__main__":\n    print(lw.fit(model, read(), seed={options["seed"]}))\n'
     )
-    script = "\n\n".join([found.model.source, reading.source + "\n", ending])
-    texts = {"model.py": script, "search.csv": as_csv(found.table.reset_index())}
-    return Analysis(found.fit, data, found, None, texts, reading.left_out)
+    script = "\n\n".join([searched.model.source, reading.source + "\n", ending])
+    texts = {"model.py": script, "search.csv": as_csv(searched.table.reset_index())}
+    return Analysis(searched.fit, data, searched, None, texts, reading.left_out)
 
 
 def of_model(path: Path, kind: str, seed: int, progress: bool) -> Analysis:
@@ -72,17 +72,17 @@ def of_model(path: Path, kind: str, seed: int, progress: bool) -> Analysis:
             "standard errors to expect of it."
         )
     priors = getattr(model, "priors", False)
-    found = whole(fit(model, data, seed=seed, progress=progress, priors=priors))
+    result = whole(fit(model, data, seed=seed, progress=progress, priors=priors))
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     summary = f"The stream: {repr(model).partition('(')[2][:-1]}."
-    return Analysis(found, data, None, text, left_out=[summary] * stream)
+    return Analysis(result, data, None, text, left_out=[summary] * stream)
 
 
 def write(
     analysis: Analysis, path: Path, kind: str, folder: Path, options: dict[str, Any]
 ) -> list[Path]:
     """The fit first, so that it outlives a fault in what follows. ``options`` are the report's."""
-    found, data = analysis.fit, analysis.data
+    result, data = analysis.fit, analysis.data
 
     def keep(name: str, text: str) -> None:
         atomically(folder / name, lambda file: file.write(text.encode()))
@@ -90,18 +90,18 @@ def write(
     names = [*FILES[:4], *analysis.texts]
     for name in names:  # a fault must not leave another analysis's file beside this one's
         (folder / name).unlink(missing_ok=True)
-    found.save(folder / "study.fit")
+    result.save(folder / "study.fit")
     for name, text in analysis.texts.items():
         keep(name, text)
-    estimates = found.estimates(0.95).reset_index()
+    estimates = result.estimates(0.95).reset_index()
     fitted = (estimates["statistic"] != "correlation") | (estimates["estimate"] != 0)
     keep("estimates.csv", as_csv(estimates.assign(fitted=fitted)))
-    keep("residuals.csv", as_csv(residuals(found, data, seed=options["seed"])))
-    more = formats.write_nonmem(path, found, folder) if kind == "control stream" else []
+    keep("residuals.csv", as_csv(residuals(result, data, seed=options["seed"])))
+    more = formats.write_nonmem(path, result, folder) if kind == "control stream" else []
     with path.open("rb") as file:
         origin = {"File": path.name, "Its SHA-256": hashlib.file_digest(file, "sha256").hexdigest()}
     options = options | {"origin": origin | options["origin"], "source": analysis.source}
-    report(analysis.searched or found, data, folder / "report.html", **options)
+    report(analysis.searched or result, data, folder / "report.html", **options)
     shutil.rmtree(folder / TRIALS, ignore_errors=True)
     return [folder / name for name in names] + more
 

@@ -78,23 +78,23 @@ class Model:
             size = structure.allometry
             factors = [f"{site}_pop"]
             factors += self._size(site, f"({size.covariate} / {size.reference:g})") if size else []
-            own = (x for x in structure.effects if x.site == site)
-            factors += [x.factor(x.name, x.covariate, str(x.reference)) for x in own]
+            effects = (x for x in structure.effects if x.site == site)
+            factors += [x.factor(x.name, x.covariate, str(x.reference)) for x in effects]
             factors += [f"exp(η_{site})"] * (site in structure.varying)
             factors += [f"exp(κ_{site})"] * (site in structure.occasions)
             if site == "e0" and self.facts.signed:
                 factors = ["e0_pop" + " + η_e0" * (site in structure.varying)]
             lines.append(f"{site} = {' * '.join(factors)}")
         rates = [f"d {state}/dt = {rate}" for state, rate in structure.rates.items()]
-        given = f"A dose enters {next(iter(structure.rates))}" + " after lag" * structure.lag
-        given += ", evenly over duration" * (structure.absorption == "zero-order")
-        given += ", times f. One with CMT 2 enters central" * structure.mixed
+        dosing = f"A dose enters {next(iter(structure.rates))}" + " after lag" * structure.lag
+        dosing += ", evenly over duration" * (structure.absorption == "zero-order")
+        dosing += ", times f. One with CMT 2 enters central" * structure.mixed
         scale = _SCALES[structure.noise].replace(
             _SCALES["combined"], "√(additive² + (proportional * c)²)"
         )
         scale = f"max({scale}, {self._floor:g})" if self._floor else scale
         noise = "c * exp(log_noise * ε)" if structure.noise == "log-normal" else f"c + {scale} * ε"
-        rates += [given + ".", "c = central / v", f"measured c = {noise}"]
+        rates += [dosing + ".", "c = central / v", f"measured c = {noise}"]
         if structure.response:
             direct = structure.response != "turnover"
             rates += [f"response = {structure.direct_response}" if direct else "response(0) = e0"]

@@ -83,9 +83,9 @@ def pk(
         facts = Facts(Facts.channels[: 1 + bool(response)])
         facts = facts if data is None else facts_of(data, channel, bool(response))
         route = {"infusion": "bolus", None: usual_route(facts)}.get(absorption, absorption)
-        way = action or ACTIONS[not facts.falls]
+        direction = action or ACTIONS[not facts.falls]
         structure = replace(plain, absorption=str(route), mixed=len(facts.compartments) > 1)
-        structure = replace(structure, action=way)
+        structure = replace(structure, action=direction)
         if reason := unsuited(structure, facts):
             raise ValueError(f"This model does not suit the data: {reason}.")
         sites = structure.parameters
@@ -94,11 +94,11 @@ def pk(
                 raise ValueError(f"{name} names {unknown}, but this model's sites are {sites}.")
         if varying is not None:
             structure = replace(structure, shared=frozenset(sites) - {*varying})
-        each = (effects_of(data, site, x) for site in links for x in names(links[site]))
+        groups = (effects_of(data, site, x) for site in links for x in names(links[site]))
         structure = replace(
             structure,
             allometry=None if allometry is None else size_of(data, allometry, 0.75, reference),
-            effects=tuple(x for effects in each for x in effects),
+            effects=tuple(x for effects in groups for x in effects),
         )
         values = first_start(structure, facts, data)
         signed = {"e0" * facts.signed, *(x.name for x in structure.effects)}

@@ -99,31 +99,31 @@ def search(
             f"search takes a concentration and at most one response, but the channels are "
             f"{list(data.channels)}. Keep one or two, with where= or value= of read_table."
         )
-    tried = names(data.covariates if covariates is None else covariates)
-    for name in tried:
+    candidates = names(data.covariates if covariates is None else covariates)
+    for name in candidates:
         effects_of(data, "", name)
-    weights = sorted((x for x in tried if WEIGHT(x) and x not in data.levels), key=len)
+    weights = sorted((x for x in candidates if WEIGHT(x) and x not in data.levels), key=len)
     weights = [x for x in weights if 0 < data.covariates[x].min() < data.covariates[x].max()]
     sizes = [size_of(data, x, y) for x in ([weight] if weight else weights[:1]) for y in (0.75, 1)]
     folder = None if checkpoint is None else Path(checkpoint).expanduser()
     with progress_bar(shown=progress, unit=" models") as bar:
-        alone = replace(facts, channels=facts.channels[:1])
-        course = _Course(_channel(data, facts.channels[0]), alone, n_jobs, folder, bar)
-        course.run(route, tried, sizes)
+        concentration_only = replace(facts, channels=facts.channels[:1])
+        course = _Course(_channel(data, facts.channels[0]), concentration_only, n_jobs, folder, bar)
+        course.run(route, candidates, sizes)
         if len(facts.channels) > 1:
             course.add_response(data, facts)
         bar.set_description_str("The last fit")
         best = course.best
         start = next_start(best.structure, facts, data, best.structure, best.outcome.values)
         model = Model(best.structure, facts, start)
-        found = whole(fit(model, data, seed=seed, progress=False))
-    return Search(course.table(found), found, model)
+        last_fit = whole(fit(model, data, seed=seed, progress=False))
+    return Search(course.table(last_fit), last_fit, model)
 
 
 def _channel(data: Trajectories, name: str) -> Trajectories:
-    own = [data.channels.index(name)]
+    column = [data.channels.index(name)]
     fields = {x: getattr(data, x) for x in ("values", "lower", "upper", "limit")}
-    kept = {key: x if x is None else x[..., own] for key, x in fields.items()}
+    kept = {key: x if x is None else x[..., column] for key, x in fields.items()}
     return data if len(data.channels) == 1 else data.replace(channels=[name], **kept)
 
 
@@ -274,16 +274,16 @@ class _Course:
         spent = sum(x.outcome.seconds for x in list(self.trials.values())[1:])
         slow = spent > _WORTH_A_PROCESS * max(len(self.trials), 4)
         jobs = self.n_jobs or (min(cpu_count(), _MOST_JOBS) if slow else None)
-        found = []
+        outcomes = []
         for outcome in Parallel(jobs if tasks[1:] else 1, return_as="generator")(tasks):
-            found.append(outcome)
+            outcomes.append(outcome)
             self.bar.update()
-        return found
+        return outcomes
 
     def compartments(self) -> Iterator[_Change]:
         count = self.best.structure.compartments
-        for other in {count - 1, count + 1} & {1, 2, 3}:
-            yield f"{other} compartment{'s' * (other > 1)}", {"compartments": other}
+        for neighbour in {count - 1, count + 1} & {1, 2, 3}:
+            yield f"{neighbour} compartment{'s' * (neighbour > 1)}", {"compartments": neighbour}
 
     def absorption(self) -> Iterator[_Change]:
         now = self.best.structure
@@ -357,8 +357,8 @@ class _Course:
 
     def _screen(self) -> Screen:
         outcome, data = self.best.outcome, self.data
-        each = (effects_of(data, site, x) for site in outcome.sites for x in self.covariates)
-        offered = [x for effects in each for x in effects]
+        groups = (effects_of(data, site, x) for site in outcome.sites for x in self.covariates)
+        offered = [x for effects in groups for x in effects]
         for x in [x for x in offered if x.form == "power"]:
             unit = float(f"{2 * data.covariates[x.covariate].std():.1g}")
             offered.append(x._replace(form="linear", unit=unit))
@@ -385,13 +385,13 @@ class _Course:
         for effect in (x for x in now if worth.get(x, 0) < _DOUBTFUL * self.cost / 2):
             yield f"without {_listed([effect])}", {"effects": tuple(x for x in now if x != effect)}
 
-    def table(self, found: Fit) -> "DataFrame":
+    def table(self, last_fit: Fit) -> "DataFrame":
         import pandas as pd
 
         rows = [row | {"chosen": False} for row in self.rows]
-        assert found.likelihood is not None
-        for shape, row in found.likelihood.shapes.iterrows():
-            gap = row["bic"] - found.likelihood.bic
+        assert last_fit.likelihood is not None
+        for shape, row in last_fit.likelihood.shapes.iterrows():
+            gap = row["bic"] - last_fit.likelihood.bic
             rows.append(
                 {"stage": "last fit", "parent": self.best.row, "change": shape}
                 | {"model": _described(self.best.structure, shape), **row}
@@ -429,19 +429,19 @@ def _polished(
     model: Model, data: Trajectories, correlated: bool, parent: Outcome, bar: float
 ) -> Outcome:
     """A new ``km`` may stall on its ridge with ``vmax``. With a spread, the subjects lead it on."""
-    outcome, own = attempt(model, data, correlated, parent, bar), model.structure
-    new = {"cl", "km", "v2", "v3"} & ({*model.start} ^ {*parent.values})
-    if "km" not in model.start or not new or not outcome.bic < bar + _FAR_BEHIND / 2:
+    outcome, wanted = attempt(model, data, correlated, parent, bar), model.structure
+    new_sites = {"cl", "km", "v2", "v3"} & ({*model.start} ^ {*parent.values})
+    if "km" not in model.start or not new_sites or not outcome.bic < bar + _FAR_BEHIND / 2:
         return outcome
     later, seconds = outcome, outcome.seconds
-    for structure in replace(own, shared=own.shared - {"km"}), own:
-        start = next_start(own, model.facts, data, own, later.values or model.start)
+    for structure in replace(wanted, shared=wanted.shared - {"km"}), wanted:
+        start = next_start(wanted, model.facts, data, wanted, later.values or model.start)
         later = attempt(
             Model(structure, model.facts, start),
             data,
             correlated,
             later,
-            bar + _FAR_BEHIND * (structure is not own),
+            bar + _FAR_BEHIND * (structure is not wanted),
         )
         seconds += later.seconds
     return replace(min(outcome, later, key=lambda x: x.bic), seconds=seconds)

@@ -214,9 +214,9 @@ def next_start(
                     typical = float(data.covariates[size.covariate].median()) / size.reference
                     start[site] *= typical ** (sign * model.power_of(site))
     k, base = cl / start["v"], abs(facts.baseline) or facts.swing
-    rest_of = {"f": 0.7, "e0": facts.baseline, "emax": 1.3 * facts.swing, "ec50": level / 3}
-    rest_of |= {"imax": 0.8, "smax": 2 * facts.swing / base, "ke0": 3 * k, "kout": 3 * k}
-    rest_of |= {"response_noise": facts.swing / 10}
-    start = rest_of | dict.fromkeys((x.name for x in structure.effects), 0.0) | start
+    defaults = {"f": 0.7, "e0": facts.baseline, "emax": 1.3 * facts.swing, "ec50": level / 3}
+    defaults |= {"imax": 0.8, "smax": 2 * facts.swing / base, "ke0": 3 * k, "kout": 3 * k}
+    defaults |= {"response_noise": facts.swing / 10}
+    start = defaults | dict.fromkeys((x.name for x in structure.effects), 0.0) | start
     names = structure.parameters + structure.noises + [x.name for x in structure.effects]
     return {name: float(f"{start[name]:.3g}") for name in names}

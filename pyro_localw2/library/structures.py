@@ -156,8 +156,8 @@ class Structure:
         else:
             chain = [f"transit{i + 1}" for i in range(self.transits)] * ("mtt" in self.parameters)
             flows = [f"{self.transits} / mtt * {state}" for state in chain] + ["ka * depot"]
-            each = zip([*chain, "depot"], ["", *flows], flows, strict=False)
-            first, *rest = [(k, f"{into} - {out}" if into else f"-{out}") for k, into, out in each]
+            links = zip([*chain, "depot"], ["", *flows], flows, strict=False)
+            first, *rest = [(k, f"{into} - {out}" if into else f"-{out}") for k, into, out in links]
             rates = dict([first, ("central", "ka * depot" + central), *rates.items(), *rest])
         if self.response == "effect-compartment":
             rates["ce"] = "ke0 * (c - ce)"

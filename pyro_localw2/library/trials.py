@@ -83,10 +83,12 @@ def _start(model: Model, data: Trajectories, correlated: bool, parent: Outcome) 
     population = guide.population
     sites = population.labels
     covariance = np.eye(len(sites)) * _NEW_SPREAD**2
-    own = [i for i, site in enumerate(sites) if site in parent.sites]
-    theirs = [parent.sites.index(sites[i]) for i in own]
-    if own:
-        covariance[np.ix_(own, own)] = np.array(parent.covariance)[np.ix_(theirs, theirs)]
+    inherited = [i for i, site in enumerate(sites) if site in parent.sites]
+    in_parent = [parent.sites.index(sites[i]) for i in inherited]
+    if inherited:
+        covariance[np.ix_(inherited, inherited)] = np.array(parent.covariance)[
+            np.ix_(in_parent, in_parent)
+        ]
     variances = covariance.diagonal()
     covariance = 0.97 * correlated * (covariance - np.diag(variances))
     root = torch.from_numpy(
@@ -127,12 +129,12 @@ def _climb(at: Parameters, bar: float) -> Outcome:
         if here.log_likelihood < top.surface.log_likelihood + SETTINGS.tie + here.noise[1]:
             break
     fitted = converge(here, _TOLERANCE, top.information, give_up=hopeless)
-    found, at = fitted.marginal, fitted.estimate
+    marginal, at = fitted.marginal, fitted.estimate
     if not fitted.value > IMPOSSIBLE / 2:
         raise OutOfReach("the likelihood of some subjects cannot be computed")
     (population,), width = at.joint.populations, at.joint.layout.width
     typical = at.gaussians(subjects[:1]).merged()
-    root, modes = typical.root[0, 0, :width].numpy(), found.patches.best(1).root[:, :width]
+    root, modes = typical.root[0, 0, :width].numpy(), marginal.patches.best(1).root[:, :width]
     with at.joint.shared.at(at.shared) as values:
         values = values | population.constrain(typical.mean[0, :, :width])
     notes = {HOPELESS: "stopped early", EXHAUSTED: "not converged"}
@@ -145,6 +147,6 @@ def _climb(at: Parameters, bar: float) -> Outcome:
         sites=population.labels,
         subjects=subjects.tolist(),
         covariance=(root @ root.T).tolist(),
-        means=found.each("means")[:, :width].tolist(),
+        means=marginal.each("means")[:, :width].tolist(),
         variances=(modes @ modes.swapaxes(1, 2)).tolist(),
     )

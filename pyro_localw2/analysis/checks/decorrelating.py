@@ -34,7 +34,7 @@ def in_turn(values: Tensor) -> Tensor:
     Up to two blocks that is Cholesky's. A later block is explained by the block before it, and by
     the leading principal components of all that are earlier still.
     """
-    blocks, found = values.split(BLOCK, 1), []
+    blocks, innovations = values.split(BLOCK, 1), []
     factors = previous = values[:, :0]
     for block in blocks:
         together = torch.cat([factors, previous, block], 1)
@@ -42,9 +42,9 @@ def in_turn(values: Tensor) -> Tensor:
         ridge = 1e-12 * gram.diagonal(0, 1, 2).clamp(min=1e-200).diag_embed()
         root = torch.linalg.cholesky_ex(gram + ridge)[0]
         white = torch.linalg.solve_triangular(root, together, upper=False)
-        found.append(white[:, -block.shape[1] :])
+        innovations.append(white[:, -block.shape[1] :])
         if (past := together.shape[1] - block.shape[1]) and len(blocks) > 2:
             axes = torch.linalg.eigh(gram[:, :past, :past])[1][..., -FACTORS:]
             factors = axes.mT @ together[:, :past]
         previous = block
-    return torch.cat(found, 1)
+    return torch.cat(innovations, 1)

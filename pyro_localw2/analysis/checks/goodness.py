@@ -72,19 +72,19 @@ def goodness_of_fit(
 
     check_count("n", n, 1)
     check_count("steps", steps, 1)
-    common, *each = seeds(seed, n + 1)
-    with running(fit, data, each[0]) as fitted:
+    judges_seed, *study_seeds = seeds(seed, n + 1)
+    with running(fit, data, study_seeds[0]) as fitted:
         loss, subjects = loss_of(fitted.fit, loss), fitted.bound.subjects
         if events := _only_events(fitted, refit):
             return _of_events(fitted, events, n)
-        judge = _Judge(fitted, loss, common)
+        judge = _Judge(fitted, loss, judges_seed)
         observed = judge(judge.as_recorded())
         if not refit:
             null = [judge(_as_study(judge.study, *judge.null_study())) for _ in range(n)]
             return GoodnessOfFit(observed, torch.tensor(null))
         job = Refit.of(fitted.fit, subjects, loss)
         studies = [_as_data(subjects, judge.study, *judge.null_study()) for _ in range(n)]
-    pairs = enumerate(zip(studies, each, strict=True))
+    pairs = enumerate(zip(studies, study_seeds, strict=True))
     tasks = [delayed(_refitted)(replace(job, subjects=x), i, steps, s) for i, (x, s) in pairs]
     results = sorted(in_parallel(tasks, n_jobs, "Refits", progress))
     return GoodnessOfFit(observed, torch.tensor([value for _, value in results]))
@@ -134,7 +134,7 @@ class _Judge:
     def __call__(self, study: Study) -> float:
         with seeded(self.seed):
             measure = self.loss.measure(study, lambda _: self.pilots, None, Notices())
-            values = [float(measure(each).value) for each in self.references]
+            values = [float(measure(reference).value) for reference in self.references]
         return sum(values) / len(values)
 
     def as_recorded(self) -> Study:
@@ -186,10 +186,10 @@ def _as_data(subjects: Subjects, study: Study, values: Tensor, last: Tensor | No
         for x, none in ((table.lower, -torch.inf), (table.upper, torch.inf), (None, torch.nan))
     )
     for column, intervals in study.intervals.items():
-        (inside, index), own = intervals.place(values[..., column]), (..., columns[column])
+        (inside, index), channel = intervals.place(values[..., column]), (..., columns[column])
         low, high = intervals.low[index], intervals.high[index]
-        lower[own] = high.where(inside & high.isfinite(), -torch.inf)
-        upper[own] = low.where(inside & high.isinf(), torch.inf)
-        limit[own] = low.where(inside & high.isfinite(), torch.nan)
+        lower[channel] = high.where(inside & high.isfinite(), -torch.inf)
+        upper[channel] = low.where(inside & high.isinf(), torch.inf)
+        limit[channel] = low.where(inside & high.isfinite(), torch.nan)
     limits = {"lower": lower, "upper": upper, "limit": limit} if table.limit is not None else {}
     return subjects.with_table(table.replace(values=recorded, **limits))

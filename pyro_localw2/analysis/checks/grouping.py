@@ -47,8 +47,8 @@ def _levels(data: Trajectories | None, name: Any) -> np.ndarray:
             f"by names {name!r}, but the covariates are {known}. Name some of those, or give one "
             "label for each subject."
         )
-    own = data.varying[name].at(data.times) if name in data.varying else data.covariates[name]
-    values = own.cpu().numpy() if name in data.varying else own.cpu().numpy()[:, None]
+    covariate = data.varying[name].at(data.times) if name in data.varying else data.covariates[name]
+    values = covariate.cpu().numpy() if name in data.varying else covariate.cpu().numpy()[:, None]
     if name in data.levels:
         return np.array([f"{name} {label}" for label in data.levels[name]])[values]
     if len(np.unique(values)) <= _MOST_LEVELS:
@@ -60,15 +60,15 @@ def _levels(data: Trajectories | None, name: Any) -> np.ndarray:
 def periods(study: Study, column: int, most: int) -> np.ndarray:
     """``(N, T)``: the dose that each time follows, if few are followed, or else its occasion."""
     data, seen = study.data, study.mask[..., column]
-    found = torch.zeros_like(seen, dtype=torch.long)
+    period = torch.zeros_like(seen, dtype=torch.long)
     if data is not None and data.occasions is not None:
-        found = found + data.occasions.at(data.times).long()
+        period = period + data.occasions.at(data.times).long()
     if data is not None and data.doses is not None:
         doses = doses_before(data)[0].clamp(min=1).to(seen.device)
         counts = doses[seen].unique(return_counts=True)[1]
         if len(counts) <= most and counts.min() >= min(_FEWEST, len(data)):
-            found = found * (1 + doses.max()) + doses
-    return found.cpu().numpy()
+            period = period * (1 + doses.max()) + doses
+    return period.cpu().numpy()
 
 
 def bins_of(times: np.ndarray, period: np.ndarray, bins: int | Sequence[float]) -> np.ndarray:
@@ -87,12 +87,12 @@ def bins_of(times: np.ndarray, period: np.ndarray, bins: int | Sequence[float]) 
             )
         return np.digitize(times, edges[1:-1])
     member, most = np.zeros(len(times), dtype=int), int(np.asarray(bins))
-    for index, own in enumerate(period == each for each in np.unique(period)):
-        distinct, place, counts = np.unique(times[own], return_inverse=True, return_counts=True)
-        room = most if own.all() else max(1, min(most, own.sum() // _FEWEST))
+    for index, within in enumerate(period == number for number in np.unique(period)):
+        distinct, place, counts = np.unique(times[within], return_inverse=True, return_counts=True)
+        room = most if within.all() else max(1, min(most, within.sum() // _FEWEST))
         if len(distinct) > room:
-            place = ((counts.cumsum() - counts / 2) * room // own.sum()).astype(int)[place]
-        member[own] = index * most + place
+            place = ((counts.cumsum() - counts / 2) * room // within.sum()).astype(int)[place]
+        member[within] = index * most + place
     return member
 
 

@@ -157,19 +157,19 @@ def predictive_check(
         ]
         inside = abs(rank / np.isfinite(values).sum(0).clip(1) - 0.5) <= level / 2
         member = np.zeros(len(times), int)
-        for own in (stratum == label for label in np.unique(stratum)):
-            member[own] = member.max() + 1 + bins_of(times[own], period[own], bins)
+        for within in (stratum == label for label in np.unique(stratum)):
+            member[within] = member.max() + 1 + bins_of(times[within], period[within], bins)
         if typical is not None and probs is None:
             values = _corrected(values, _array(typical[..., column])[mask], member)
-        for own in (member == index for index in np.unique(member)):
-            place = channel, stratum[own][0], period[own][0], np.median(times[own])
-            counted = np.isfinite(values[:, own]).sum(1)
+        for within in (member == index for index in np.unique(member)):
+            place = channel, stratum[within][0], period[within][0], np.median(times[within])
+            counted = np.isfinite(values[:, within]).sum(1)
             for name, flags in categories.items():
-                share = flags[:, own].sum(1) / np.where(counted, counted, np.nan)
+                share = flags[:, within].sum(1) / np.where(counted, counted, np.nan)
                 shares.append((*place, name, *_band(share, levels)))
             if probs is None:
-                each = zip(levels, _quantiles(values[:, own], levels, 1), strict=True)
-                tables += [(*place, round(100 * p, 6), *_band(x, levels)) for p, x in each]
+                percentiles = zip(levels, _quantiles(values[:, within], levels, 1), strict=True)
+                tables += [(*place, round(100 * p, 6), *_band(x, levels)) for p, x in percentiles]
         if probs is None:
             subjects = fitted.bound.subjects.ids[mask.nonzero()[0]]
             fields = np.full(len(times), channel), stratum, subjects, times, values[0], inside
@@ -245,6 +245,6 @@ def _corrected(values: np.ndarray, typical: np.ndarray, member: np.ndarray) -> n
     return np.multiply(values, factors, out=values)
 
 
-def _band(each: np.ndarray, levels: list[float]) -> list[float]:
+def _band(statistics: np.ndarray, levels: list[float]) -> list[float]:
     """The data's statistic, which is the first, and the quantiles of the simulated studies'."""
-    return [each[0], *_quantiles(each[1:], levels, 0)]
+    return [statistics[0], *_quantiles(statistics[1:], levels, 0)]

@@ -112,9 +112,9 @@ def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, 
     side = ((dv <= limits[0]).double() - (dv >= limits[1]).double()) * seen
     simulation, means = fitted.replicate(n)
     simulated = simulation.values.masked_fill(simulation.failed[..., None, None], torch.nan)
-    found, value = dict.fromkeys(_COLUMNS, torch.full_like(dv, torch.nan)), dv
+    columns, value = dict.fromkeys(_COLUMNS, torch.full_like(dv, torch.nan)), dv
     if at is None:
-        found["pred"] = means.nanmedian(0).values.cpu().double()
+        columns["pred"] = means.nanmedian(0).values.cpu().double()
         simulated = fitted.study().censored(simulated)  # and the ties are broken at random
     else:
         possible = seen & ~of_sites(unsupported).bool()
@@ -124,13 +124,13 @@ def _columns(fitted: Fitted, at: Parameters | None, study: Study, rows: Tensor, 
             value = _beyond_limits(fitted, at, rows, (dv, study.far[rows].cpu()), side, logs)
         with default_device("cpu"):
             moved = torch.where(logs, (value / dv).log(), value - dv).nan_to_num(0, 0, 0)
-            found |= _linearised(at, modes, moved, compared & possible, of_sites(_sd_per_scale))
+            columns |= _linearised(at, modes, moved, compared & possible, of_sites(_sd_per_scale))
         for name in ("pred", "ipred"):
-            found[name] = torch.where(logs, dv * found[name].exp(), dv + found[name])
-        found = {name: x.masked_fill(~possible, torch.nan) for name, x in found.items()}
+            columns[name] = torch.where(logs, dv * columns[name].exp(), dv + columns[name])
+        columns = {name: x.masked_fill(~possible, torch.nan) for name, x in columns.items()}
     both = torch.cat([value[None], simulated.cpu().double()])
     both = torch.where(logs & (value > 0), both.log(), both)
-    return found | {"dv": dv, "npde": _normal_scores(both, compared), "censored": side != 0}
+    return columns | {"dv": dv, "npde": _normal_scores(both, compared), "censored": side != 0}
 
 
 def _beyond_limits(
@@ -155,8 +155,8 @@ def _beyond_limits(
     if run.stochastic or all(isinstance(x.base, Normal | LogNormal) for x in run.sites):
         return value
     # Other noise is drawn until it falls there. Where it hardly ever does, the Normal stands in.
-    own = {name: x[:1].expand(_TRIES, *x.shape[1:]) for name, x in drawn.items()}
-    tries = fitted.map(Run.outcomes, _TRIES, own)["values"].cpu().double()
+    repeated = {name: x[:1].expand(_TRIES, *x.shape[1:]) for name, x in drawn.items()}
+    tries = fitted.map(Run.outcomes, _TRIES, repeated)["values"].cpu().double()
     within = (side * (tries - dv) <= 0) & ~(side * (tries - far) < 0) & (side != 0)
     return torch.where(within.any(0), tries.gather(0, within.byte().argmax(0, True))[0], value)
 
@@ -181,9 +181,10 @@ def _linearised(
     """The residuals, and the predictions less the values, which have ``moved`` if censored."""
 
     def read(points: np.ndarray) -> list[Tensor]:
-        found = at.joint.read(modes.unit, points, at.shared, described=True)
+        described = at.joint.read(modes.unit, points, at.shared, described=True)
         return [
-            torch.from_numpy(found[x][..., : moved.shape[2]]).flatten(2) for x in ("gap", "scale")
+            torch.from_numpy(described[x][..., : moved.shape[2]]).flatten(2)
+            for x in ("gap", "scale")
         ]
 
     size, seen = modes.mean.shape[1], compared.flatten(1)
@@ -195,19 +196,19 @@ def _linearised(
     slopes = torch.from_numpy(np.linalg.inv(2 * moves)) @ (
         gap[:, 1 : 1 + size] - gap[:, 1 + size :]
     )
-    slopes, own, scale = (
+    slopes, individual, scale = (
         slopes.nan_to_num(0, 0, 0) * seen[:, None],
         gap[:, 0],
         scales[:, 0] * widening.flatten(1),
     )
     typical = read(modes.mean[:, None] - offset.numpy())[0][:, 0]
-    residual, spread = moved.flatten(1) - own, slopes.mT @ prior.root[:, 0]
+    residual, spread = moved.flatten(1) - individual, slopes.mT @ prior.root[:, 0]
     variance = torch.where(seen, scale.square(), 1.0).nan_to_num(1, 1)
     marginal_residual = torch.where(seen, residual + (offset @ slopes)[:, 0], 0.0)
     cwres = whitened(variance, spread, marginal_residual)
     columns = (
         typical,
-        own,
+        individual,
         residual / scale.where(~widening.flatten(1).isnan(), 1.0),
         cwres.masked_fill(~seen, torch.nan),
     )

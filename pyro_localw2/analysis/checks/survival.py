@@ -51,14 +51,14 @@ def survival_curves(
     fitted: Fitted, site: Observation, strata: np.ndarray, n: int
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """For each stratum its times, and ``(1 + n, times)`` shares with no event, the data's first."""
-    data, own = cast(Trajectories, site.data), _Records.of(site)
+    data, records = cast(Trajectories, site.data), _Records.of(site)
     kinds = {
         x.name: _Records.of(x) for x in fitted.bound.plain.sites if x.is_event and x.data is data
     }
-    ending = [k for k, x in kinds.items() if np.isfinite(x.event).any() and x.ends(own)]
+    ending = [k for k, x in kinds.items() if np.isfinite(x.event).any() and x.ends(records)]
     kinds = {name: kinds[name] for name in (site.name, *ending)}
-    present, entry = own.followed > -np.inf, _entry(fitted, site)
-    span = entry[present].min(), own.followed.max()
+    present, entry = records.followed > -np.inf, _entry(fitted, site)
+    span = entry[present].min(), records.followed.max()
     grid, fine = (np.linspace(*span, (_POINTS - 1) * k + 1) for k in (1, _FINER))
     visits = np.unique(as_written(data.times).expand(len(data), -1)[site.measured.any(2).cpu()])
     if not cast(Hazard, site.base).exact and len(visits) <= _POINTS:
@@ -68,7 +68,7 @@ def survival_curves(
     ended = np.any([np.isfinite(kinds[name].event) for name in ending] or [~present], 0)
     for label in np.unique(strata[present]):
         rows = (strata == label) & present
-        followed = own.followed[rows]
+        followed = records.followed[rows]
         until = np.tile(followed, (1 + n, 1))
         # Follow-up may go with the covariates, so it is drawn among subjects of like risk.
         order = np.argsort(times[f"{site.name} risk"][rows], kind="stable")
@@ -116,29 +116,31 @@ def _event_times(
     design = data.replace(times=times, values=None, lower=None, upper=None)
 
     def read(run: Run) -> Values:
-        found, clock = {}, torch.from_numpy(grid).expand(run.copies, -1, -1)
+        draws, clock = {}, torch.from_numpy(grid).expand(run.copies, -1, -1)
         for name, records in kinds.items():
             hazard = _cumulative(run, name).cpu().double().nan_to_num().cummax(2).values
             level = torch.empty_like(hazard[..., 0]).exponential_()
             time = _through(level, hazard, clock).masked_fill(level > hazard[..., -1], torch.inf)
             ends = (torch.from_numpy(x).expand_as(level) for x in (records.before, records.event))
             left, right = ((-_through(x, clock, hazard)).exp() for x in ends)
-            found[name] = time.masked_fill(run.failed().cpu(), torch.nan)
-            found[f"{name} within"] = _through(
+            draws[name] = time.masked_fill(run.failed().cpu(), torch.nan)
+            draws[f"{name} within"] = _through(
                 -left.lerp(right, torch.rand_like(level)).log(), hazard, clock
             )
-            found[f"{name} risk"] = hazard[..., -1].clamp(min=1e-30).log()
-            found[f"{name} chance"] = (left - right).masked_fill(run.failed().cpu(), 0)
-        return found
+            draws[f"{name} risk"] = hazard[..., -1].clamp(min=1e-30).log()
+            draws[f"{name} chance"] = (left - right).masked_fill(run.failed().cpu(), 0)
+        return draws
 
-    drawn, found = fitted.under(fitted.bound.subjects.with_table(design)).map(read, n), {}
+    drawn, times_of = fitted.under(fitted.bound.subjects.with_table(design)).map(read, n), {}
     for name, (_, event, before) in kinds.items():
-        found[f"{name} risk"] = drawn[f"{name} risk"].mean(0).numpy()
+        times_of[f"{name} risk"] = drawn[f"{name} risk"].mean(0).numpy()
         chosen = (drawn[f"{name} chance"].T.relu() + 1e-300).multinomial(1).T
         within = drawn[f"{name} within"].gather(0, chosen)[0].numpy()
         within = np.where(before < event, within.clip(np.nextafter(before, np.inf), event), event)
-        found[name] = np.vstack([np.where(np.isfinite(event), within, np.inf), drawn[name].numpy()])
-    return found
+        times_of[name] = np.vstack(
+            [np.where(np.isfinite(event), within, np.inf), drawn[name].numpy()]
+        )
+    return times_of
 
 
 def _through(at: Tensor, x: Tensor, y: Tensor) -> Tensor:

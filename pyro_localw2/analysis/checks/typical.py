@@ -23,7 +23,7 @@ def typical_predictions(fitted: Fitted) -> Tensor:
     rows = torch.empty(len(distinct), dtype=torch.long).scatter_(0, kind, torch.arange(count))
     draws = min(max(2**19 // len(rows), _DRAWS[0]), _DRAWS[1])
     copies = _PATHS if fitted.bound.plain.stochastic else 1
-    own = {
+    medians = {
         name: x.unflatten(0, (draws, -1)).median(0).values[kind].expand(copies, count, *x.shape[1:])
         for name, x in fitted.own(rows, draws).values.items()
     }
@@ -32,7 +32,7 @@ def typical_predictions(fitted: Fitted) -> Tensor:
         return {"": run.moment("mean").masked_fill(run.failed()[..., None, None], torch.nan)}
 
     with _Medians():
-        return fitted.map(read, copies, own)[""].nanmedian(0).values
+        return fitted.map(read, copies, medians)[""].nanmedian(0).values
 
 
 class _Medians(Messenger):

@@ -15,12 +15,12 @@ def panels(
 ) -> np.ndarray:
     """A flat array of ``count`` axes: those given, or those of a new figure."""
     if given is not None:
-        found = np.ravel(given)
-        if len(found) < count:
+        axes = np.ravel(given)
+        if len(axes) < count:
             raise ValueError(
-                f"This plot has {count} panels, but got {len(found)} axes. Pass as many, or none."
+                f"This plot has {count} panels, but got {len(axes)} axes. Pass as many, or none."
             )
-        return found[:count]
+        return axes[:count]
     import matplotlib.pyplot as plt
 
     rows = -(-count // columns)

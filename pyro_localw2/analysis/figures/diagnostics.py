@@ -152,7 +152,7 @@ def _trend(ax: "Axes", x: np.ndarray, y: np.ndarray, hollow: np.ndarray | bool =
     if len(x) >= 20:
         edges = np.quantile(x, np.linspace(0, 1, min(len(x) // 10, 8) + 1)[1:-1])
         member = x if len(np.unique(x)) <= 8 else np.digitize(x, edges)
-        groups = [member == each for each in np.unique(member)]
+        groups = [member == group for group in np.unique(member)]
         ax.plot([x[g].mean() for g in groups], [y[g].mean() for g in groups], color="C3")
 
 
@@ -181,13 +181,13 @@ def plot_covariates(
     typical = columns(drawn)
     conditional = any(x.encoding.width for x in individuals.fit.learned.populations)
     for row, (site, draws) in zip(axes, sites.items(), strict=True):
-        own = np.median(draws, 0)
+        medians = np.median(draws, 0)
         if site in typical:
             middle = np.median(typical[site].reshape(count, -1), 0 if conditional else None)
-            own = np.log(own / middle) if typical[site].min() > 0 else own - middle
+            medians = np.log(medians / middle) if typical[site].min() > 0 else medians - middle
         for ax, name in zip(row, names, strict=True):
             values = data.covariates[name].cpu().numpy()
-            _trend(ax, values, own)
+            _trend(ax, values, medians)
             if random:
                 ax.axhline(0, color="black", linewidth=0.8)
             if name in data.levels:

@@ -74,7 +74,7 @@ def plot_shapes(
     from scipy.stats import norm
 
     draws = dict([*_draws(fit, sites, covariates).items()][:12])
-    own = columns({k: x for k, x in people.draws.items() if k in sites}, 2) if people else {}
+    posteriors = columns({k: x for k, x in people.draws.items() if k in sites}, 2) if people else {}
     axes = panels(None, len(draws), (2.6, 2.2))
     for ax, (name, values) in zip(axes, draws.items(), strict=True):
         log = values.min() > 0 and _classes(values) is None
@@ -84,9 +84,9 @@ def plot_shapes(
         if _classes(values) is not None:
             _histogram(ax, values)
             continue
-        if name in own:
+        if name in posteriors:
             style = {"density": True, "color": "0.85", "label": "subjects"}
-            ax.hist(scale(own[name]).ravel(), 30, range=_limits(values), **style)
+            ax.hist(scale(posteriors[name]).ravel(), 30, range=_limits(values), **style)
         density, edges = np.histogram(values, 160, range=_limits(values), density=True)
         grid = (edges[1:] + edges[:-1]) / 2
         ax.plot(grid, gaussian_filter1d(density, 3, mode="nearest"), label="fitted")
@@ -135,9 +135,11 @@ def plot_individuals(
         low, middle, high = np.nanquantile(curves[:, row], [0.05, 0.5, 0.95], axis=0)
         run, runs = (np.cumsum(np.diff(x[row], prepend=-np.inf) < 0) for x in (grid, times))
         for period in range(1 + max(run[-1], runs[-1])):  # a colour for each run of the clock
-            own, colour = run == period, f"C{period}"
-            ax.fill_between(grid[row, own], low[own], high[own], color=colour, alpha=0.25, lw=0)
-            ax.plot(grid[row, own], middle[own], color=colour)
+            within, colour = run == period, f"C{period}"
+            ax.fill_between(
+                grid[row, within], low[within], high[within], color=colour, alpha=0.25, lw=0
+            )
+            ax.plot(grid[row, within], middle[within], color=colour)
             edge = colour if runs[-1] else "black"
             for flags, face in ((seen & ~censored)[row], edge), (censored[row], "none"):
                 points = (x[row, flags & (runs == period)] for x in (times, observed))
@@ -183,7 +185,7 @@ def _limits(values: np.ndarray) -> tuple[float, float]:
 def _histogram(ax: "Axes", values: np.ndarray) -> None:
     classes, limits = _classes(values), _limits(values)
     if classes is not None:
-        ax.bar(classes, [np.mean(values == each) for each in classes], alpha=0.7)
+        ax.bar(classes, [np.mean(values == label) for label in classes], alpha=0.7)
         ax.set_xticks(classes)
     else:
         ax.hist(values, 50, range=limits, density=True, histtype="stepfilled", alpha=0.7)

@@ -285,10 +285,14 @@ class _Parts:
         most = MOST_PANELS // max(len(self.channels), 1)
         for name in self.channels:
             rows, column = self.table[self.table["channel"] == name], channels.index(name)
-            own = curves and (curves[0], curves[1][..., column], curves[2][..., column])
+            of_channel = curves and (curves[0], curves[1][..., column], curves[2][..., column])
             caption = f"{name} against time" + ", on log axes" * bool(decades(rows["dv"]))
             caption += ". Dots are measurements, and pale ones are censored. The solid line is "
             caption += "IPRED, and the dashed one PRED."
             caption += " Each period has a colour." * ("occasion" in rows)
             caption += f" These are the first {most} subjects." * (rows["id"].nunique() > most)
-            yield "panels", list(islice(subject_panels(rows, subjects.ids, own), most)), caption
+            yield (
+                "panels",
+                list(islice(subject_panels(rows, subjects.ids, of_channel), most)),
+                caption,
+            )

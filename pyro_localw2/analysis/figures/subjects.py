@@ -54,10 +54,10 @@ def smooth_curves(people: Individuals, subjects: Subjects) -> Curves | None:
         design = data.replace(times=grid.to(data.times), values=None, lower=None, upper=None)
         args = subjects.with_table(design).args
         central = {name: x[None] for name, x in people.modes.items()}
-        own = replace(people, draws=central).predict(args)[0]
+        individual = replace(people, draws=central).predict(args)[0]
         with running(people.fit, args, 0, design=True) as fitted:
             typical = typical_predictions(fitted)[..., fitted.study().channels[1]]
-        return own_times(design).numpy(), own.cpu().numpy(), typical.cpu().numpy()
+        return own_times(design).numpy(), individual.cpu().numpy(), typical.cpu().numpy()
     return None
 
 
@@ -65,9 +65,9 @@ def subject_panels(rows: "DataFrame", ids: Any, curves: Curves | None) -> Iterat
     """Of one channel's residuals. The ``curves`` are that channel's too."""
     least, place = decades(rows["dv"]), {subject: row for row, subject in enumerate(ids.tolist())}
     most = max(20, _VERTICES // max(rows["id"].nunique(), 1))
-    for subject, own in rows.groupby("id", sort=False):
-        time, dv, censored = (own[x].to_numpy() for x in ("time", "dv", "censored"))
-        lines = [own[x].to_numpy() for x in ("time", "ipred", "pred")]
+    for subject, records in rows.groupby("id", sort=False):
+        time, dv, censored = (records[x].to_numpy() for x in ("time", "dv", "censored"))
+        lines = [records[x].to_numpy() for x in ("time", "ipred", "pred")]
         lines = lines if curves is None else [x[place[subject]] for x in curves]
         grid, *lines = (x[:: -(-len(x) // most)] for x in lines)
         shown = np.concatenate([dv, *lines])

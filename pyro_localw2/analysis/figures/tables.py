@@ -39,17 +39,21 @@ def data_tables(
     values = join([site.recorded for site in study.sites])
     for name, column in zip(*study.channels, strict=True):
         seen = study.measured[..., column]
-        own, when, each = values[..., column][seen], times[..., column][seen], seen.sum(1)
+        recorded, sampled, per_subject = (
+            values[..., column][seen],
+            times[..., column][seen],
+            seen.sum(1),
+        )
         if seen.any():
             rows[name] = {
                 "subjects": int(seen.any(1).sum()),
-                "values": len(own),
-                "for each subject": _span(each[each > 0]),
+                "values": len(recorded),
+                "for each subject": _span(per_subject[per_subject > 0]),
                 "censored": sum(
-                    int((own == x[..., column][seen]).sum()) for x in study.limits or ()
+                    int((recorded == x[..., column][seen]).sum()) for x in study.limits or ()
                 ),
-                "times": _span(when, units.get("time")),
-                "range": _span(own, of_channels.get(name)),
+                "times": _span(sampled, units.get("time")),
+                "range": _span(recorded, of_channels.get(name)),
             }
     facts = {}
     if data is not None and data.doses is not None:
@@ -61,7 +65,7 @@ def data_tables(
             facts["doses"] = f"{count}, of {_span(given, units.get('dose'))}"
     covariates, levels = ({}, {}) if data is None else (data.covariates, data.levels)
     for name, x in covariates.items():
-        labels, counts = (each.tolist() for each in x.unique(return_counts=True))
+        labels, counts = (per_subject.tolist() for per_subject in x.unique(return_counts=True))
         labels = [levels[name][code] if name in levels else f"{code:g}" for code in labels]
         facts[name] = (
             ", ".join(f"{level}: {count}" for level, count in zip(labels, counts, strict=True))
@@ -102,22 +106,22 @@ def estimates_table(
     table, meanings = fit.modellers_table(), getattr(fit.model, "meanings", {})
     if not fit.estimated:
         return table
-    said, unit, shrunk, factors = [], [], [], []
+    descriptions, unit, shrinkages, factors = [], [], [], []
     for site, kind in table.index:
         meaning, dimension = meanings.get(site, ("", ""))
         central = kind in ("median", "value")
-        said.append(meaning if central else "between subjects" * (kind in _STATISTICS))
+        descriptions.append(meaning if central else "between subjects" * (kind in _STATISTICS))
         text, factor = (units[site], 1.0) if site in units else unit_of(dimension, units)
         unit.append(text if central or kind == "sd" else "")
         factors.append(factor if central else 1.0)
         alone = kind == "median" and not any((site, x) in table.index for x in _STATISTICS)
-        shrunk.append(shrinkage.get(site, np.nan) if kind in _STATISTICS or alone else np.nan)
+        shrinkages.append(shrinkage.get(site, np.nan) if kind in _STATISTICS or alone else np.nan)
     scaled = ["estimate", "se", "2.5%", "97.5%"]
     table[scaled] = table[scaled].mul(factors, axis=0)
     table.insert(1, "unit", unit)
     table.loc[table.index.get_level_values(1) == "correlation", "rse %"] = np.nan
-    table["shrinkage %"] = (100 * np.array(shrunk)).round()
-    table["meaning"] = said
+    table["shrinkage %"] = (100 * np.array(shrinkages)).round()
+    table["meaning"] = descriptions
     table = table.rename(index=_STATISTICS, level=1)
     table = table.drop(columns=[x for x in ("unit", "meaning") if not table[x].any()])
     order = {site: i for i, site in enumerate(meanings)}
