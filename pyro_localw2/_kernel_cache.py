@@ -65,8 +65,8 @@ def _source_digest(first: Path) -> str:
         for dots, module, names in _RELATIVE_IMPORT.findall(text):
             base = file.parents[len(dots) - 1].joinpath(*module.decode().split("."))
             named = [base, *(base / name for name in re.findall(r"\w+", names.decode()))]
-            found = [x.with_suffix(".py") for x in named if x.with_suffix(".py").is_file()]
-            files += [x for x in found if x not in files]
+            imported = [x.with_suffix(".py") for x in named if x.with_suffix(".py").is_file()]
+            files += [x for x in imported if x not in files]
     return digest.hexdigest()
 
 

@@ -90,12 +90,12 @@ def tabulate(
     names = [name for name in nodes if name in roles and roles[name] != "shared"]
 
     def read(run: Run) -> Values:
-        found = {name: _value(bound, run, name) for name in names}
+        by_name = {name: _value(bound, run, name) for name in names}
         for site in (x for x in run.latent(False) if x["name"] not in shared):
             shape = bound.plain.nodes[site["name"]]["value"].shape
             value = site["value"].reshape(-1, 1, *shape)
-            found[site["name"]] = value.expand(run.copies, run.subjects, *shape)
-        return found
+            by_name[site["name"]] = value.expand(run.copies, run.subjects, *shape)
+        return by_name
 
     if 2 * len(bound) > rows and bound.divisible:
         bound = bound.on(torch.randperm(len(bound))[: rows // 2])

@@ -99,10 +99,8 @@ def fit(
         raise ValueError("fixed= and priors= need the likelihood, so no refine=False or Summaries.")
     refine = False if refine is None and loss is not None and not known.needs_likelihood else refine
     shown = progress and (ranks == 1 or torch.distributed.get_rank() == 0)
-    guide, loss = (
-        AutoSNN(model) if guide is None else guide,
-        LocalW2Loss() if loss is None else loss,
-    )
+    guide = AutoSNN(model) if guide is None else guide
+    loss = LocalW2Loss() if loss is None else loss
     if isinstance(guide, PopulationGuide) and not arms_among(args):
         model, args = guide.follow_levels(model, args, dict(kwargs or {}))
     if arms_among(args) and (refine or path or batch_size or ranks > 1):
@@ -168,14 +166,13 @@ def _run(task: Task, plan: Plan, seed: int | None, memory: Memory | None = None)
     loss = ArmsLoss(arms, task.loss)
     batches = Batches((loss.data[0], *args[1:]), len(loss.data[0]), 1)
     first = Memory.of(task.model, batches.everyone, batches.everyone.args, task.kwargs)
-    memory = Memory(
-        statistics=first.statistics, keywords=first.keywords
-    )  # one arm's ranges are not all
-    found = _staged(
+    # One arm's ranges of the covariates are not those of all.
+    memory = Memory(statistics=first.statistics, keywords=first.keywords)
+    fitted = _staged(
         replace(task, loss=loss, batches=batches), replace(plan, refine=False), seed, memory
     )
     reason = "published summaries have no likelihood"
-    return replace(found, loss=task.loss, subjects=sum(map(len, arms)), unrefined=reason)
+    return replace(fitted, loss=task.loss, subjects=sum(map(len, arms)), unrefined=reason)
 
 
 def _staged(task: Task, plan: Plan, seed: int | None, memory: Memory | None) -> Fit:
@@ -200,14 +197,14 @@ def remembering(
     """Fit with the model's statistics held at the study's, and keep what later data will need."""
     with ONE_AT_A_TIME, seeded(0):
         memory = memory or Memory.of(model, everyone, some, kwargs)
-    found, notices = make(anchored(model, memory.statistics), memory), Notices(held=True)
-    found.memory = review(memory, found.learned, found.model, everyone, kwargs, notices)
-    if found.likelihood is not None:
-        with trying(found.learned, found.model, everyone.args, kwargs) as trial:
-            found.memory = replace(
-                found.memory, measurements=Study(trial.bound.plain.sites).digest()
+    fitted, notices = make(anchored(model, memory.statistics), memory), Notices(held=True)
+    fitted.memory = review(memory, fitted.learned, fitted.model, everyone, kwargs, notices)
+    if fitted.likelihood is not None:
+        with trying(fitted.learned, fitted.model, everyone.args, kwargs) as trial:
+            fitted.memory = replace(
+                fitted.memory, measurements=Study(trial.bound.plain.sites).digest()
             )
-    found.model = anchored(found.model, found.memory.statistics)
-    found.notices += notices.release(stacklevel=5)
-    found.converged = False if found.memory.entangled else found.converged
-    return found
+    fitted.model = anchored(fitted.model, fitted.memory.statistics)
+    fitted.notices += notices.release(stacklevel=5)
+    fitted.converged = False if fitted.memory.entangled else fitted.converged
+    return fitted

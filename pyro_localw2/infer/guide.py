@@ -80,33 +80,33 @@ class PopulationGuide(AutoGuide):
         if self.ready:
             return
         self._name_levels(args, kwargs)
-        found = self._survey(args, kwargs)
-        latent = [name for name, site in found.nodes.items() if is_latent(site)]
+        surveyed = self._survey(args, kwargs)
+        latent = [name for name, site in surveyed.nodes.items() if is_latent(site)]
         if unknown := [name for name in self.keep_prior if name not in latent]:
             raise ValueError(f"keep_prior names {unknown}, but the latent sites are {latent}.")
-        check_supports(found)
-        self.plate = found.plate
-        if names := [*self.standardised, *([] if self.covariates else with_covariates(found))]:
-            etas = [eta_of(name) for name in names if is_gaussian(found.nodes[name]["fn"])]
+        check_supports(surveyed)
+        self.plate = surveyed.plate
+        if names := [*self.standardised, *([] if self.covariates else with_covariates(surveyed))]:
+            etas = [eta_of(name) for name in names if is_gaussian(surveyed.nodes[name]["fn"])]
             self.keep_prior += [name for name in names if eta_of(name) not in etas]
-            found = self._survey(args, kwargs, etas)
+            surveyed = self._survey(args, kwargs, etas)
         self.memory = self.memory or Memory.of(self._root(), Subjects.among(args), args, kwargs)
         table = covariates_of(args, kwargs, self.covariates)
         encoding = Encoding.of(table, self.covariates, self.options.get("covariates", {}))
-        values = [found.nodes[site.name]["value"] for site in found.sites]
+        values = [surveyed.nodes[site.name]["value"] for site in surveyed.sites]
         like = next((value for value in values if value.is_floating_point()), torch.empty(0))
-        self.adopt(Population(found.sites, encoding, self.options).to(like.device, like.dtype))
+        self.adopt(Population(surveyed.sites, encoding, self.options).to(like.device, like.dtype))
 
     def follow_levels(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
         """The model and its arguments with a plate of subjects, of which this becomes the guide."""
         if self.ready and not levels_of(self.model).own and not levels_of(self.model).upper:
             return model, args
         model = self.model if self.ready else model
-        found, args = with_levels(model, args, kwargs, self.plate, self.keep_prior)
-        if isinstance(found, Multilevel):
-            self._model, self.plate = (found,), found.levels.plate or self.plate
+        leveled, args = with_levels(model, args, kwargs, self.plate, self.keep_prior)
+        if isinstance(leveled, Multilevel):
+            self._model, self.plate = (leveled,), leveled.levels.plate or self.plate
         self._probed = True
-        return found, args
+        return leveled, args
 
     def _name_levels(self, args: Any, kwargs: Any) -> None:
         if self._probed or self.master is not None or isinstance(self.model, Multilevel):
@@ -206,7 +206,7 @@ class PopulationGuide(AutoGuide):
 def population_guides(guide: Any) -> list[PopulationGuide]:
     """The guide itself, or those of its parts, that hold a population."""
     if isinstance(guide, AutoGuideList):
-        return [found for part in guide for found in population_guides(part)]
+        return [inner for part in guide for inner in population_guides(part)]
     return [guide] if isinstance(guide, PopulationGuide) else []
 
 

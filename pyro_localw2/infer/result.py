@@ -239,12 +239,16 @@ class Fit:
             f"Fit to {self.subjects} subjects in {len(self.losses)} steps, {states[self.converged]}"
         )
         first = "A model as it was stated, with no fitting" if self.known.stated else first
-        if (found := self.likelihood) is None:
+        if (likelihood := self.likelihood) is None:
             return [first] + [f"No likelihood stage: {self.unrefined}."] * bool(self.unrefined)
-        criteria = f"OFV {found.ofv:.2f}, AIC {found.aic:.1f}, BIC {found.bic:.1f}"
-        value = f"Log-likelihood {found.value:.2f} ± {found.error:.2f}"
+        criteria = f"OFV {likelihood.ofv:.2f}, AIC {likelihood.aic:.1f}, BIC {likelihood.bic:.1f}"
+        value = f"Log-likelihood {likelihood.value:.2f} ± {likelihood.error:.2f}"
         linked = (x.encoding for x in self.learned.populations if x.encoding.linked)
         at = ", ".join(f"{k}={x}" for each in linked for k, x in each.reference.items())
-        shape = found.shape if any(x.width for x in self.learned.populations) else "the model's own"
+        shape = (
+            likelihood.shape
+            if any(x.width for x in self.learned.populations)
+            else "the model's own"
+        )
         lines = [f"{first}. Population: {shape}", f"{value}, {criteria}"]
         return lines + [f"Medians are at {at}"] * bool(at)

@@ -26,6 +26,7 @@ from .known import Known
 from .levels.models import levels_of
 from .losses.blind import detached
 from .losses.objective import SimulationLoss
+from .losses.signs import name_piles
 from .refining.hyperparameters import Hyperparameters
 from .refining.knowledge import Knowledge
 from .refining.reporting import estimate, record
@@ -34,7 +35,7 @@ from .refining.stage import Refinement, joint_of, quietly
 from .result import Fit
 from .schedule import Schedule
 from .training import State, Task
-from .verdicts import finish_transport, judge_afresh, name_bounds
+from .verdicts import finish_transport, judge_afresh
 
 _CHECKPOINT_EVERY = 50
 
@@ -239,7 +240,7 @@ class _Course:
     def _fit(self, learned: Learned, converged: bool | None, **more: Any) -> Fit:
         task, loss = self.task, self.state.loss
         if not self.plan.warm:
-            name_bounds(learned, loss.notices)
+            name_piles(learned.populations, loss.notices)
         for part in loss.parts:
             # A module keeps its own weights, and the user may go on to change them.
             pairs = learned.params.items()

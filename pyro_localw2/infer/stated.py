@@ -82,7 +82,7 @@ def from_model(
     measured = subjects.table is None or bool(subjects.table.mask.any())
     with ONE_AT_A_TIME, seeded(0), scoped_params(), poutine.block(), torch.no_grad():
         subjects = subjects if measured else filled(model, subjects, keywords)
-        found = remembering(
+        fitted = remembering(
             lambda model, _: _stated(model, subjects, keywords, given, measured),
             model,
             subjects,
@@ -90,9 +90,9 @@ def from_model(
             keywords,
         )
     # These subjects are no study, so that others are not beyond its range.
-    covariates = {k: x | {"open": True} for k, x in found.memory.covariates.items()}
-    found.memory = found.guide.memory = replace(found.memory, covariates=covariates)
-    return found
+    covariates = {k: x | {"open": True} for k, x in fitted.memory.covariates.items()}
+    fitted.memory = fitted.guide.memory = replace(fitted.memory, covariates=covariates)
+    return fitted
 
 
 def filled(model: Model, design: Subjects, kwargs: dict[str, Any]) -> Subjects:
@@ -124,10 +124,10 @@ def _stated(
     several = (
         Subjects.among(subjects.take(torch.zeros(2).long())) if subjects.count == 1 else subjects
     )
-    found = survey(model, several.args, kwargs, learned=lambda site: False)
-    latent = [x for x in found.nodes.values() if is_latent(x) and not is_occasion(x)]
-    own = [x["name"] for x in latent if frame_of(x, found.plate)]
-    params = {name: x["value"] for name, x in found.nodes.items() if x["type"] == "param"}
+    surveyed = survey(model, several.args, kwargs, learned=lambda site: False)
+    latent = [x for x in surveyed.nodes.values() if is_latent(x) and not is_occasion(x)]
+    own = [x["name"] for x in latent if frame_of(x, surveyed.plate)]
+    params = {name: x["value"] for name, x in surveyed.nodes.items() if x["type"] == "param"}
     known = [x["name"] for x in latent if x["name"] not in own] + [*params]
     if unknown := [name for name in given if name not in known]:
         raise ValueError(
@@ -138,15 +138,13 @@ def _stated(
     write_params(
         {k: _checked(k, given[k], x, supports[k]) for k, x in params.items() if k in given}
     )
-    guide = AutoGaussianPopulation(model, correlated=False, plate=found.plate, keep_prior=own)
+    guide = AutoGaussianPopulation(model, correlated=False, plate=surveyed.plate, keep_prior=own)
     guide.prepare(*several.args, **kwargs)
-    population, nodes = (
-        guide.population,
-        _Medians(found.plate, given).record(model, several.args, kwargs),
-    )
+    population = guide.population
+    nodes = _Medians(surveyed.plate, given).record(model, several.args, kwargs)
     set_shared(population, {x.name: nodes[x.name]["value"] for x in population.common})
     source = source_of([population], None)
-    bound = bind(model, several, kwargs, found.plate, *source)
+    bound = bind(model, several, kwargs, surveyed.plate, *source)
     learned = learn(model, [population], bound, *source)
     if subjects.table is not None and (start := start_of(subjects.table.times)) and start.assumed:
         learned = replace(learned, start=None)  # a first sample says nothing of other subjects
@@ -154,11 +152,8 @@ def _stated(
     reason: str | None = "it was stated for a design, which has no measurements"
     if measured:
         try:
-            bound = (
-                bound
-                if several is subjects
-                else bind(model, subjects, kwargs, found.plate, *source)
-            )
+            if several is not subjects:
+                bound = bind(model, subjects, kwargs, surveyed.plate, *source)
             likelihood, reason = _likelihood(bound, population), None
         except OutOfReach as error:
             reason = str(error)
@@ -226,8 +221,8 @@ def _likelihood(bound: BoundModel, population: Population) -> Likelihood:
                 stacklevel=6,
             )
             raise OutOfReach(f"the likelihood of {len(lost)} subject(s) cannot be computed")
-        found = finished(converge(start, SETTINGS.tolerance), SETTINGS.tolerance, exactly=False)
-        return record([rung := Rung("as stated", 0, found)], rung)
+        fitted = finished(converge(start, SETTINGS.tolerance), SETTINGS.tolerance, exactly=False)
+        return record([rung := Rung("as stated", 0, fitted)], rung)
 
 
 def _rows(learned: Learned) -> list[Estimate]:

@@ -100,8 +100,8 @@ def start(task: Task, schedule: Schedule) -> State:
             args = batches.draw()
         first = _evaluate(task, loss, args).value
     populations = [part.population for part in loss.parts]
-    found = weights_in(seen.trace.nodes) + [x for each in populations for x in each.parameters()]
-    weights = [weight for weight in dict.fromkeys(found) if weight.requires_grad]
+    reached = weights_in(seen.trace.nodes) + [x for each in populations for x in each.parameters()]
+    weights = [weight for weight in dict.fromkeys(reached) if weight.requires_grad]
     if strays := len(parameters_behind(first) - set(weights)):
         loss.notices.say(
             "strays",

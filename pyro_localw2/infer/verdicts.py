@@ -17,7 +17,7 @@ from ..settings import SETTINGS
 from .estimates import Estimate
 from .losses.local import LocalW2Loss
 from .losses.objective import LossState
-from .losses.signs import name_misfit, name_piles
+from .losses.signs import name_misfit
 from .moments.errors import estimates_of
 from .moments.flat import flat_directions
 from .moments.linearising import Linearised, Unreachable, linearise
@@ -159,10 +159,6 @@ def judge_afresh(task: Task, state: State) -> None:
     fresh.bound, fresh.places = old.bound, old.places
     with seeded(0), torch.no_grad():
         args = task.batches.draw_from_all()
-        found = [task.loss.evaluate(fresh, args, task.kwargs) for _ in range(8)]
+        distances = [task.loss.evaluate(fresh, args, task.kwargs) for _ in range(8)]
     fresh.name_adapted_doses(old.notices)
-    name_misfit([float(x.value) for x in found], [x.chance for x in found], old.notices)
-
-
-def name_bounds(learned: Learned, notices: Notices) -> None:
-    name_piles(learned.populations, notices)
+    name_misfit([float(x.value) for x in distances], [x.chance for x in distances], old.notices)

@@ -67,15 +67,10 @@ class Integral:
         moves = moves_of(at.joint, patches.unit, patches.mean, at.shared, at.used[moving])
         sizes = np.square(whitener[:, None] @ moves).sum((0, 3))
         moving[moving] = sound = sizes[:, weak].sum(1) <= 1e-3 * sizes.sum(1)
-        thin = (
-            thin
-            if rule or not level or rule_at(size, 0).exact == size
-            else (*thin, *new)[:_MOST_THIN]
-        )
-        order, rule = (
-            [*thin, *(i for i in range(size) if i not in thin)],
-            rule or rule_at(size, level, len(thin)),
-        )
+        if level and not rule and rule_at(size, 0).exact < size:
+            thin = (*thin, *new)[:_MOST_THIN]
+        order = [*thin, *(i for i in range(size) if i not in thin)]
+        rule = rule or rule_at(size, level, len(thin))
         root = cholesky(root[:, order] @ flipped(root[:, order]))
         if rule.exact < size:
             turns = rotations(size - rule.exact, len(at.joint) * at.joint.classes)[patches.unit]
@@ -159,54 +154,39 @@ class Integral:
         own, size = len(self.at.free), self.scores.shape[1]
         matrix, score = np.zeros((size, size)), self.counts @ self.scores
         cheap = np.concatenate([np.ones(own, bool), self.moving])
-        if pulls := self._pulls():  # so that its small gap from the differences cancels
-            score[~cheap] = self._pulled()
+        if by_autograd := self._autograd_serves():  # so that its gap from differences cancels
+            score[~cheap] = self._autograd_score()
         for index in np.flatnonzero(~self.moving).tolist():
             step = np.eye(1, size, own + index)[0] * steps[index]
-            at, patches = (
-                self.at.moved(step),
-                self._carried(step[own:]) if carry[index] else self.patches,
-            )
+            at = self.at.moved(step)
+            patches = self._carried(step[own:]) if carry[index] else self.patches
             given = self.rule, self.moving, self._moves_at(at)
-            there = Integral(
-                at,
-                patches,
-                self.level,
-                self.thin,
-                *given,
-                *_evaluated(at, patches, *given, not pulls),
-            )
+            at_nodes = _evaluated(at, patches, *given, scored=not by_autograd)
+            there = Integral(at, patches, self.level, self.thin, *given, *at_nodes)
             moved = self.counts @ there.scores
-            moved[~cheap] = there._pulled() if pulls else moved[~cheap]
+            if by_autograd:
+                moved[~cheap] = there._autograd_score()
             matrix[own + index] = (score - moved) / steps[index]
         matrix[cheap] = matrix.T[cheap]
         if cheap.any():
             matrix[np.ix_(cheap, cheap)] = self._louis(self.scores[:, cheap], steps)
         return (matrix + matrix.T) / 2
 
-    def _pulls(self) -> bool:
-        """Whether autograd serves, where differences would take two runs for each shared value."""
-        joint = self.at.joint
-        if (
-            joint.kernels
-            or joint.runner.filter
-            or not joint.bound.divisible
-            or (~self.moving).sum() < 3
-        ):
+    def _autograd_serves(self) -> bool:
+        """Where differences would take two runs for each shared value, and it agrees with them."""
+        joint, few = self.at.joint, (~self.moving).sum() < 3
+        if few or joint.kernels or joint.runner.filter or not joint.bound.divisible:
             return False
         scores = self.scores[:, len(self.at.free) :][:, ~self.moving]
-        return bool(
-            (
-                abs(self._pulled() - self.counts @ scores) < 3e-3 * np.linalg.norm(scores, axis=0)
-            ).all()
-        )
+        gaps = abs(self._autograd_score() - self.counts @ scores)
+        return bool((gaps < 3e-3 * np.linalg.norm(scores, axis=0)).all())
 
-    def _pulled(self) -> Array:
+    def _autograd_score(self) -> Array:
         at, weights = self.at, self.weights * self.counts[self.owner, None]
-        found = at.joint.runner.pulled(
+        gradient = at.joint.runner.gradient(
             self.patches.unit, self.points, at.shared, at.joint.broad, weights
         )
-        return found[at.used[~self.moving]]
+        return gradient[at.used[~self.moving]]
 
     def _moves_at(self, at: Parameters) -> Array:
         return moves_of(
@@ -223,10 +203,8 @@ class Integral:
             matrix[index, :own] = (score[:own] - moved) / 1e-6
         for row, index in enumerate(np.flatnonzero(self.moving).tolist()):
             length = steps[index] * (0.05 if at.joint.kernels else 0.3)
-            there, points = (
-                at.moved(length * axes[own + index]),
-                self.points + length * along(self.moves[:, row], self.points),
-            )
+            there = at.moved(length * axes[own + index])
+            points = self.points + length * along(self.moves[:, row], self.points)
             moved = _move_scores(there, unit, points, self._moves_at(there))
             moved = [there.mean_scores(unit, points, weights).sum(0), np.tensordot(weights, moved)]
             matrix[own + row] = (score - np.concatenate(moved)) / length
@@ -276,10 +254,8 @@ class Integral:
         # Else a heavy node would stay so, and the optimiser would chase it.
         if self.level and (poor := self.efficiency < SETTINGS.efficient / 4).any():
             fitted, keep = self.adapted(), ~poor[:, None]
-            mean, root = (
-                np.where(keep, mean, fitted.mean),
-                np.where(keep[..., None], root, fitted.root),
-            )
+            mean = np.where(keep, mean, fitted.mean)
+            root = np.where(keep[..., None], root, fitted.root)
             stretch = stretch * keep[..., None]
 
         def prior(at: Parameters) -> tuple[Array, Array]:
@@ -309,13 +285,8 @@ class Integral:
     def reweighed(self, at: Parameters) -> "Integral":
         if len(at.used):
             return replace(self, at=at)
-        return replace(
-            self,
-            at=at,
-            slopes=self.slopes[..., :0],
-            moving=self.moving[:0],
-            moves=self.moves[:, :0],
-        )
+        slopes, moving, moves = self.slopes[..., :0], self.moving[:0], self.moves[:, :0]
+        return replace(self, at=at, slopes=slopes, moving=moving, moves=moves)
 
     def take(self, rows: Array) -> "Integral":
         arrays = {name: getattr(self, name)[rows] for name in _BY_PATCH}
@@ -395,40 +366,40 @@ def _log_partition(patches: Patches, points: Array, volume: Array) -> Array | fl
     return own - total
 
 
-def settled(found: Integral, rounds: int) -> Patches:
+def settled(integral: Integral, rounds: int) -> Patches:
     """Its patches, adapted until each subject's are efficient. No gradient is needed for that.
 
     Where they stay poor, as on a bent ridge, each is split in three along its longest axis
     (Cappé et al., Stat. Comput. 18, 2008).
     """
-    at, done = replace(found.at, used=found.at.used[:0]), []
+    at, done = replace(integral.at, used=integral.at.used[:0]), []
     for turn in range(rounds):
-        patches, squares = found.adapted(), np.square(found.shares)
-        efficiency = found.by_subject(squares) / found.by_subject(squares / found.efficiency)
-        poor = ((efficiency < SETTINGS.efficient) & (found.terms > IMPOSSIBLE / 2))[found.owner]
+        patches, squares = integral.adapted(), np.square(integral.shares)
+        efficiency = integral.by_subject(squares) / integral.by_subject(
+            squares / integral.efficiency
+        )
+        poor = ((efficiency < SETTINGS.efficient) & (integral.terms > IMPOSSIBLE / 2))[
+            integral.owner
+        ]
         done.append(patches.take(~poor))
         patches = patches.take(poor)
         if not poor.any():
             break
-        if turn == 1 and found.rule.exact < found.points.shape[2]:
-            few = np.bincount(found.owner)[found.owner][poor] <= 2
+        if turn == 1 and integral.rule.exact < integral.points.shape[2]:
+            few = np.bincount(integral.owner)[integral.owner][poor] <= 2
             patches = Patches.joined(patches.take(~few), *_split(patches.take(few)))
         if turn < rounds - 1:
-            found = Integral.of(at, patches, found.level, found.thin, found.rule)
+            integral = Integral.of(at, patches, integral.level, integral.thin, integral.rule)
     return Patches.joined(*done, patches)
 
 
 def _split(patches: Patches) -> list[Patches]:
-    spread = patches.root @ flipped(patches.root)
+    unit, mean, root, log_mass = patches
+    spread = root @ flipped(root)
     variances, axes = np.linalg.eigh(spread)
     longest = axes[..., -1:] * np.sqrt(variances[:, None, -1:])
     root = cholesky(spread - 0.6 * longest @ flipped(longest))
     return [
-        Patches(
-            patches.unit,
-            patches.mean + x * longest[..., 0],
-            root,
-            patches.log_mass - 0.7 - x * x / 2,
-        )
+        Patches(unit, mean + x * longest[..., 0], root, log_mass - 0.7 - x * x / 2)
         for x in (-1.1, 0.0, 1.1)
     ]

@@ -142,8 +142,8 @@ class Joint:
         return self._natively("read", units, points, shared, self.broad, described)
 
     def density(self, units: Array, points: Array, shared: Array) -> Array:
-        found = self.read(units, points, shared)
-        return found["density"] + found.get("stop", 0.0)
+        reading = self.read(units, points, shared)
+        return reading["density"] + reading.get("stop", 0.0)
 
     @np.errstate(invalid="ignore")
     def scored(
@@ -155,10 +155,10 @@ class Joint:
         it is not a number, as at a point that cannot be solved.
         """
         if self.kernels and len(used):
-            found = self._natively(
+            reading = self._natively(
                 "scored", units, points, shared, self.broad, tuple(used.tolist())
             )
-            density, gradient = found["density"], found["gradient"]
+            density, gradient = reading["density"], reading["gradient"]
         else:
             density = self.density(units, points, shared)
             gradient = np.empty((*density.shape, len(used)))
@@ -172,10 +172,10 @@ class Joint:
         """``(R, K, ...)`` quantities through which alone the density depends on its arguments."""
         if len(self.kernels) == 1:
             return self.kernels[0].steady(units, points, shared)
-        found = self.read(units, points, shared, described=True)
-        counted = found["weight"] > 0
-        parts = [np.where(counted, x, 0.0) for x in (found["gap"], np.log(found["scale"]))]
-        parts += [found["density"]] * (self.irregular or not self.located)
+        reading = self.read(units, points, shared, described=True)
+        counted = reading["weight"] > 0
+        parts = [np.where(counted, x, 0.0) for x in (reading["gap"], np.log(reading["scale"]))]
+        parts += [reading["density"]] * (self.irregular or not self.located)
         return np.concatenate([x.reshape(*points.shape[:2], -1) for x in parts], 2)
 
     @property
@@ -189,13 +189,13 @@ class Joint:
     def _natively(self, method: str, units: Array, points: Array, *given: object) -> Reading:
         if len(self.kernels) == 1:
             return getattr(self.kernels[0], method)(units, points, *given)
-        (subjects, combinations), found = np.divmod(units, self.classes), Reading()
+        (subjects, combinations), reading = np.divmod(units, self.classes), Reading()
         for combination in np.unique(combinations):
             own = combinations == combination
             part = getattr(self.kernels[combination], method)(subjects[own], points[own], *given)
             for name, x in part.items():
-                found.setdefault(name, np.empty((len(units), *x.shape[1:])))[own] = x
-        return found
+                reading.setdefault(name, np.empty((len(units), *x.shape[1:])))[own] = x
+        return reading
 
 
 def _route(runner: Runner) -> "tuple[list[Kernel], str]":

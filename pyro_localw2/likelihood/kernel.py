@@ -49,8 +49,8 @@ class Kernel:
         outputs, still = outputs if described else Mapped(outputs.totals), ((),) * len(self.solves)
         each = [self._run(outputs, x, still) for x in self._chunks(subjects, points, shared, broad)]
         density, groups = (_joined([x[i] for x in each], i) for i in (0, 1))
-        found = zip(Columns._fields, groups, strict=False)
-        shaped = {name: x.reshape(*points.shape[:2], *x.shape[1:]) for name, x in found}
+        columns = zip(Columns._fields, groups, strict=False)
+        shaped = {name: x.reshape(*points.shape[:2], *x.shape[1:]) for name, x in columns}
         return shaped | {"density": density.reshape(points.shape[:2])}
 
     def scored(
@@ -70,16 +70,12 @@ class Kernel:
 
     def steady(self, subjects: Array, points: Array, shared: Array) -> Array:
         """``(R, K, ...)``: all that the solves and the measurements take of a point."""
-        outputs = Mapped(
-            (
-                *steady_terms(self.outputs[False].totals[0]),
-                *(x for each in self.solves for x in each.inputs),
-            )
-        )
-        found = _joined(
+        solved_from = [x for solve in self.solves for x in solve.inputs]
+        outputs = Mapped((*steady_terms(self.outputs[False].totals[0]), *solved_from))
+        steady = _joined(
             [outputs(given)[0] for given in self._chunks(subjects, points, shared, Broad())], 0
         )
-        return found.reshape(*points.shape[:2], -1)
+        return steady.reshape(*points.shape[:2], -1)
 
     def _chunks(self, subjects: Array, points: Array, shared: Array, broad: Broad) -> list[Inputs]:
         constants = self.data.shared.copy()
@@ -127,10 +123,8 @@ def compile_kernels(runner: Runner) -> list[Kernel]:
         shared = runner.shared.read() + torch.randn(len(runner.shared)).numpy() / 10
         for combination in range(len(layout.labels)):
             kernels.append(_record(runner, points[None, :, 0].clone(), combination))
-            given, subjects = (
-                (points[:, 1:].numpy(), shared, Broad(0.01, 2.0), True),
-                np.arange(count),
-            )
+            given = points[:, 1:].numpy(), shared, Broad(0.01, 2.0), True
+            subjects = np.arange(count)
             plain = runner.read(subjects * len(layout.labels) + combination, *given)
             if not _agrees(kernels[-1].read(subjects, *given), plain, classes):
                 raise Untraceable("its recording gives other values than the model does")
@@ -154,7 +148,7 @@ def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
         for site in run.sites:
             if isinstance(site.until, Tensor) or site.unrecorded or site.measured.shape[1] != times:
                 raise Untraceable(f"site {site.name!r} has a rule on states, or its own times")
-        found = {
+        by_broad = {
             x is broad: [value_terms(run, s, x, True) for s in run.sites] for x in (None, broad)
         }
         others = [torch.as_tensor(volume), *other_terms(run, layout.drawn, runner.subjects)]
@@ -163,7 +157,7 @@ def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
     steady, outputs = [recording.expressions(x, (1, subjects)) for x in others], {}
     if any(x.size != 1 for x in steady):
         raise Untraceable("its subjects are taken one by one")
-    for tolerant, each in found.items():
+    for tolerant, each in by_broad.items():
         density = sum(by_channel([terms for terms, _ in each]), ZERO)
         density += sum((x.item() for x in steady), ZERO) * (1 / times)
         columns = [x[0] for _, x in each] + [axis for _, x in each for axis in x[1:]]
@@ -172,12 +166,12 @@ def _record(runner: Runner, point: Tensor, combination: int) -> Kernel:
 
 
 @np.errstate(all="ignore")
-def _agrees(found: Reading, plain: Reading, classes: bool) -> bool:
+def _agrees(native: Reading, plain: Reading, classes: bool) -> bool:
     """Up to the rounding of a model in single precision, wherever that model gives a number.
 
     The logarithm of a rare class's probability has no digit left there.
     """
-    counted = found["weight"] > 0
+    counted = native["weight"] > 0
     sound = (plain["scale"] > 1e-15) & (abs(plain["gap"]) < 1e6 * plain["scale"])
     sound &= np.isfinite(plain["scale"]) & (plain["density"] > -np.inf)[..., None, None]
     whole = (sound | ~counted).all((2, 3)) & np.isfinite(plain["density"])
@@ -185,5 +179,5 @@ def _agrees(found: Reading, plain: Reading, classes: bool) -> bool:
     room = plain["scale"] + abs(plain["gap"])
     checks = [(name, room, sound & counted) for name in ("gap", "scale")]
     checks += [("density", abs(plain["density"]) + room[0, 0].size, whole)]
-    close = (abs(found[k] - plain[k])[where] <= 1e-3 * x[where] for k, x, where in checks)
+    close = (abs(native[k] - plain[k])[where] <= 1e-3 * x[where] for k, x, where in checks)
     return bool(np.isfinite(plain["density"]).any()) and all(x.all() for x in close)

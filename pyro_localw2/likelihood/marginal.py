@@ -127,13 +127,12 @@ class Marginal(Penalised):
 
     def refinable(self) -> Array:
         """For each subject, the nodes that it would have on the next level; 0 on the last."""
-        size, found = self.at.joint.layout.size, []
+        size, nodes = self.at.joint.layout.size, []
         for part in self.parts:
-            more = part.level + 1 < levels(size) and len(
-                rule_at(size, part.level + 1, len(part.thin))
-            )
-            found.append(np.bincount(part.owner) * more)
-        return np.concatenate(found)[self._order]
+            last = part.level + 1 >= levels(size)
+            more = 0 if last else len(rule_at(size, part.level + 1, len(part.thin)))
+            nodes.append(np.bincount(part.owner) * more)
+        return np.concatenate(nodes)[self._order]
 
     def refined(self, chosen: Array) -> "Marginal":
         """With these subjects on their next level, and patches that their nodes have fitted."""
@@ -142,15 +141,13 @@ class Marginal(Penalised):
         for part in self.parts:
             own = np.isin(part.subjects, self.subjects[chosen])[part.owner]
             if own.any():
-                rise.setdefault(part.level + 1, []).append(
-                    settled(part.take(own), SETTINGS.adaptations)
-                )
+                adapted = settled(part.take(own), SETTINGS.adaptations)
+                rise.setdefault(part.level + 1, []).append(adapted)
             if not own.all():
                 stay.setdefault(part.level, []).append(part.take(~own))
         for level, patches in rise.items():
-            stay.setdefault(level, []).append(
-                Integral.of(self.at, Patches.joined(*patches), level, thin)
-            )
+            finer = Integral.of(self.at, Patches.joined(*patches), level, thin)
+            stay.setdefault(level, []).append(finer)
         return Marginal(
             [part for _, each in sorted(stay.items()) for part in Integral.merged(each)]
         )

@@ -92,9 +92,9 @@ def climb(at: Parameters, start: Patches, steps: int, power: float = 1.0) -> Pat
         active, unit, here, step, value = (x[far] for x in (active, unit, here, step, value))
         lengths = _LENGTHS * np.minimum(1, _REACH / abs(step).max(1, keepdims=True))
         trials = here[:, None] + lengths[..., None] * step[:, None]
-        found = joint.read(unit, trials, at.shared)["density"] + power * at.log_prob(unit, trials)
-        best, rows = found.argmax(1), np.arange(len(active))
-        rose = found[rows, best] > value + SETTINGS.mode_tolerance / 8
+        heights = joint.read(unit, trials, at.shared)["density"] + power * at.log_prob(unit, trials)
+        best, rows = heights.argmax(1), np.arange(len(active))
+        rose = heights[rows, best] > value + SETTINGS.mode_tolerance / 8
         point[active[rose]] = trials[rows, best][rose]
         if not len(active := active[rose]):
             break
@@ -133,15 +133,15 @@ def _expand(
         each = [_expand(joint, shared, *half) for half in halves]
         return tuple(map(np.concatenate, zip(*each, strict=True)))  # type: ignore[return-value]
     moves = SETTINGS.difference * flipped(root)
-    found = joint.read(unit, around(point, moves), shared, described=True)
-    centre, up, down = np.split(found["density"], [1, 1 + size], 1)
+    reading = joint.read(unit, around(point, moves), shared, described=True)
+    centre, up, down = np.split(reading["density"], [1, 1 + size], 1)
     # At the edge of what can be solved, the difference is taken on one side.
     sides = np.isfinite(up) * 1.0 + np.isfinite(down)
     rise = np.where(np.isfinite(up), up, centre) - np.where(np.isfinite(down), down, centre)
-    slopes = _changes(found, size)
+    slopes = _changes(reading, size)
     fisher, back = slopes @ flipped(slopes), np.linalg.inv(moves)
     if joint.irregular:
-        bend = _bend(joint, shared, unit, point, moves, found["density"])
+        bend = _bend(joint, shared, unit, point, moves, reading["density"])
         values, axes = np.linalg.eigh(_finite(bend) - fisher)
         fisher = fisher + axes * values.clip(0)[:, None] @ flipped(axes)
     value = centre[:, 0].clip(IMPOSSIBLE)
@@ -157,10 +157,10 @@ def _finite(x: Array) -> Array:
     return np.where(abs(x) < 1e100, x, 0.0)
 
 
-def _changes(found: Reading, size: int) -> Array:
+def _changes(reading: Reading, size: int) -> Array:
     """``(R, d, ...)`` changes of location and log scale, whose products are the information."""
     gap, scale, weight = (
-        found[k].reshape(*found[k].shape[:2], -1) for k in ("gap", "scale", "weight")
+        reading[k].reshape(*reading[k].shape[:2], -1) for k in ("gap", "scale", "weight")
     )
     up, down, root = slice(1, 1 + size), slice(1 + size, None), np.sqrt(weight[:, :1])
     location = (gap[:, up] - gap[:, down]) * (root / (2 * scale[:, :1]))
@@ -178,8 +178,9 @@ def _bend(
     bend[:, range(size), range(size)] = own = 2 * centre - up - down
     if size > 1:
         i, j = np.array([*combinations(range(size), 2)]).T
-        found = joint.read(unit, around(point, moves[:, i] + moves[:, j])[:, 1:], shared)["density"]
-        both = 2 * centre - sum(np.split(found, 2, 1))
+        corners = around(point, moves[:, i] + moves[:, j])[:, 1:]
+        diagonal = joint.read(unit, corners, shared)["density"]
+        both = 2 * centre - sum(np.split(diagonal, 2, 1))
         bend[:, i, j] = bend[:, j, i] = (both - own[:, i] - own[:, j]) / 2
     return bend
 
@@ -209,7 +210,7 @@ def search(
 
     The population is taken to be ``width`` times as wide as it is.
     """
-    joint, size, found = at.joint, at.joint.layout.size, []
+    joint, size, climbed = at.joint, at.joint.layout.size, []
     normal, neighbours = _scouts(draws, size)
     for units in np.array_split(every := joint.units(subjects), 1 + len(every) * draws // _AT_ONCE):
         prior = at.gaussians(units)
@@ -228,8 +229,8 @@ def search(
         rows, ranks = np.nonzero(np.take_along_axis(beaten, order, 1) == 0)
         small = 0.01 * root.reshape(len(unit), size, size)[rows]
         start = Patches(unit[rows], points[rows, order[rows, ranks]], small, np.zeros(len(rows)))
-        found.append(climb(at, start, steps, width**-2))
-    return Patches.joined(*found)
+        climbed.append(climb(at, start, steps, width**-2))
+    return Patches.joined(*climbed)
 
 
 @lru_cache(maxsize=16)

@@ -22,15 +22,14 @@ _MOST = 48
 def moves_of(joint: Joint, units: Array, point: Array, shared: Array, which: Array) -> Array:
     """``(R, len(which), d, 1 + d)``: ``c`` and ``B`` of these shared values, near each point."""
     count, size = point.shape
-    found = np.zeros((count, len(which), size, 1 + size))
+    moves = np.zeros((count, len(which), size, 1 + size))
     if len(which):
         offsets = _SPAN * np.eye(1 + size * joint.stretching, size, -1)
-        ways = _undoing(joint, units, point[:, None] + offsets, shared, which)[0].transpose(
-            0, 3, 2, 1
-        )
-        found[..., 1 : ways.shape[3]] = (ways[..., 1:] - ways[..., :1]) / _SPAN
-        found[..., 0] = ways[..., 0] - (found[..., 1:] @ point[:, None, :, None])[..., 0]
-    return found
+        ways, _ = _undoing(joint, units, point[:, None] + offsets, shared, which)
+        ways = ways.transpose(0, 3, 2, 1)
+        moves[..., 1 : ways.shape[3]] = (ways[..., 1:] - ways[..., :1]) / _SPAN
+        moves[..., 0] = ways[..., 0] - (moves[..., 1:] @ point[:, None, :, None])[..., 0]
+    return moves
 
 
 def along(moves: Array, points: Array) -> Array:
@@ -52,9 +51,8 @@ def _undoing(
     (count, number, size), step = points.shape, 1e-4 if joint.kernels else 5e-3
     flat = points.reshape(count * number, size)
     stencil = around(flat, np.broadcast_to(step * np.eye(size), (len(flat), size, size)))[:, 1:]
-    own = joint.features(units, stencil.reshape(count, -1, size), shared).reshape(
-        len(flat), 2, size, -1
-    )
+    own = joint.features(units, stencil.reshape(count, -1, size), shared)
+    own = own.reshape(len(flat), 2, size, -1)
     changes = [
         joint.features(units, points, shared + x) - joint.features(units, points, shared - x)
         for x in step * np.eye(len(shared))[which]
@@ -63,13 +61,8 @@ def _undoing(
         [own[:, 0] - own[:, 1], np.stack(changes, 2).reshape(len(flat), len(which), -1)], 1
     )
     length = np.sqrt(np.square(both).sum(1, keepdims=True))
-    own, others = np.split(
-        np.where(
-            length < np.inf, both / length.clip(1e-3 * step * (not joint.kernels) + 1e-300), 0.0
-        ),
-        [size],
-        1,
-    )
+    rounding = 1e-300 if joint.kernels else 1e-3 * step
+    own, others = np.split(np.where(length < np.inf, both / length.clip(rounding), 0.0), [size], 1)
     ways = -np.linalg.solve(own @ flipped(own) + 1e-10 * np.eye(size), own @ flipped(others))
     left = np.square(others + flipped(ways) @ own).sum((0, 2)) / np.square(others).sum((0, 2))
     return ways.reshape(count, number, size, -1), np.sqrt(left)
@@ -89,9 +82,8 @@ def with_moves(joint: Joint, units: Array, point: Array, shared: Array, seen: Ar
     for index, own, actual in zip(
         undone, moves.swapaxes(0, 1), np.moveaxis(ways, 3, 0), strict=True
     ):
-        moving[index] = np.linalg.norm(along(own, points) - actual) < 3 * _SAME * np.linalg.norm(
-            actual
-        )
+        miss = np.linalg.norm(along(own, points) - actual)
+        moving[index] = miss < 3 * _SAME * np.linalg.norm(actual)
     kept = moves[:, moving[undone]]
     slope, whole = (np.sqrt(np.square(x).sum((0, 2, 3))) for x in (kept[..., 1:], kept))
     return replace(joint, moving=moving, stretching=bool((slope > _SAME * whole).any()))

@@ -62,14 +62,14 @@ class Family:
         odds = [x for population in self.joint.populations for x in population.odds]
         groups.append({f"odds{i}": x.shape for i, x in enumerate(odds)})
         first, places = 0, [dict[str, Array]() for _ in groups]
-        for shapes, found in zip(groups, places, strict=True):
+        for shapes, group in zip(groups, places, strict=True):
             for name, shape in shapes.items():
-                found[name] = np.arange(first, first := first + shape.numel()).reshape(shape)
+                group[name] = np.arange(first, first := first + shape.numel()).reshape(shape)
         return places
 
     def named(self, *names: str) -> Array:
-        found = (x[name].ravel() for x in self.places for name in names if name in x)
-        return np.concatenate([np.zeros(0, np.int64), *found])
+        groups = (x[name].ravel() for x in self.places for name in names if name in x)
+        return np.concatenate([np.zeros(0, np.int64), *groups])
 
     @cached_property
     def coordinates(self) -> list[slice]:
@@ -79,7 +79,7 @@ class Family:
     @cached_property
     def free(self) -> Array:
         """The weights that are learned."""
-        found, odds = [], iter(self.places[-1].values())
+        learned, odds = [], iter(self.places[-1].values())
         each = zip(self.joint.populations, self.parts, self.places, self.coordinates, strict=False)
         for population, part, places, own in each:
             encoding = population.encoding
@@ -88,7 +88,7 @@ class Family:
                 later = [False] + [True] * (weight.shape[1] - 1)  # only odds matter
                 mask = np.array([True, *usable])[:, None] & np.array(later)
                 mask[1 : 1 + encoding.width] &= encoding.reaches([""]).numpy()
-                found.append(next(odds)[mask])
+                learned.append(next(odds)[mask])
                 usable += later
             covariate = torch.arange(len(usable)) < encoding.width
             inputs = torch.tensor(usable, dtype=torch.bool)
@@ -97,13 +97,12 @@ class Family:
                 if name in ("slope", "fan"):
                     mask[: encoding.width] &= encoding.reaches(population.labels).numpy()
                 elif name in (part.centre_name, part.spread_name):
-                    mask &= ~(self.pins.centre if name == part.centre_name else self.pins.spread)[
-                        own
-                    ]
+                    pinned = self.pins.centre if name == part.centre_name else self.pins.spread
+                    mask &= ~pinned[own]
                 elif name == "mix":
                     mask &= ~self.pins.pair[own, own]
-                found.append(places[name][mask])
-        return np.sort(np.concatenate(found))
+                learned.append(places[name][mask])
+        return np.sort(np.concatenate(learned))
 
     @property
     def form(self) -> Form | None:
@@ -130,11 +129,11 @@ class Family:
     def inputs(self) -> list[Array]:
         """For each population, every unit's covariates and then its classes as one-hot."""
         joint, labels = self.joint, iter(self.joint.layout.labels.T)
-        found = []
+        inputs = []
         for population, covariates in zip(joint.populations, joint.covariates, strict=True):
             hot = [np.eye(x.shape[1])[np.tile(next(labels), len(joint))] for x in population.odds]
-            found.append(np.hstack([covariates.repeat(joint.classes, 0), *hot]))
-        return found
+            inputs.append(np.hstack([covariates.repeat(joint.classes, 0), *hot]))
+        return inputs
 
     @cached_property
     def data(self) -> tuple[Array, Array]:
@@ -270,15 +269,9 @@ class Parameters:
 
     def quadratic(self, units: Array, point: Array) -> tuple[Array, Array, Array]:
         """The log density at ``(R, d)`` points, its gradient, and a positive precision."""
-        found, size = (
-            self._run(self.family.compiled.quadratic, units, point[:, None])[0],
-            point.shape[1],
-        )
-        return (
-            found[:, 0],
-            found[:, 1 : 1 + size],
-            found[:, 1 + size :].reshape(len(found), size, size),
-        )
+        size = point.shape[1]
+        flat = self._run(self.family.compiled.quadratic, units, point[:, None])[0]
+        return flat[:, 0], flat[:, 1 : 1 + size], flat[:, 1 + size :].reshape(len(flat), size, size)
 
     def node_scores(self, units: Array, points: Array) -> Array:
         """``(R, K, len(free))``: the gradient of `log_prob`."""
@@ -304,9 +297,8 @@ class Parameters:
         family, vector, unit = self.family, self.vector, self.logarithms
         ridge = np.zeros(len(self.weights))
         ridge[family.named("logit", "fan", *family.places[-1])] = SETTINGS.barrier / 10
-        ridge[family.named("skew", "log_tail", "stretch")] = SETTINGS.shape_prior**-2 * bool(
-            family.form
-        )
+        if family.form:
+            ridge[family.named("skew", "log_tail", "stretch")] = SETTINGS.shape_prior**-2
         ridge = np.concatenate([ridge[self.free], np.zeros(len(self.used))])
         below = np.where(unit > 0, -1 - unit * vector, -np.inf)
         soft = np.logaddexp(0, below)
@@ -332,8 +324,8 @@ class Parameters:
     def density(self, units: Array) -> Density:
         """Of the populations' coordinates, for these units."""
         each = zip(self.family.parts, self.family.inputs, self._of_parts, strict=True)
-        found = [part.density(torch.from_numpy(own[units]), w[None]) for part, own, w in each]
-        return found[0]._replace(base=reduce(Gaussians.beside, (x.base for x in found)))
+        densities = [part.density(torch.from_numpy(own[units]), w[None]) for part, own, w in each]
+        return densities[0]._replace(base=reduce(Gaussians.beside, (x.base for x in densities)))
 
     def gaussians(self, units: Array) -> Gaussians:
         """Of whole points, without any skew. A kept site's is its prior."""

@@ -48,27 +48,24 @@ def solutions(at: Parameters, subjects: Array) -> Patches:
     joint = at.joint
 
     def counted(patches: Patches) -> Array:
-        return (
-            np.bincount(patches.unit, minlength=len(joint) * joint.classes)
-            .reshape(len(joint), -1)
-            .max(1)
-        )
+        by_unit = np.bincount(patches.unit, minlength=len(joint) * joint.classes)
+        return by_unit.reshape(len(joint), -1).max(1)
 
     def mass(patches: Patches) -> Array:
         return np.logaddexp.reduceat(patches.log_mass, firsts(patches.unit // joint.classes))
 
-    found = distinct(search(at, subjects, *_ROUNDS[0]), math.inf)
+    modes = distinct(search(at, subjects, *_ROUNDS[0]), math.inf)
     # One poor second solution is common and harmless. A third says that there may be many.
-    wanted = ((counted(distinct(found, _MATTERS)) > 1) | (counted(found) > 2))[subjects]
+    wanted = ((counted(distinct(modes, _MATTERS)) > 1) | (counted(modes) > 2))[subjects]
     wanted |= wanted.mean() > 0.25  # the model is rugged, and the others were only unlucky
     for draws, starts in _ROUNDS[1:]:
         if draws == _ROUNDS[-1][0]:  # which costs more than all the others, and is for aliases
-            wanted &= counted(distinct(found))[subjects] > 3
+            wanted &= counted(distinct(modes))[subjects] > 3
         if wanted.any():
-            before = mass(found)
-            found = distinct(Patches.joined(found, search(at, subjects[wanted], draws, starts)))
-            wanted = mass(found) > before + _NEWS
-    return distinct(found)
+            before = mass(modes)
+            modes = distinct(Patches.joined(modes, search(at, subjects[wanted], draws, starts)))
+            wanted = mass(modes) > before + _NEWS
+    return distinct(modes)
 
 
 def weighed(at: Parameters, modes: Patches, count: int) -> list[Integral]:
@@ -78,19 +75,18 @@ def weighed(at: Parameters, modes: Patches, count: int) -> list[Integral]:
     patches = settled(Integral.of(at, modes, rule=pilot), 6)
     number = np.bincount(patches.unit // classes)[patches.unit // classes] // classes
     # Several solutions get their weights to about 0.01.
-    sizes = np.where(number > 1, max(2 * count, 1024) >> np.log2(number).astype(int), count).clip(
-        64
-    )
+    sizes = np.where(number > 1, max(2 * count, 1024) >> np.log2(number).astype(int), count)
+    sizes = sizes.clip(64)
     return [
         Integral.of(at, patches.take(sizes == x), rule=sobol(size, int(x)))
         for x in np.unique(sizes)
     ]
 
 
-def draw_points(found: Integral, draws: int) -> tuple[Array, Array]:
+def draw_points(integral: Integral, draws: int) -> tuple[Array, Array]:
     """``(n, draws, d)`` equally weighted points of each subject, and their units."""
-    patch, node = _resample(found, found.weights, len(found.subjects), draws)
-    return found.points[patch, node], found.patches.unit[patch]
+    patch, node = _resample(integral, integral.weights, len(integral.subjects), draws)
+    return integral.points[patch, node], integral.patches.unit[patch]
 
 
 def around_modes(
@@ -99,27 +95,29 @@ def around_modes(
     """Importance sampling around each subject's solutions, from which a ``sampler`` goes on."""
     joint, modes, parts = at.joint, solutions(at, subjects), []
     groups = weighed(at, modes, 2 ** math.ceil(math.log2(PROPOSALS * draws)))
-    for found in groups:
-        points, units = draw_points(found, draws)
-        squares = found.by_subject(np.square(found.weights).sum(1))
-        effective, possible = 1 / squares, found.terms > IMPOSSIBLE / 2
+    for integral in groups:
+        points, units = draw_points(integral, draws)
+        squares = integral.by_subject(np.square(integral.weights).sum(1))
+        effective, possible = 1 / squares, integral.terms > IMPOSSIBLE / 2
         if sampler is not None:
-            walked, sizes = _walk(found, modes, draws, sampler)
-            place = np.searchsorted(np.unique(found.patches.unit), units)
+            walked, sizes = _walk(integral, modes, draws, sampler)
+            place = np.searchsorted(np.unique(integral.patches.unit), units)
             points[possible] = walked[place, np.arange(draws)][possible]
             effective = sizes[place].mean(1)
         with np.errstate(all="ignore"):
-            density = joint.density(units[:, 0], points[:, :32], at.shared) - found.terms[:, None]
+            density = (
+                joint.density(units[:, 0], points[:, :32], at.shared) - integral.terms[:, None]
+            )
             sharpness = np.where(units[:, :32] == units[:, :1], np.exp(density.clip(max=700)), 1)
-        numbers = np.where(possible, found.terms, -np.inf), effective, 1 / sharpness.mean(1)
-        values = site_values(joint, found.subjects, points, units)
+        numbers = np.where(possible, integral.terms, -np.inf), effective, 1 / sharpness.mean(1)
+        values = site_values(joint, integral.subjects, points, units)
         peaks = Values()
         if with_modes:
-            best = modes.take(np.isin(modes.unit // joint.classes, found.subjects)).best(
+            best = modes.take(np.isin(modes.unit // joint.classes, integral.subjects)).best(
                 joint.classes
             )
             peaks = site_values(
-                joint, found.subjects, polished(at, best)[:, None], best.unit[:, None]
+                joint, integral.subjects, polished(at, best)[:, None], best.unit[:, None]
             )
         evidence, effect, share = map(torch.from_numpy, numbers)
         parts.append(Sampled(values, evidence, effect, share, peaks))
@@ -153,10 +151,10 @@ def joined(parts: list[Sampled], order: Tensor | slice = slice(None)) -> Sampled
     return Sampled(*map(whole, zip(*parts, strict=True)))
 
 
-def _resample(found: Integral, weights: Array, groups: int, count: int) -> tuple[Array, Array]:
+def _resample(integral: Integral, weights: Array, groups: int, count: int) -> tuple[Array, Array]:
     """The patches and nodes of ``(groups, count)`` draws, whose weights add up to 1 in a group."""
     # In the order of one coordinate, each solution gets its share of the draws almost exactly.
-    order = found.points[..., :1].sum(2).argsort(1)
+    order = integral.points[..., :1].sum(2).argsort(1)
     index = _systematic(np.take_along_axis(weights, order, 1).ravel(), groups, count)
     return index // order.shape[1], order.ravel()[index]
 
@@ -168,7 +166,7 @@ def _systematic(weights: Array, groups: int, count: int) -> Array:
     return np.searchsorted(weights.cumsum(), np.arange(groups)[:, None] + (strata + within) / count)
 
 
-def _walk(found: Integral, modes: Patches, draws: int, sampler: Any) -> tuple[Array, Array]:
+def _walk(integral: Integral, modes: Patches, draws: int, sampler: Any) -> tuple[Array, Array]:
     """The ``(U, draws, d)`` points of each unit's Markov chains, and their least effective size."""
     from pyro.ops.stats import effective_sample_size
 
@@ -177,8 +175,8 @@ def _walk(found: Integral, modes: Patches, draws: int, sampler: Any) -> tuple[Ar
     from ..samplers.leaping import LeapChains
     from ..samplers.running import chains_of, run_chains
 
-    at, kind = found.at, chains_of(sampler)
-    units, owner = np.unique(found.patches.unit, return_inverse=True)
+    at, kind = integral.at, chains_of(sampler)
+    units, owner = np.unique(integral.patches.unit, return_inverse=True)
     modes = modes.take(np.isin(modes.unit, units))
     heads, numbers = firsts(modes.unit), np.bincount(modes.unit)[units]
     peaks = modes.mean[
@@ -198,9 +196,9 @@ def _walk(found: Integral, modes: Patches, draws: int, sampler: Any) -> tuple[Ar
             "their weights are wrong. Leave sampler out, or pass 'leap_point'.",
             stacklevel=2,
         )
-    weights = found.weights + 1e-300
+    weights = integral.weights + 1e-300
     weights /= np.bincount(owner, weights.sum(1))[owner, None]
-    start = found.points[_resample(found, weights, len(units), _PILOTS)]
+    start = integral.points[_resample(integral, weights, len(units), _PILOTS)]
     given = (frame.locate(torch.from_numpy(x)) for x in (start, peaks))
     count = max(_PILOTS, draws // _LENGTH)
     chains = kind(Density.by_differences(log_prob), *given)
@@ -226,11 +224,11 @@ def from_population(bound: BoundModel, shared: Values, own: Source, draws: int) 
         return values | {"": run.log_likelihood()}
 
     count = 2 * PROPOSALS * draws
-    found = bound.map(read, shared, own, count)
-    log_weights = found.pop("").T.cpu()
+    drawn = bound.map(read, shared, own, count)
+    log_weights = drawn.pop("").T.cpu()
     weights = log_weights.softmax(1).nan_to_num(1 / count)
     index = torch.from_numpy(_systematic(weights.numpy().ravel(), len(weights), draws).T % count)
-    values = {name: x[index, torch.arange(len(bound))] for name, x in found.items()}
+    values = {name: x[index, torch.arange(len(bound))] for name, x in drawn.items()}
     evidence, effective = log_weights.logsumexp(1) - math.log(count), 1 / weights.square().sum(1)
     middle = {name: x.median(0, keepdim=True).values for name, x in values.items()}
     return Sampled(values, evidence, effective, torch.ones_like(effective), middle)

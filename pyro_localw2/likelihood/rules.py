@@ -68,10 +68,8 @@ def rule_at(size: int, level: int, thin: int = 0) -> Rule:
 
 def _hermite(size: int, order: int) -> Rule:
     nodes, weights = np.polynomial.hermite_e.hermegauss(order)
-    point, line = (
-        Rule(np.zeros((1, 0)), np.ones(1), 0),
-        Rule(nodes[:, None], weights / weights.sum(), 1),
-    )
+    point = Rule(np.zeros((1, 0)), np.ones(1), 0)
+    line = Rule(nodes[:, None], weights / weights.sum(), 1)
     return reduce(Rule.__mul__, [line] * size, point)
 
 

@@ -63,34 +63,34 @@ class Runner:
         table[rows, copy], classes[rows, copy] = points, combinations[:, None]
         table = table.reshape(len(table), table.shape[1] * count, points.shape[2])
         given = classes.reshape(len(table), -1).T, table, shared, broad, described
-        found = self._read(self.bound, *given)
-        return {k: x.reshape(len(x), -1, count, *x.shape[2:])[rows, copy] for k, x in found.items()}
+        reading = self._read(self.bound, *given)
+        return {
+            k: x.reshape(len(x), -1, count, *x.shape[2:])[rows, copy] for k, x in reading.items()
+        }
 
-    def pulled(
+    def gradient(
         self, units: Array, points: Array, shared: Array, broad: Broad, weights: Array
     ) -> Array:
         """The gradient in the shared values of the density's weighted sum, by autograd."""
         rows, combinations = np.divmod(units, len(self.layout.labels))
-        leaves, found, bound = self.shared.leaves, [], self._on(rows)
+        leaves, gradients, bound = self.shared.leaves, [], self._on(rows)
         left = [torch.from_numpy(weights.T.flatten()).to(self.device)]
 
         @torch.enable_grad()
         def read(run: Run) -> Values:
-            density = self._of_run(torch.tensor(broad) if broad.share else None, False, run)[
-                "density"
-            ].flatten()
+            mistakes = torch.tensor(broad) if broad.share else None
+            density = self._of_run(mistakes, False, run)["density"].flatten()
             own, left[0] = left[0][: len(density)], left[0][len(density) :]
             total = (own * density)[own > 0].sum() + 0 * leaves[0].sum()
-            found.append(self.shared.gradient(total))
+            gradients.append(self.shared.gradient(total))
             return {}
 
         with self.shared.at(shared, gradient=True) as values, default_device(self.device):
-            own = self.layout.values(torch.from_numpy(points).transpose(0, 1), combinations[None])[
-                0
-            ]
+            by_node = torch.from_numpy(points).transpose(0, 1)
+            own, _ = self.layout.values(by_node, combinations[None])
             bound = replace(bound, model=torch.enable_grad()(partial(bound.model)))
             bound.map(read, self.fixed | values, own, points.shape[1])
-        return np.sum(found, 0)
+        return np.sum(gradients, 0)
 
     def across(self, shared: Array) -> Reading:
         """`read` of all subjects at ``(K, p)`` shared values, for a model with no other sites."""
@@ -145,20 +145,20 @@ class Runner:
         with self.shared.at(shared) as values, default_device(self.device):
             own, volume = self.layout.values(torch.from_numpy(points).transpose(0, 1), combinations)
             solve = partial(self._solve, bound, broad, described, self.fixed | values)
-            found = solve(own, count) if count < self.ranks else self._by_ranks(solve, own, count)
-        found["density"] = found["density"] + torch.as_tensor(volume).to(found["density"])
-        found["density"] = found["density"].nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-        return {name: x.transpose(0, 1).cpu().double().numpy() for name, x in found.items()}
+            reading = solve(own, count) if count < self.ranks else self._by_ranks(solve, own, count)
+        reading["density"] = reading["density"] + torch.as_tensor(volume).to(reading["density"])
+        reading["density"] = reading["density"].nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return {name: x.transpose(0, 1).cpu().double().numpy() for name, x in reading.items()}
 
     def _by_ranks(self, solve: Any, own: Values, count: int) -> Values:
         """All get the whole result."""
         if self.ranks == 1:
             return solve(own, count)
         mine = torch.arange(count).tensor_split(self.ranks)[torch.distributed.get_rank()]
-        found = solve({name: x[mine] for name, x in own.items()}, len(mine))
+        reading = solve({name: x[mine] for name, x in own.items()}, len(mine))
         each: list[Values] = [{}] * self.ranks
-        torch.distributed.all_gather_object(each, {name: x.cpu() for name, x in found.items()})
-        return {name: torch.cat([part[name] for part in each]) for name in found}
+        torch.distributed.all_gather_object(each, {name: x.cpu() for name, x in reading.items()})
+        return {name: torch.cat([part[name] for part in each]) for name in reading}
 
     @pyro.validation_enabled(False)
     @torch.no_grad()
@@ -176,8 +176,8 @@ class Runner:
             return bound.map(read, shared, own, count)
         each = []
         for sensor in self.filter.sensors(bound, shared, own, count):
-            found = read(sensor.posed[1], self.filter.run(sensor))
-            each.append({name: x[0].unflatten(0, (-1, len(bound))) for name, x in found.items()})
+            reading = read(sensor.posed[1], self.filter.run(sensor))
+            each.append({name: x[0].unflatten(0, (-1, len(bound))) for name, x in reading.items()})
         return {name: torch.cat([part[name] for part in each]) for name in each[0]}
 
     def _of_run(
@@ -196,17 +196,17 @@ class Runner:
         parts = [terms.sum((2, 3), dtype=torch.float64) for terms, _ in each]
         others = other_terms(run, self.layout.drawn, self.subjects)
         density = sum([*parts, *(site.log_stop() for site in run.sites), *others], torch.zeros(()))
-        found = {"density": torch.where(run.failed(), -torch.inf, density)}
+        reading = {"density": torch.where(run.failed(), -torch.inf, density)}
         if stops := [x for x in map(wrong_stop, run.sites) if x is not None]:
-            found["stop"] = torch.stack(stops).sum(0)
+            reading["stop"] = torch.stack(stops).sum(0)
         if described:
             columns = [x[0] for _, x in each] + [axis for _, x in each for axis in x[1:]]
             if filtered is not None and filtered.each.gap.shape[2] > 1:
                 columns = _by_jumps(run, columns, filtered)
-            shape = found["density"].shape
+            shape = reading["density"].shape
             for name, own in zip(Columns._fields, zip(*columns, strict=True), strict=True):
-                found[name] = join([x.expand(*shape, -1, -1) for x in own])
-        return found
+                reading[name] = join([x.expand(*shape, -1, -1) for x in own])
+        return reading
 
 
 def _by_jumps(run: Run, columns: list[Columns], filtered: Filtered) -> list[Columns]:

@@ -132,7 +132,7 @@ def test_the_gradient_is_that_of_differences_and_of_autograd(predict, noise, dat
     given = units, np.random.default_rng(0).standard_normal((5, 2, 1)), joint.shared.read()
     exact, plain = (x.scored(*given, used)[1] for x in (joint, replace(joint, kernels=[])))
     np.testing.assert_allclose(exact, plain, rtol=5e-3, atol=5e-3 * abs(exact).mean())
-    pulled = joint.runner.pulled(*given, Broad(), np.ones((5, 2)))
+    pulled = joint.runner.gradient(*given, Broad(), np.ones((5, 2)))
     np.testing.assert_allclose(exact.sum((0, 1)), pulled, rtol=2e-3, atol=1e-4)
 
 

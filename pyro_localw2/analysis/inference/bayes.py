@@ -149,7 +149,7 @@ def posterior(
             points = [top.marginal.at.moved(axes @ z) for z in weighted.points[chosen]]
             rows = Rows.of(learned, joint, Hyperparameters(None, np.zeros((0, 0))))
             doubt = Doubt.of(top.marginal, top.top.information, top.marginal.at)
-            found = {k: x[order] for k, x in _rows_at(points, rows, doubt).items()}
+            by_row = {k: x[order] for k, x in _rows_at(points, rows, doubt).items()}
             each = [rows.learned_at(points[index], 2 * _POINTS) for index in order[:_FITS]]
     notices, tail = refinement.notices, weighted.pareto_k
     if not (
@@ -164,7 +164,7 @@ def posterior(
         )
     blank = replace(fit, likelihood=None, estimated=[], guide=None, notices=[], marks={})
     fits = [replace(blank, learned=x, unrefined="it is a draw from a posterior") for x in each]
-    return SharedPosterior(found, weighted.effective, tail, converged, fits, notices.release(2))
+    return SharedPosterior(by_row, weighted.effective, tail, converged, fits, notices.release(2))
 
 
 def _as_written(fitted: Fitted) -> tuple[Learned, Joint]:
@@ -208,11 +208,11 @@ class _Density:
     @np.errstate(all="ignore")
     def __call__(self, step: np.ndarray) -> float:
         at = self.base.at.moved(step)
-        found = self.base.moved(at, step, scored=False)
-        if np.quantile(found.efficiency, 0.1) < self.least:
-            found = Integral.of(found.at, settled(found, 3), found.level, found.thin)
+        integral = self.base.moved(at, step, scored=False)
+        if np.quantile(integral.efficiency, 0.1) < self.least:
+            integral = Integral.of(integral.at, settled(integral, 3), integral.level, integral.thin)
         assert at.pull is not None
-        value = found.counts @ found.terms - at.penalty()[0] - at.pull(at, gradient=False)[0]
+        value = integral.counts @ integral.terms - at.penalty()[0] - at.pull(at, gradient=False)[0]
         return float(value) if np.isfinite(value) else -np.inf
 
 
@@ -220,10 +220,10 @@ def _rows_at(points: list[Parameters], rows: Rows, doubt: Doubt) -> dict[Row, Te
     """The shared values, and each other row that the model leaves free."""
     shared = [rows.shared_at(at) for at in points]
     names = [name for name in shared[0] if rows.learned.roles.get(name) == "shared"]
-    found: dict[Row, Tensor] = {k: torch.stack([x[k] for x in shared]).cpu() for k in names}
+    by_row: dict[Row, Tensor] = {k: torch.stack([x[k] for x in shared]).cpu() for k in names}
     free = table(rows, doubt, float(doubt.at.joint.weights.sum()), {})
     if (rows := rows.only(x[:2] for x in free if x.statistic != "value")).keys:
         offset = rows.exactly(doubt.at) - rows(doubt.at, _POINTS)
         values = rows.on_scale(np.array([rows(at, _POINTS) + offset for at in points]).T, back=True)
-        found |= dict(zip(rows.keys, torch.from_numpy(values), strict=True))
-    return found
+        by_row |= dict(zip(rows.keys, torch.from_numpy(values), strict=True))
+    return by_row

@@ -72,23 +72,23 @@ def importance_sample(log_density: Callable[[Array], float], size: int, wanted: 
         fresh = np.vstack([x.draw() for x in new])
         points, values = np.vstack([points, fresh]), np.append(values, [*map(log_density, fresh)])
         logs = values - np.logaddexp.reduce([x.log_mass(points) for x in proposals])
-        found = Weighted(points, softmax(logs))
+        weighted = Weighted(points, softmax(logs))
         left = _MOST * max(wanted, 64 * size) - len(points)
-        if (found.effective >= wanted and len(proposals) > 1) or left <= 0:
-            return found
-        lacking = (wanted - found.effective) * len(points) / found.effective
+        if (weighted.effective >= wanted and len(proposals) > 1) or left <= 0:
+            return weighted
+        lacking = (wanted - weighted.effective) * len(points) / weighted.effective
         # A few heavy draws may not take all the weight, or the next round would collapse on them.
-        capped = np.minimum(found.weights, len(points) ** -0.5)
+        capped = np.minimum(weighted.weights, len(points) ** -0.5)
         new = _fitted(
             Weighted(points, capped / capped.sum()), int(max(64, min(lacking, len(points), left)))
         )
 
 
-def _fitted(found: Weighted, count: int) -> list[_Student]:
+def _fitted(weighted: Weighted, count: int) -> list[_Student]:
     """A covariance that rests on few draws stays near the first one."""
-    size, effective = found.points.shape[1], found.effective
+    size, effective = weighted.points.shape[1], weighted.effective
     components = int(np.clip(effective / (30 * size), 1, 3))
-    mixture = fit_mixture(torch.from_numpy(found.points[found.resampled(2048)]), components)
+    mixture = fit_mixture(torch.from_numpy(weighted.points[weighted.resampled(2048)]), components)
     shares, means, roots = (
         x[0].numpy() for x in (mixture.log_weight.exp(), mixture.mean, mixture.root)
     )

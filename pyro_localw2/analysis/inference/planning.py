@@ -177,9 +177,9 @@ def power(
     if not 0 < alpha < target < 1:
         raise ValueError(f"alpha={alpha!r} and target={target!r} must rise, between 0 and 1.")
     with _planning(fit, design, _SIMULATED, seed, "power") as plan:
-        found, count = plan.estimates(plan.first, quiet=True), len(plan.fitted.bound)
-    check_rows([key_of(row)], [x[:2] for x in found if x.se != 0], "row")
-    own = next(x for x in found if x[:2] == key_of(row))
+        estimates, count = plan.estimates(plan.first, quiet=True), len(plan.fitted.bound)
+    check_rows([key_of(row)], [x[:2] for x in estimates if x.se != 0], "row")
+    own = next(x for x in estimates if x[:2] == key_of(row))
     if not np.isfinite(own.se):
         raise ValueError(f"This design cannot identify {row!r}, with any number of subjects.")
     with np.errstate(all="ignore"):
@@ -234,9 +234,9 @@ class _Plan:
         with quietly():
             return _integrated(at.with_joint(replace(joint, **kept)), coarse)
 
-    def estimates(self, found: Marginal, quiet: bool = False) -> list[Estimate]:
+    def estimates(self, marginal: Marginal, quiet: bool = False) -> list[Estimate]:
         with quietly():
-            doubt = Doubt.of(found, _information(found), found.at)
+            doubt = Doubt.of(marginal, _information(marginal), marginal.at)
             rows = table(self.rows, doubt, max(len(self.fitted.bound), 2), {})
         if self.fitted.fit.known.stated:  # its etas are only how it is spelled here
             rows = [x for x in rows if "eta(" not in x.site]
@@ -264,8 +264,8 @@ class _Plan:
             _, values, axes = np.linalg.svd((slopes / np.linalg.norm(slopes, axis=0)).T, False)
             size = len(jacobian := axes[values > 0.03])
 
-        def merit(found: Marginal) -> float:
-            covariance = jacobian @ np.linalg.solve(positive(_information(found)), jacobian.T)
+        def merit(marginal: Marginal) -> float:
+            covariance = jacobian @ np.linalg.solve(positive(_information(marginal)), jacobian.T)
             return -float(np.linalg.slogdet(covariance)[1]) / size
 
         return merit
@@ -292,12 +292,12 @@ def _joint(fitted: Fitted, count: int) -> Any:
 
 def _integrated(at: Parameters, coarse: bool) -> Marginal:
     subjects = np.flatnonzero(at.joint.weights)
-    found = Marginal.of(at, distinct(search(at, subjects, 32, 1 if coarse else 2), most=3))
-    return found if coarse else found.refined(found.refinable() > 0)
+    marginal = Marginal.of(at, distinct(search(at, subjects, 32, 1 if coarse else 2), most=3))
+    return marginal if coarse else marginal.refined(marginal.refinable() > 0)
 
 
-def _information(found: Marginal) -> Array:
-    return found.scatter() + np.diag(found.at.penalty()[2]) + found.at.pull_curvature
+def _information(marginal: Marginal) -> Array:
+    return marginal.scatter() + np.diag(marginal.at.penalty()[2]) + marginal.at.pull_curvature
 
 
 def _windows(windows: Any, data: Trajectories, schedules: torch.Tensor) -> tuple[Array, Array]:
@@ -339,6 +339,6 @@ def _exchanged(merit: Any, times: Array, earliest: Array, latest: Array) -> Arra
             for time in {float(f"{x:.3g}") for x in low + (high - low) * roots.clip(0, 1) ** 2}:
                 trial = times.copy()
                 trial[place] = np.clip(time, low, high)
-                if trial[place] != times[place] and (found := merit(trial)) > best + _GAIN:
-                    times, best = trial, found
+                if trial[place] != times[place] and (value := merit(trial)) > best + _GAIN:
+                    times, best = trial, value
     return times

@@ -107,8 +107,8 @@ def profile(fit: Fit, data: Data, row: Row, level: float = 0.9) -> Profile:
             "from that fit's guide.",
             stacklevel=2,
         )
-    found = pd.DataFrame({"value": back(places), "log_likelihood": values, "delta_ofv": drops})
-    return Profile(row_of(key), *(float(back(x)) for x in (path.centre, *ends)), level, found)
+    path_table = pd.DataFrame({"value": back(places), "log_likelihood": values, "delta_ofv": drops})
+    return Profile(row_of(key), *(float(back(x)) for x in (path.centre, *ends)), level, path_table)
 
 
 class _Path:
@@ -150,12 +150,12 @@ class _Path:
                 far, above = place, root
         return place
 
-    def _holding(self, found: Marginal, place: float) -> Marginal:
+    def _holding(self, marginal: Marginal, place: float) -> Marginal:
         held = replace(self.held, target=np.array([place, *self.held.target[1:]]))
-        at = found.at.with_joint(replace(found.at.joint, knowledge=held))
-        return found.reweighed(replace(at, pull=None))
+        at = marginal.at.with_joint(replace(marginal.at.joint, knowledge=held))
+        return marginal.reweighed(replace(at, pull=None))
 
     def _visit(self, start: Marginal, place: float) -> tuple[Marginal, float]:
-        found = climb_to_top(self._holding(start, place), _TOLERANCE, self.information).surface
-        self.points.append((place, found.merit, found.log_likelihood))
-        return found, max(0.0, 2 * (self.best - found.merit)) ** 0.5
+        marginal = climb_to_top(self._holding(start, place), _TOLERANCE, self.information).surface
+        self.points.append((place, marginal.merit, marginal.log_likelihood))
+        return marginal, max(0.0, 2 * (self.best - marginal.merit)) ** 0.5

@@ -41,14 +41,14 @@ def simulated_study(fitted: Fitted, count: int) -> Subjects:
     run = bound.run(fitted.shared, own)
     if (data := bound.subjects.table) is None:
         return replace(bound.subjects, args=_with_draws(bound.subjects.args, run))
-    found, (names, columns) = run.outcomes(), Study(run.sites).channels
+    outcomes, (names, columns) = run.outcomes(), Study(run.sites).channels
     values, times = (
-        found["values"][0].masked_fill(found["failed"][0, :, None, None], torch.nan),
+        outcomes["values"][0].masked_fill(outcomes["failed"][0, :, None, None], torch.nan),
         data.times,
     )
-    if "last" in found:
+    if "last" in outcomes:
         values = values.masked_fill(
-            torch.arange(values.shape[1])[:, None] > found["last"][0], torch.nan
+            torch.arange(values.shape[1])[:, None] > outcomes["last"][0], torch.nan
         )
     if any(site.is_event for site in run.sites):
         values, times = _until_an_event(bound, fitted.shared, run, values)

@@ -66,14 +66,14 @@ class _Form(NamedTuple):
 
     def read(self, fn: Distribution, lead: tuple[int, ...]) -> Values:
         """``(*lead, rows, ...)``."""
-        found = {}
+        parameters = {}
         for name, shape in self.shapes.items():
             value, whole = getattr(unwrapped(fn), name), self.batch + shape
             value = value.expand(torch.broadcast_shapes(value.shape, whole))
-            found[name] = value.reshape(-1, self.batch.numel(), *shape).expand(
+            parameters[name] = value.reshape(-1, self.batch.numel(), *shape).expand(
                 math.prod(lead), -1, *shape
             )
-        return found if lead else {name: x[0] for name, x in found.items()}
+        return parameters if lead else {name: x[0] for name, x in parameters.items()}
 
 
 class _Enough(Exception):
@@ -159,12 +159,12 @@ class Table:
             prior = prior.to_event(by_member(nodes[name]).dim() - 1 - len(prior.event_shape))
             with plate:
                 own[name] = pyro.sample(name, prior, infer=dict(nodes[name]["infer"]))
-        found = self._gathered(shared, own, index, [*self._derived, *self.cells])
+        by_site = self._gathered(shared, own, index, [*self._derived, *self.cells])
         with plate:
             for name in self._derived:
-                pyro.deterministic(name, found[name]["v"], 0)
+                pyro.deterministic(name, by_site[name]["v"], 0)
             for name in self.cells:
-                observe(name, forms[name].kind(**found[name]), data, channel=name)
+                observe(name, forms[name].kind(**by_site[name]), data, channel=name)
 
     @cached_property
     def _derived(self) -> list[str]:
@@ -245,13 +245,13 @@ class Table:
             x = x.expand(*lead, len(index), *events[name]).reshape(-1, len(index), *events[name])
             filler = by_member(nodes[name]).detach().to(x).expand(len(x), copies, -1, *events[name])
             tables[name] = filler.index_put((torch.arange(len(x))[:, None], turns, index), x)
-        found = self._copies(shared, {k: x.flatten(0, 1) for k, x in tables.items()}, names)
-        for name, given in found.items():
+        by_site = self._copies(shared, {k: x.flatten(0, 1) for k, x in tables.items()}, names)
+        for name, given in by_site.items():
             rows = self.cells[name][index] if name in self.cells else index
             at = torch.where(rows < 0, -1, turns.view(-1, *[1] * (rows.dim() - 1))), rows
             each = {k: x.unflatten(0, (-1, copies))[:, at[0], at[1]] for k, x in given.items()}
-            found[name] = {k: x.reshape(lead + x.shape[1:]) for k, x in each.items()}
-        return found
+            by_site[name] = {k: x.reshape(lead + x.shape[1:]) for k, x in each.items()}
+        return by_site
 
     def _copies(self, shared: Values, own: Values, names: list[str]) -> dict[str, Values]:
         """``(copies, rows, ...)``, from ``(copies, subjects, ...)`` values."""
@@ -262,10 +262,12 @@ class Table:
         def read(own: Values, lead: tuple[int, ...] = ()) -> dict[str, Values]:
             with poutine.block(), collecting() as solutions:
                 inner = self._run(shared | own, last)
-            found = {name: self._forms[name].read(inner[name]["fn"], lead) for name in names}
+            by_site = {name: self._forms[name].read(inner[name]["fn"], lead) for name in names}
             for failed in (x.failed.reshape(*lead, -1) for x in solutions if x.any_failed):
-                found |= {k: self._spoiled(k, found[k], failed) for k in names if k in self.cells}
-            return found
+                by_site |= {
+                    k: self._spoiled(k, by_site[k], failed) for k in names if k in self.cells
+                }
+            return by_site
 
         if self.batching == "vmap":
             return torch.vmap(read)(own)
@@ -297,8 +299,8 @@ class Table:
             right = self._copies(shared, own, names)
             for table in (replace(self, batching=x) for x in ("new axis", "vmap")):
                 with suppress(Exception):  # whatever the model raises when it is run so
-                    found = table._copies(shared, own, names)  # noqa: SLF001
-                    torch.testing.assert_close(found, right, rtol=1e-3, atol=1e-6, equal_nan=True)
+                    batched = table._copies(shared, own, names)  # noqa: SLF001
+                    torch.testing.assert_close(batched, right, rtol=1e-3, atol=1e-6, equal_nan=True)
                     return table
         return self
 
@@ -314,17 +316,17 @@ def _turns(index: Tensor) -> Tensor:
 def _measured(site: Message) -> Tensor:
     """Under every mask of the site."""
     fn, value = site["fn"], site["value"]
-    found, mask = torch.ones_like(value, dtype=torch.bool), site["mask"]
+    measured, mask = torch.ones_like(value, dtype=torch.bool), site["mask"]
     while True:
         if mask is not None:
             mask = torch.as_tensor(mask)
-            found = found & mask.reshape(mask.shape + (1,) * len(fn.event_shape))
+            measured = measured & mask.reshape(mask.shape + (1,) * len(fn.event_shape))
         if not isinstance(fn, Independent | dist.MaskedDistribution):
             break
         fn, mask = fn.base_dist, getattr(fn, "_mask", None)
-    if (found & value.isnan()).any():
+    if (measured & value.isnan()).any():
         raise ValueError(f"Site {site['name']!r} observes a NaN. Leave that row out, or mask it.")
-    return found
+    return measured
 
 
 def _check_plain(probe: Probe) -> None:

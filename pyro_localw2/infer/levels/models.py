@@ -76,11 +76,8 @@ class Multilevel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         priors = {}
         for name, (loc, scale, logarithm) in self.levels.free.items():
-            loc, scale, kind = (
-                torch.tensor(loc),
-                torch.tensor(scale),
-                dist.LogNormal if logarithm else dist.Normal,
-            )
+            loc, scale = torch.tensor(loc), torch.tensor(scale)
+            kind = dist.LogNormal if logarithm else dist.Normal
             median = pyro.sample(f"{name}_median", kind(loc, scale).to_event())
             sd = pyro.sample(f"{name}_sd", dist.LogNormal(scale.log(), 1.0).to_event())
             priors[name] = kind(median.log() if logarithm else median, sd)
@@ -166,10 +163,8 @@ def with_levels(
             own = [name for name in probe.nodes if name in finest.sites]
             levels = Levels(finest.name, own, statistics=statistics)
             grouped = Multilevel(model, levels)
-            probe, plate = (
-                Probe.of(grouped, args := grouped.arranged(args, kwargs), kwargs),
-                finest.name,
-            )
+            args, plate = grouped.arranged(args, kwargs), finest.name
+            probe = Probe.of(grouped, args, kwargs)
         upper = None
         with suppress(KeyError, IndexError, NotImplementedError):
             upper = _upper_level(probe, plate, bool(finest))
@@ -187,22 +182,22 @@ def _upper_level(probe: Probe, plate: str | None, long: bool) -> Level | None:
         plate = subject_plate(probe.nodes, plate)
     except ValueError:
         return None
-    found = []
+    uppers = []
     for level in probe.levels(probe.groups(lambda x: not frame_of(x, plate)), by_subjects(plate)):
         highest = level.members.amax(1, keepdim=True)
         if ((level.members == highest) | (level.members < 0)).all():
-            found += [level] * is_random(probe, level)
+            uppers += [level] * is_random(probe, level)
         elif level.hierarchical or (long and is_random(probe, level)):
             raise ValueError(
                 f"The levels {plate!r} and {level.name!r} are crossed: a member of each meets "
                 f"several of the other. Only nested levels can be fitted. {_AS_FIXED}"
             )
-    if len(found) > 1:
+    if len(uppers) > 1:
         raise ValueError(
-            f"The subjects of {plate!r} are in the levels {[x.name for x in found]}, and only one "
+            f"The subjects of {plate!r} are in the levels {[x.name for x in uppers]}, and only one "
             f"level above them can be fitted. {_AS_FIXED}"
         )
-    for level in found:
+    for level in uppers:
         sites = [probe.nodes[name] for name in level.sites]
         size = sum(by_member(x)[0].numel() for x in sites)
         if size > _MOST_EFFECTS or not all(is_gaussian(x["fn"]) for x in sites):
@@ -210,7 +205,7 @@ def _upper_level(probe: Probe, plate: str | None, long: bool) -> Level | None:
                 f"The level {level.name!r}, above the subjects, may have up to {_MOST_EFFECTS} "
                 f"Normal or log-normal effects in each member, but has {level.sites}. {_AS_FIXED}"
             )
-    return found[0] if found else None
+    return uppers[0] if uppers else None
 
 
 def _moments(site: Message) -> Any:

@@ -91,29 +91,29 @@ class Probe:
 
     def groups(self, wanted: Callable[[Message], bool]) -> list[list[str]]:
         """Those of the sites that share their plates. A vector in none is a group of its own."""
-        found = dict[Any, list[str]]()
+        by_plates = dict[Any, list[str]]()
         for name, site in self.latent.items():
             if wanted(site) and site["value"].dim() and len(by_member(site)) >= self.fewest:
-                found.setdefault(plates_of(site) or name, []).append(name)
-        return [*found.values()]
+                by_plates.setdefault(plates_of(site) or name, []).append(name)
+        return [*by_plates.values()]
 
     def levels(self, groups: list[list[str]], rows: Callable[[Nodes], Tensor]) -> list[Level]:
         """The groups of which each of the ``rows`` of a run takes at most one member."""
-        found = list[Level]()
+        levels = list[Level]()
         for names in groups:
             members, first = self.members(names, rows), self.nodes[names[0]]
             if members is None or len(members[members >= 0].unique()) < self.fewest:
                 continue
             name = first["cond_indep_stack"][-1].name if plates_of(first) else f"{names[0]}_members"
             level = Level(name, names, members, len(by_member(first)), self._spread(names, rows))
-            for index, twin in enumerate(found):
+            for index, twin in enumerate(levels):
                 if twin.count == level.count and twin.members.equal(members):
                     both = twin.hierarchical or level.hierarchical
-                    found[index] = twin._replace(sites=twin.sites + names, hierarchical=both)
+                    levels[index] = twin._replace(sites=twin.sites + names, hierarchical=both)
                     break
             else:
-                found.append(level)
-        return found
+                levels.append(level)
+        return levels
 
     def members(self, names: Sequence[str], rows: Callable[[Nodes], Tensor]) -> Tensor | None:
         """A NaN shows through a factor of 0, but spoils every row of a matrix product."""
@@ -209,15 +209,15 @@ def level_of_subjects(
                 and not kept(x)
             )
         )
-        found = [
+        levels = [
             x
             for x in probe.levels(nested, in_long_format)
             if x.hierarchical and plate in (None, x.name)
         ]
     else:
-        found = probe.levels(probe.groups(lambda site: True), in_long_format)
-        found = [x for x in found if x.name == plate or (plate is None and is_random(probe, x))]
-    return max(found, key=lambda x: x.count, default=None)
+        levels = probe.levels(probe.groups(lambda site: True), in_long_format)
+        levels = [x for x in levels if x.name == plate or (plate is None and is_random(probe, x))]
+    return max(levels, key=lambda x: x.count, default=None)
 
 
 def only_level(probe: Probe, given: Container[str]) -> Level | None:

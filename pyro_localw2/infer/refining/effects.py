@@ -64,12 +64,12 @@ class Search:
 
     def errors(self) -> dict[Link, Array]:
         """The standard errors of each link's weights, were it added to those chosen."""
-        found = {}
+        errors = {}
         for link, own in self.places.items():
             used, size = self._indices([link, *(x for x in self.chosen if x != link)]), len(own)
             variances = np.linalg.inv(positive(self.information[np.ix_(used, used)])).diagonal()
-            found[link] = np.sqrt(variances[:size])
-        return found
+            errors[link] = np.sqrt(variances[:size])
+        return errors
 
     def _entering(self, level: float) -> tuple[Link, Test] | None:
         """The best of the few that a score test favours."""

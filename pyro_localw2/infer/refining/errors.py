@@ -33,14 +33,14 @@ class Doubt:
     influence: Array
 
     @staticmethod
-    def of(found: Marginal, information: Array, at: Parameters) -> "Doubt":
-        scores, size = found.scores * np.sqrt(found.counts)[:, None], len(information)
-        flat = _flat(found, information)
+    def of(marginal: Marginal, information: Array, at: Parameters) -> "Doubt":
+        scores, size = marginal.scores * np.sqrt(marginal.counts)[:, None], len(information)
+        flat = _flat(marginal, information)
         # There the logarithm has no information but the barrier's, and the variance has.
         unit, pushed = at.logarithms, -at.penalty()[1] > 0.3 * SETTINGS.barrier * at.logarithms
         edge = (unit > 0) & pushed & (information.diagonal() < SETTINGS.vague * unit**2)
         edges = [
-            _edge(found, information, scores, index, edge)
+            _edge(marginal, information, scores, index, edge)
             for index in np.flatnonzero(edge).tolist()
         ]
         known = np.hstack([flat, np.eye(size)[:, edge]])
@@ -61,6 +61,10 @@ class Doubt:
         steps = (lengths * directions).T
         moved = [statistics(self.at.moved(x)) - statistics(self.at.moved(-x)) for x in steps]
         return np.reshape(moved, (len(lengths), len(centre))) / (2 * lengths[:, None])
+
+    def along_flat(self, statistics: Statistics, centre: Array) -> Array:
+        """Each statistic's steepest slope in a flat direction."""
+        return abs(self.slopes(statistics, centre, self.flat, 0.05)).max(0, initial=0)
 
     def covariance(self, jacobian: Array, subjects: float) -> Array:
         """Of statistics with these slopes along the axes.
@@ -97,33 +101,33 @@ def names_of(at: Parameters) -> list[str]:
     return [*names[at.free], *(at.joint.shared.names[i] for i in at.used)]
 
 
-def _flat(found: Marginal, information: Array) -> Array:
+def _flat(marginal: Marginal, information: Array) -> Array:
     """The directions that are vague, and have next to none of the information of their parts.
 
     An exact redundancy shows best in the scores, which are all perpendicular to it.
     """
-    named, flat = np.array(names_of(found.at), object) != "", np.zeros((len(information), 0))
-    scatter = found.scores.T * found.counts @ found.scores + found.at.pull_curvature
-    enough = len(found.subjects) > 2 * len(information)
+    named, flat = np.array(names_of(marginal.at), object) != "", np.zeros((len(information), 0))
+    scatter = marginal.scores.T * marginal.counts @ marginal.scores + marginal.at.pull_curvature
+    enough = len(marginal.subjects) > 2 * len(information)
     for matrix, share in [(scatter, 1e-5)] * enough + [(information, 3e-3)]:
         rest = np.linalg.svd(flat)[0][:, flat.shape[1] :] if flat.size else np.eye(len(matrix))
         values, axes = np.linalg.eigh(rest.T @ matrix @ rest)
         axes = rest @ axes
-        parts = np.square(axes).T @ abs((matrix - found.at.pull_curvature).diagonal())
+        parts = np.square(axes).T @ abs((matrix - marginal.at.pull_curvature).diagonal())
         vague = abs(values) < np.minimum(SETTINGS.vague, share * parts + 1e-10)
         flat = np.hstack([flat, axes[:, vague & (np.square(axes[named]).sum(0) > 0.5)]])
     return flat
 
 
 def _edge(
-    found: Marginal, information: Array, scores: Array, index: int, edge: Array
+    marginal: Marginal, information: Array, scores: Array, index: int, edge: Array
 ) -> tuple[Array, float]:
     """The likelihood is linear in a variance near 0, and its curvature is the scores' scatter."""
-    at, own = found.at, scores[:, index]
+    at, own = marginal.at, scores[:, index]
     unit = at.logarithms[index]
     if len(scores) > 2 * scores.shape[1]:
         own = own - scores[:, ~edge] @ np.linalg.lstsq(scores[:, ~edge], own, rcond=1e-8)[0]
-    slope = abs(float(found.counts @ found.scores[:, index]))
+    slope = abs(float(marginal.counts @ marginal.scores[:, index]))
     # Whether the value is an SD or a variance shows in how the slope grows.
     power = 2 if index < len(at.free) or information[index, index] > 1.5 * unit * slope else 1
     error = 1 / max(float(np.linalg.norm(own)), 1e-12)

@@ -63,14 +63,14 @@ class Description:
 
     @cached_property
     def objective(self) -> tuple[float, Array]:
-        joint, found = self.joint, []
+        joint, batches = self.joint, []
         leaves, count = joint.shared.leaves, len(next(iter(self.draws.values())))
 
         @torch.enable_grad()
         def read(run: Run) -> Values:
             sites = [run.nodes[name] for name in self.draws]
             total = torch.stack([x["fn"].log_prob(x["value"]).double().sum() for x in sites]).sum()
-            found.append([total.item(), *joint.shared.gradient(total + 0 * leaves[0].sum())])
+            batches.append([total.item(), *joint.shared.gradient(total + 0 * leaves[0].sum())])
             return {}
 
         with (
@@ -81,7 +81,7 @@ class Description:
             as_far_as(joint.bound, [*self.draws], gradient=True).map(
                 read, shared, self.draws, count
             )
-        total = _WEIGHT / count / len(joint) * np.sum(found, 0)
+        total = _WEIGHT / count / len(joint) * np.sum(batches, 0)
         return total[0], total[1:][self.unseen]
 
     def information(self) -> Array:
@@ -109,8 +109,8 @@ class Hyperparameters:
         unseen = np.setdiff1d(np.arange(len(shared)), seen)
         if not len(unseen) or not any(x.varying or x.discrete for x in populations):
             return Hyperparameters(None, np.zeros((0, 0)))
-        found = maximise(Description.of(joint, populations, shared, unseen), 1e-3, steps=200)
-        top = found.surface.moved(found.step)
+        summit = maximise(Description.of(joint, populations, shared, unseen), 1e-3, steps=200)
+        top = summit.surface.moved(summit.step)
         return Hyperparameters(top, np.linalg.inv(positive(top.information())))
 
     def given(self, populations: list[Population], shared: Array) -> Array:

@@ -102,10 +102,10 @@ class Knowledge:
         """Whether the point has a `Pull`, and its rows are still nearly linear."""
         return isinstance(at.pull, Pull) and at.pull.suits(at) and at.pull.is_linear_to(at)
 
-    def imposed(self, found: Marginal) -> Marginal:
+    def imposed(self, marginal: Marginal) -> Marginal:
         """With the rows linearised at its point."""
-        at, rows, count = found.at, self._rows_at(found.at), len(self.held)
-        steps = (0.3 / np.linalg.norm(found.scores, axis=0).clip(1e-9)).clip(1e-4, 1e-2)
+        at, rows, count = marginal.at, self._rows_at(marginal.at), len(self.held)
+        steps = (0.3 / np.linalg.norm(marginal.scores, axis=0).clip(1e-9)).clip(1e-4, 1e-2)
         centre = exact = np.zeros(0)
         jacobian = np.zeros((len(self.target), len(steps)))
         if len(self.target):
@@ -122,7 +122,7 @@ class Knowledge:
         root = np.linalg.cholesky(earlier + 1e-6 * np.diag(earlier.diagonal()))
         whitener[len(stiff) :, soft] = np.linalg.inv(root)
         given = rows, centre, np.nan_to_num(exact - self.target), jacobian, whitener, used
-        return found.reweighed(replace(at, pull=Pull(self, replace(at, pull=None), *given)))
+        return marginal.reweighed(replace(at, pull=Pull(self, replace(at, pull=None), *given)))
 
     def _rows_at(self, at: Parameters) -> Rows:
         """With the hyperparameters that the data see only through the population, if needed."""
@@ -148,16 +148,16 @@ class Knowledge:
 
     def name_conflicts(self, top: Maximum[Marginal], notices: Notices) -> None:
         """Where a prior is far from what the data alone would give, for the errors of both."""
-        found, at = top.surface, top.surface.at
+        marginal, at = top.surface, top.surface.at
         if not isinstance(pull := at.pull, Pull):
             return
-        if not self._conflicts(found, top.information - pull.curvature(at) + pull.stiffness):
+        if not self._conflicts(marginal, top.information - pull.curvature(at) + pull.stiffness):
             return
         # A compromise widens the spreads, so Newton's step from there would blame other rows too.
         count, known = len(self.held), Known(self.known.fixed)
         fixed = self.rows.only(self.rows.keys[:count]), self.target[:count], np.zeros((0, 0))
         bare = replace(at.joint, knowledge=Knowledge(known, *fixed, False, None))
-        alone = climb_to_top(found.reweighed(replace(at.with_joint(bare), pull=None)), 0.05)
+        alone = climb_to_top(marginal.reweighed(replace(at.with_joint(bare), pull=None)), 0.05)
         there = alone.surface.reweighed(replace(alone.surface.at.with_joint(at.joint), pull=None))
         if far := self._conflicts(self.imposed(there), alone.information):
             notices.say(
@@ -167,23 +167,20 @@ class Knowledge:
                 "whether these subjects are of the same population; or widen the prior.",
             )
 
-    def _conflicts(self, found: Marginal, information: Array) -> list[str]:
+    def _conflicts(self, marginal: Marginal, information: Array) -> list[str]:
         """After one Newton step with this ``information``, which is without the priors'."""
-        at, keys, pull = found.at, self.rows.keys, cast(Pull, found.at.pull)
+        at, keys, pull = marginal.at, self.rows.keys, cast(Pull, marginal.at.pull)
         curvature, covariance = pull.curvature(at), np.linalg.inv(positive(information))
-        alone = covariance @ (found.counts @ found.scores)
+        alone = covariance @ (marginal.counts @ marginal.scores)
         gaps, soft = dict[str, float](), pull.used[pull.used >= len(self.held)]
         for index in soft.tolist():
             slope, own = pull.jacobian[index], index - len(self.held)
             variance = slope @ covariance @ slope + self.covariance[own, own]
-            gaps[repr(row_of(keys[index]))] = (pull.residuals(at)[index] + slope @ alone) / np.sqrt(
-                variance
-            )
+            gap = pull.residuals(at)[index] + slope @ alone
+            gaps[repr(row_of(keys[index]))] = gap / np.sqrt(variance)
         if self.known.priors:  # a heavy tail has no curvature, and is in conflict with nothing
-            pushes, bends = (
-                priors.of_shared(at, self.constant, False)[1],
-                curvature.diagonal().clip(1),
-            )
+            pushes = priors.of_shared(at, self.constant, False)[1]
+            bends = curvature.diagonal().clip(1)
             for index, place in enumerate(at.used.tolist(), len(at.free)):
                 gap = alone[index] + pushes[index] / bends[index]
                 error = np.sqrt(covariance[index, index] + 1 / bends[index])
@@ -221,9 +218,11 @@ class Pull:
     @cached_property
     def tolerances(self) -> Array:
         sizes, units = np.linalg.norm(self.jacobian, axis=1), self.knowledge.units
-        found = 1e-3 * np.where(units > 0, units, sizes.clip(1e-9, 1))
-        found[len(self.knowledge.held) :] = 0.05 * np.sqrt(self.knowledge.covariance.diagonal())
-        return found
+        tolerances = 1e-3 * np.where(units > 0, units, sizes.clip(1e-9, 1))
+        tolerances[len(self.knowledge.held) :] = 0.05 * np.sqrt(
+            self.knowledge.covariance.diagonal()
+        )
+        return tolerances
 
     def suits(self, at: Parameters) -> bool:
         mine = self.origin

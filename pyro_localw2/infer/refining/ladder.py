@@ -32,9 +32,8 @@ class Rung(NamedTuple):
 
     def bic(self, value: float | None = None) -> float:
         subjects = self.fitted.marginal.at.joint.weights.sum()
-        return self.parameters * math.log(subjects) - 2 * (
-            self.fitted.value if value is None else value
-        )
+        value = self.fitted.value if value is None else value
+        return self.parameters * math.log(subjects) - 2 * value
 
 
 class Screened(NamedTuple):
@@ -95,12 +94,8 @@ class Ladder:
         least = self.best.bic() if self.contenders and not sure else math.inf
 
         def hopeless(here: Marginal, gain: float) -> bool:
-            most = (
-                here.log_likelihood
-                + 3 * gain
-                + 3 * here.noise[1]
-                + len(here.subjects) * here.coarse / 20
-            )
+            doubt = 3 * here.noise[1] + (len(here.subjects) / 20 if here.coarse else 0)
+            most = here.log_likelihood + 3 * gain + doubt
             return count * math.log(here.counts.sum()) - 2 * most > least + SETTINGS.tie
 
         fitted = converge(
@@ -138,29 +133,18 @@ class Ladder:
         rung = Rung(name, count, best.fitted._replace(top=screened._replace(gain=math.inf)))
         gain = screened.surface.log_likelihood - nodes.log_likelihood
         form = at.family.form
-        if (
-            form
-            and not form.skewed
-            and form.components == 1
-            and len(nodes.subjects) > 2 * len(start.at.free)
-        ):  # a score test sees beyond the nodes
-            score = start.objective[1]
-            gain = max(
-                gain,
-                float(score @ np.linalg.solve(positive(Screened(start).information()), score)) / 2,
-            )
+        gaussian = form and not form.skewed and form.components == 1
+        if gaussian and len(nodes.subjects) > 2 * len(start.at.free):
+            # A score test sees beyond the nodes.
+            score, information = start.objective[1], positive(Screened(start).information())
+            gain = max(gain, float(score @ np.linalg.solve(information, score)) / 2)
         if not sure and rung.bic(best.fitted.value + SETTINGS.promising * gain) > best.bic():
             self.rungs.append(rung)
             return
         at = self.spelling.pinned(at if sure else screened.surface.at)
         known = None if len(self.spelling.spare) else nodes.patches.best(at.joint.classes)
-        self.add(
-            searched(at, nodes.subjects, known if form and form.components == 1 else None),
-            None,
-            name,
-            more,
-            name == "particles",
-        )
+        on_its_own = searched(at, nodes.subjects, known if form and form.components == 1 else None)
+        self.add(on_its_own, name=name, more=more, sure=name == "particles")
 
     def climb_gaussians(self, by_class: list[Shape]) -> None:
         """Add one freedom at a time. ``by_class`` has transport's slopes in the classes."""

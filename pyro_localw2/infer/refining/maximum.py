@@ -26,10 +26,10 @@ class History:
 
     def of(self, stage: str) -> Callable[..., None]:
         def note(here: Any, **row: Any) -> None:
-            found: Marginal = getattr(here, "marginal", here)
-            size = {"subjects": len(found.subjects), "nodes": found.nodes}
+            marginal: Marginal = getattr(here, "marginal", here)
+            size = {"subjects": len(marginal.subjects), "nodes": marginal.nodes}
             self.rows.append(
-                {"stage": stage, **size, "log_likelihood": found.log_likelihood, **row}
+                {"stage": stage, **size, "log_likelihood": marginal.log_likelihood, **row}
             )
 
         return note
@@ -78,10 +78,12 @@ class Fitted(NamedTuple):
         return bool(self.top.gain < 1 and max(off, self.drift) < SETTINGS.converged)
 
 
-def informed(found: Marginal) -> Marginal:
+def informed(marginal: Marginal) -> Marginal:
     """With the pull of whatever is known beside the data, as it is around this point."""
-    knowledge = found.at.joint.knowledge
-    return found if knowledge is None or knowledge.holds(found.at) else knowledge.imposed(found)
+    knowledge = marginal.at.joint.knowledge
+    if knowledge is None or knowledge.holds(marginal.at):
+        return marginal
+    return knowledge.imposed(marginal)
 
 
 def climb_to_top(
@@ -105,39 +107,39 @@ def converge(
     """From the coarsest rule, and with as little work as a comparison of shapes needs."""
     chosen = start.refinable() > 0
     top = climb_to_top(start, tolerance * (1 + 19 * chosen.any()), information, **options)
-    found = Fitted(top, np.zeros(len(start.subjects)), np.zeros(start.scores.shape))
-    return _refine(found, chosen, tolerance, SETTINGS.work / 8, **options)
+    fitted = Fitted(top, np.zeros(len(start.subjects)), np.zeros(start.scores.shape))
+    return _refine(fitted, chosen, tolerance, SETTINGS.work / 8, **options)
 
 
-def finished(found: Fitted, tolerance: float, exactly: bool, **options: Any) -> Fitted:
+def finished(fitted: Fitted, tolerance: float, exactly: bool, **options: Any) -> Fitted:
     """``tolerance`` is the gain that is left, and the integral's error is of the same order.
 
     ``exactly`` also has the information at the last point, which must agree that it is the top.
     """
-    chosen = _neediest(found, tolerance, SETTINGS.work)
-    found = _refine(found, chosen, tolerance, SETTINGS.work, **options)
+    chosen = _neediest(fitted, tolerance, SETTINGS.work)
+    fitted = _refine(fitted, chosen, tolerance, SETTINGS.work, **options)
     for steps in (SETTINGS.most_steps, 0) * exactly:
-        if not found.top.exact:
-            found = found._replace(
-                top=climb_to_top(found.marginal, 4 * tolerance, steps=steps, **options)
+        if not fitted.top.exact:
+            fitted = fitted._replace(
+                top=climb_to_top(fitted.marginal, 4 * tolerance, steps=steps, **options)
             )
-    return found
+    return fitted
 
 
-def unbarred(found: Fitted) -> Fitted:
+def unbarred(fitted: Fitted) -> Fitted:
     """With a last step that undoes the barrier's push on each spread that the data keep from 0."""
-    at, curvature = found.marginal.at, positive(found.top.information)
+    at, curvature = fitted.marginal.at, positive(fitted.top.information)
     covariance = np.linalg.inv(curvature)
     sure = (at.logarithms > 0) & (covariance.diagonal() * at.logarithms**2 < 2)
-    step = found.top.step + covariance @ (at.penalty()[1] * sure)
-    return found._replace(
-        top=found.top._replace(step=step, gain=float(step @ curvature @ step) / 2)
+    step = fitted.top.step + covariance @ (at.penalty()[1] * sure)
+    return fitted._replace(
+        top=fitted.top._replace(step=step, gain=float(step @ curvature @ step) / 2)
     )
 
 
-def _refine(found: Fitted, chosen: Array, tolerance: float, work: float, **options: Any) -> Fitted:
-    while chosen.any() and found.top.reason != HOPELESS:
-        here, information = found.marginal, found.top.information
+def _refine(fitted: Fitted, chosen: Array, tolerance: float, work: float, **options: Any) -> Fitted:
+    while chosen.any() and fitted.top.reason != HOPELESS:
+        here, information = fitted.marginal, fitted.top.information
         finer, covariance = here.refined(chosen), np.linalg.inv(positive(information))
         gaps = here.counts * (finer.each("terms") - here.each("terms"))
         moves = (
@@ -146,13 +148,13 @@ def _refine(found: Fitted, chosen: Array, tolerance: float, work: float, **optio
             @ covariance
             / np.sqrt(covariance.diagonal())
         )
-        errors = np.where(chosen, gaps, found.gaps), np.where(chosen[:, None], moves, found.moves)
-        chosen = _neediest(Fitted(found.top._replace(surface=finer), *errors), tolerance, work)
-        found = Fitted(
+        errors = np.where(chosen, gaps, fitted.gaps), np.where(chosen[:, None], moves, fitted.moves)
+        chosen = _neediest(Fitted(fitted.top._replace(surface=finer), *errors), tolerance, work)
+        fitted = Fitted(
             climb_to_top(finer, tolerance * (1 + 19 * chosen.any()), information, **options),
             *errors,
         )
-    return found
+    return fitted
 
 
 def _total(errors: Array) -> Array:
@@ -160,19 +162,19 @@ def _total(errors: Array) -> Array:
     return np.maximum(abs(errors.sum(0)), np.linalg.norm(errors, axis=0))
 
 
-def _neediest(found: Fitted, tolerance: float, work: float) -> Array:
+def _neediest(fitted: Fitted, tolerance: float, work: float) -> Array:
     """The subjects behind most of each error that is over its limit.
 
     A pass may take ``work`` times the square of how far over it is, since less is to be gained.
     """
-    here, count = found.marginal, len(found.gaps)
+    here, count = fitted.marginal, len(fitted.gaps)
     nodes, chosen = here.refinable(), np.zeros(count, bool)
     variances = here.each("variances")  # a difference may be small by chance
     shares = (
-        found.gaps**2 + variances,
-        np.square(found.moves).sum(1) + variances * found.moves.shape[1] / count,
+        fitted.gaps**2 + variances,
+        np.square(fitted.moves).sum(1) + variances * fitted.moves.shape[1] / count,
     )
-    excesses = found.error / SETTINGS.likelihood_error, found.drift / math.sqrt(2 * tolerance)
+    excesses = fitted.error / SETTINGS.likelihood_error, fitted.drift / math.sqrt(2 * tolerance)
     for share, excess, most in zip(shares, excesses, (2, 8), strict=True):
         if excess > 1 and nodes.any():
             order = np.argsort(-(need := share * (nodes > 0)) / nodes.clip(1))

@@ -80,12 +80,12 @@ class Nested(Penalised):
 
     @cached_property
     def scores(self) -> Array:
-        found = np.zeros((len(self.places), len(self.at.vector)))
+        scores = np.zeros((len(self.places), len(self.at.vector)))
         for part, weights in zip(self.inner, self._weighed[1].T, strict=True):
             np.add.at(
-                found, self.groups, (part.counts * weights[self.groups])[:, None] * part.scores
+                scores, self.groups, (part.counts * weights[self.groups])[:, None] * part.scores
             )
-        return found
+        return scores
 
     @property
     def subjects(self) -> Array:
@@ -114,10 +114,8 @@ class Nested(Penalised):
         return (np.array(rows) + np.array(rows).T) / 2
 
     def moved(self, step: Array, level: int | None = None) -> "Nested":
-        near, level = (
-            [x.patches for x in self.inner],
-            self.inner[0].level if level is None else level,
-        )
+        near = [x.patches for x in self.inner]
+        level = self.inner[0].level if level is None else level
         return Nested.of(self.at.moved(step), self.places, self.groups, self.root, near, level)
 
     def reweighed(self, at: Parameters) -> "Nested":
@@ -128,10 +126,8 @@ class Nested(Penalised):
 def maximised(flat: Marginal, tolerance: float, **options: Any) -> Fitted:
     """From the maximum without the groups, whose subjects' spread holds theirs too."""
     joint, random = flat.at.joint, np.random.default_rng(0)
-    joint, (places, added) = (
-        replace(joint, moving=joint.moving & False, stretching=False),
-        above(joint),
-    )
+    joint = replace(joint, moving=np.zeros_like(joint.moving), stretching=False)
+    places, added = above(joint)
     at = replace(flat.at.with_joint(joint), pull=None)
     shared = at.shared.copy()
     shared[places] = random.standard_normal(places.shape)
@@ -176,22 +172,20 @@ def _needed(at: Parameters, added: Array, modes: Patches) -> Array:
     scores = Integral.of(at, climb(at, modes, 25), min(1, levels(at.joint.layout.size) - 1)).scores
     kept = np.concatenate([np.ones(len(at.free), bool), ~np.isin(at.used, added)])
     for column in np.flatnonzero(~kept):
-        own, others = (
-            scores[:, column],
-            scores[:, kept] / np.linalg.norm(scores[:, kept], axis=0).clip(1e-30),
-        )
+        own = scores[:, column]
+        others = scores[:, kept] / np.linalg.norm(scores[:, kept], axis=0).clip(1e-30)
         left = own - others @ np.linalg.lstsq(others, own, rcond=1e-4)[0]
         kept[column] = np.linalg.norm(left) > 0.02 * np.linalg.norm(own)
     return at.used[kept[len(at.free) :]]
 
 
 def _at_nodes(at: Parameters, places: Array, root: Array, rule: Rule) -> list[Parameters]:
-    found = []
+    at_nodes = []
     for node in rule.nodes:
         shared = at.shared.copy()
         shared[places] += root @ node
-        found.append(replace(at, shared=shared))
-    return found
+        at_nodes.append(replace(at, shared=shared))
+    return at_nodes
 
 
 def _moments(rule: Rule, logs: Array) -> tuple[Array, Array]:

@@ -30,11 +30,11 @@ def _priors_at(joint: Joint, values: Values, gradient: bool) -> dict[str, Distri
 def constant_priors(joint: Joint) -> dict[str, Distribution] | None:
     """Of the shared sites, unless any depends on a shared value, so that the model need not run."""
     with joint.shared.at(joint.shared.read(), True) as values, default_device(joint.runner.device):
-        found = _priors_at(joint, values, True)
+        priors = _priors_at(joint, values, True)
         terms = [
-            fn.log_prob(values[name].detach().reshape(fn.shape())) for name, fn in found.items()
+            fn.log_prob(values[name].detach().reshape(fn.shape())) for name, fn in priors.items()
         ]
-    return None if any(x.requires_grad for x in terms) else found
+    return None if any(x.requires_grad for x in terms) else priors
 
 
 def of_shared(

@@ -33,9 +33,8 @@ def record(rungs: list[Rung], chosen: Rung) -> Likelihood:
     study = Study(joint.bound.plain.sites)
     values, counted = join([site.recorded for site in study.sites]), study.measured
     # Rounded sums ignore the order of the rows, and four digits give no value away.
-    sums = (values[counted].double().asinh() ** torch.arange(1, 4)[:, None].to(values.device)).sum(
-        1
-    )
+    powers = torch.arange(1, 4)[:, None].to(values.device)
+    sums = (values[counted].double().asinh() ** powers).sum(1)
     checksum = zlib.crc32(" ".join(f"{x:.5g}" for x in sums).encode()) % 10**4
     if study.limits is not None:
         counted = counted & (values > study.limits[0]) & (values < study.limits[1])
@@ -83,10 +82,7 @@ def table(
     with np.errstate(all="ignore"):
         jacobian = doubt.slopes(statistics, centre, doubt.axes, 0.3)
         errors = np.sqrt(doubt.covariance(jacobian, subjects).diagonal())
-        unknown = (
-            abs(doubt.slopes(statistics, centre, doubt.flat, 0.05)).max(0, initial=0)
-            > errors / 2 + 1e-4
-        )
+        unknown = doubt.along_flat(statistics, centre) > errors / 2 + 1e-4
         rises = [
             ((statistics(doubt.at.moved(step)) - centre), growth) for step, growth in doubt.edges
         ]
@@ -180,7 +176,7 @@ def _absent_correlations(
     form = chosen.fitted.marginal.at.family.form
     if form is None or form.correlated or not rivals:
         return {}
-    found, at = rivals[0].marginal, rivals[0].estimate
+    marginal, at = rivals[0].marginal, rivals[0].estimate
     pairs = [
         ((f"{one}, {other}", "correlation"), places, i, j)
         for population, places in zip(at.joint.populations, at.family.places, strict=False)
@@ -196,15 +192,13 @@ def _absent_correlations(
             scores.append(root[i] @ root[j] / np.linalg.norm(root[i]) / np.linalg.norm(root[j]))
         return SCALES["correlation"][0](np.array(scores))
 
-    information = rivals[0].top.information if len(at.used) else found.information()
-    doubt, centre = Doubt.of(found, information, at), statistics(at)
+    information = rivals[0].top.information if len(at.used) else marginal.information()
+    doubt, centre = Doubt.of(marginal, information, at), statistics(at)
     errors = np.sqrt(
         doubt.covariance(doubt.slopes(statistics, centre, doubt.axes, 0.1), subjects).diagonal()
     )
     for step, _ in doubt.edges:
         errors = np.hypot(errors, statistics(at.moved(step)) - centre)
-    errors[
-        abs(doubt.slopes(statistics, centre, doubt.flat, 0.05)).max(0, initial=0) > errors / 2
-    ] = np.nan
+    errors[doubt.along_flat(statistics, centre) > errors / 2] = np.nan
     each = zip(pairs, np.tanh(centre).tolist(), errors.tolist(), strict=True)
     return {key: (r, error * (1 - r**2)) for (key, *_), r, error in each}

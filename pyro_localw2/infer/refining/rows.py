@@ -78,14 +78,14 @@ class Rows:
     def of_draws(
         self, draws: Values, of: Learned, median: Callable[[Array], float] = smooth_median
     ) -> Array:
-        found = of.statistics(draws, self.logs, median)
-        return self.on_scale(found[key] for key in self.keys)
+        statistics = of.statistics(draws, self.logs, median)
+        return self.on_scale(statistics[key] for key in self.keys)
 
     def __call__(self, at: Parameters, count: int = DRAWS) -> Array:
         """From so many even draws, which serve for differences."""
         if all(kind == "value" for _, kind in self.keys):
-            found = columns({name: x[None] for name, x in self.shared_at(at).items()}, most=None)
-            return self.on_scale(found[label][0] for label, _ in self.keys)
+            values = columns({name: x[None] for name, x in self.shared_at(at).items()}, most=None)
+            return self.on_scale(values[label][0] for label, _ in self.keys)
         moved = self.learned_at(at, count, self._scratch if at.family.form else None)
         return self.of_draws(moved.typical(self.study, count), moved)
 

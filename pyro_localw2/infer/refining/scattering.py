@@ -50,10 +50,10 @@ def _surface(read: Callable[[Array], Reading], points: Array) -> tuple[Array, Ar
     """Each point's log-likelihood, score and expected information, by forward differences."""
     count, size = points.shape
     moved = points[:, None] + _DIFFERENCE * np.eye(size + 1, size, -1)
-    found = {k: x.reshape(count, size + 1, -1) for k, x in read(moved.reshape(-1, size)).items()}
-    value, scale = found["density"].sum(2), found["scale"]
-    changes = (found["gap"] - found["gap"][:, :1]) / scale[:, :1], np.log(scale / scale[:, :1])
-    weight = found["weight"][:, :1]
+    reading = {k: x.reshape(count, size + 1, -1) for k, x in read(moved.reshape(-1, size)).items()}
+    value, scale = reading["density"].sum(2), reading["scale"]
+    changes = (reading["gap"] - reading["gap"][:, :1]) / scale[:, :1], np.log(scale / scale[:, :1])
+    weight = reading["weight"][:, :1]
     roots = np.concatenate([changes[0] * np.sqrt(weight), changes[1] * np.sqrt(2 * weight)], 2)
     roots = np.nan_to_num(roots[:, 1:], posinf=0, neginf=0) / _DIFFERENCE
     information = roots @ roots.swapaxes(1, 2)

@@ -76,9 +76,9 @@ class Spelling:
 
     def pinned(self, at: Parameters) -> Parameters:
         """The same model, with each site standard that shared values stand for."""
-        found = replace(at.with_parts(at.parts(), self.pins), used=self.seen)
+        pinned = replace(at.with_parts(at.parts(), self.pins), used=self.seen)
         if not len(self.spare):
-            return found
+            return pinned
         shift, stretch = np.zeros(at.joint.layout.size), np.ones(at.joint.layout.size)
         each = zip(at.family.parts, at.family.places, at.family.coordinates, strict=False)
         for part, places, own in each:
@@ -87,23 +87,23 @@ class Spelling:
                 mean[0] * self.pins.centre[own],
                 sd[0] ** self.pins.spread[own],
             )
-        return replace(found, shared=absorbed(at, shift, stretch, self.moving))
+        return replace(pinned, shared=absorbed(at, shift, stretch, self.moving))
 
 
-def is_redundant(found: Marginal) -> bool:
+def is_redundant(marginal: Marginal) -> bool:
     """Whether some of the scores follow from the others, so that a pin may have been missed."""
-    scores = found.scores / np.linalg.norm(found.scores, axis=0).clip(1e-30)
-    both = len(found.at.free) and len(found.at.used)
+    scores = marginal.scores / np.linalg.norm(marginal.scores, axis=0).clip(1e-30)
+    both = len(marginal.at.free) and len(marginal.at.used)
     return bool(both and np.linalg.eigvalsh(scores.T @ scores)[0] < 1e-2)
 
 
 def above(joint: Joint) -> tuple[Array, Array]:
     """The shared values of an upper level: its ``(groups, q)`` etas, and those that were added."""
-    found, names = levels_of(joint.bound.model), [x.partition("[")[0] for x in joint.shared.names]
+    levels, names = levels_of(joint.bound.model), [x.partition("[")[0] for x in joint.shared.names]
     etas = [
-        np.flatnonzero(np.isin(names, eta_of(k))).reshape(n, -1) for k, n in found.upper.items()
+        np.flatnonzero(np.isin(names, eta_of(k))).reshape(n, -1) for k, n in levels.upper.items()
     ]
-    added = np.isin(names, [f"{k}_{x}" for k in found.free for x in ("sd", "median")])
+    added = np.isin(names, [f"{k}_{x}" for k in levels.free for x in ("sd", "median")])
     return np.hstack(etas) if etas else np.zeros((0, 0), np.int64), np.flatnonzero(added)
 
 

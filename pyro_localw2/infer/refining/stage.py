@@ -128,19 +128,19 @@ class Refinement:
             start = sanest(start, at_priors(start), of_the_model(joint))
         self.spelling = Spelling.of(start)
         start = knowing_moves(self.spelling.loosened(start), self.spelling.seen)
-        found: list[tuple[Marginal, np.ndarray | None]]
+        basins: list[tuple[Marginal, np.ndarray | None]]
         if warm or placed:
-            found = [(searched(start, np.flatnonzero(joint.weights)), None)]
+            basins = [(searched(start, np.flatnonzero(joint.weights)), None)]
         else:
-            found = self._basins(start)
-            if is_redundant(basin := found[0][0]):  # a start may be where the model says nothing
+            basins = self._basins(start)
+            if is_redundant(basin := basins[0][0]):  # a start may be where the model says nothing
                 self.spelling = max(
                     self.spelling, Spelling.of(basin.at), key=lambda x: len(x.spare)
                 )
         if held := self._holds_a_moment():
             self.may_generate = False
         tolerance = SETTINGS.refit_tolerance if warm and not placed else SETTINGS.tolerance
-        climbed = [self._ladder(*each, warm, tolerance) for each in found]
+        climbed = [self._ladder(*each, warm, tolerance) for each in basins]
         best = min((x[0].best for x in climbed), key=lambda x: x.bic(x.merit))
         tied = sorted((x for x in climbed if x[0].ties(best)), key=lambda x: -plausibility(x[2]))
         (self.ladder, self.unusual, centre), *others = tied
@@ -235,12 +235,9 @@ class Refinement:
         start = self.spelling.pinned(start)
         start = knowing_moves(start, start.used) if joint.moving.any() and not warm else start
         if len(self.spelling.spare):
-            first, moved = searched(start, basin.subjects), Unusual.of
-            unusual = (
-                moved(searched(start.with_joint(at.joint), basin.subjects))
-                if unusual.far.any()
-                else unusual
-            )
+            first = searched(start, basin.subjects)
+            if unusual.far.any():
+                unusual = Unusual.of(searched(start.with_joint(at.joint), basin.subjects))
         else:
             first = Marginal.of(
                 start, distinct(climb(start, Patches.joined(basin.patches, unusual.modes), 25))

@@ -27,9 +27,9 @@ Basin = Maximum[Marginal]
 
 def searched(at: Parameters, subjects: Array, earlier: Patches | None = None) -> Marginal:
     """Around the modes of a thorough search, and any that were known."""
-    found = search(at, subjects, *SETTINGS.search)
+    modes = search(at, subjects, *SETTINGS.search)
     return Marginal.of(
-        at, distinct(found if earlier is None else Patches.joined(found, earlier), most=3)
+        at, distinct(modes if earlier is None else Patches.joined(modes, earlier), most=3)
     )
 
 
@@ -40,21 +40,21 @@ def find_basins(transported: Parameters, history: History) -> list[Basin]:
     count = SETTINGS.work // 32 // (joint.cost * joint.classes * len(rule_at(joint.layout.size, 0)))
     count = max(min(max(count, fewest), most), 2 * len(transported.used))
     subjects = np.sort(np.random.default_rng(0).permutation(everyone)[:count])
-    found: list[Basin] = []
+    basins: list[Basin] = []
 
     def follow(name: str, at: Parameters) -> None:
         at = replace(at, barrier=SETTINGS.search_barrier)
         start = Marginal.of(at, search(at, subjects, SETTINGS.search[0] // 4, 1))
-        top = _roughly(start, history.of(f"from {name}"), give_up=partial(_is_known, found))
-        if top.reason != HOPELESS and not _is_known(found, top.surface, 0):
-            found[:] = [x for x in found if not same_basin(x.surface.at, top.surface.at)] + [top]
-            found.sort(key=lambda x: -x.surface.merit - max(plausibility(x.surface.at), -10))
+        top = _roughly(start, history.of(f"from {name}"), give_up=partial(_is_known, basins))
+        if top.reason != HOPELESS and not _is_known(basins, top.surface, 0):
+            basins[:] = [x for x in basins if not same_basin(x.surface.at, top.surface.at)] + [top]
+            basins.sort(key=lambda x: -x.surface.merit - max(plausibility(x.surface.at), -10))
 
     for name, at in _starts(transported):
         follow(name, at)
-    if (mirror := _mirrored(found[0].surface)) is not None:
+    if (mirror := _mirrored(basins[0].surface)) is not None:
         follow("the subjects' other modes", mirror)
-    return found
+    return basins
 
 
 def settle(basin: Basin, history: History) -> Basin:
@@ -62,14 +62,14 @@ def settle(basin: Basin, history: History) -> Basin:
     everyone = np.flatnonzero(basin.surface.at.joint.weights)
     for _ in range(3):
         known = basin.surface
-        found = searched(known.at, everyone, known.patches)
+        marginal = searched(known.at, everyone, known.patches)
         gain = (
-            found.each("terms")[np.searchsorted(everyone, known.subjects)] - known.each("terms")
+            marginal.each("terms")[np.searchsorted(everyone, known.subjects)] - known.each("terms")
         ).sum()
         if gain < SETTINGS.tie + len(known.subjects) / 10:
-            scaled = basin.information * (found.counts.sum() / known.counts.sum())
-            return basin._replace(surface=found, information=scaled, exact=False)
-        basin = _roughly(found, history.of("from better modes"))
+            scaled = basin.information * (marginal.counts.sum() / known.counts.sum())
+            return basin._replace(surface=marginal, information=scaled, exact=False)
+        basin = _roughly(marginal, history.of("from better modes"))
     return basin
 
 
@@ -90,7 +90,7 @@ def _roughly(start: Marginal, note: object, **options: Any) -> Basin:
     return climb_to_top(start, SETTINGS.search_tolerance, note=note, **options)
 
 
-def _is_known(found: list[Basin], here: Marginal, gain: float) -> bool:
+def _is_known(basins: list[Basin], here: Marginal, gain: float) -> bool:
     """Whether it is in a basin that has been climbed, or has stopped far below one."""
     value = here.merit
     return any(
@@ -99,7 +99,7 @@ def _is_known(found: list[Basin], here: Marginal, gain: float) -> bool:
             value + 20 * gain < x.surface.merit - len(here.subjects)
             or same_basin(x.surface.at, here.at)
         )
-        for x in found
+        for x in basins
     )
 
 
@@ -149,13 +149,13 @@ def _starts(transported: Parameters) -> Iterator[tuple[str, Parameters]]:
         yield "around the priors", priors.moved(sign * signs * located)
 
 
-def _mirrored(found: Marginal) -> Parameters | None:
+def _mirrored(marginal: Marginal) -> Parameters | None:
     """A start where most subjects have another mode, as after a swap of two rates."""
-    at, size = found.at, found.at.joint.layout.size
+    at, size = marginal.at, marginal.at.joint.layout.size
     if not size:
         return None
-    subjects, classes = found.subjects[: SETTINGS.mirror_subjects], at.joint.classes
-    main = found.patches.best(classes).take(slice(len(subjects)))
+    subjects, classes = marginal.subjects[: SETTINGS.mirror_subjects], at.joint.classes
+    main = marginal.patches.best(classes).take(slice(len(subjects)))
     spread = at.gaussians(main.unit).merged().root[:, 0].norm(dim=-1).mean(0).numpy()
     width = SETTINGS.wide_search * max(1.0, float(np.median(0.5 / spread)))
     wide = distinct(search(at, subjects, SETTINGS.search[0], 4, width))

@@ -35,15 +35,15 @@ class Unusual(NamedTuple):
     """``(n,)``: those far from all the others."""
 
     @staticmethod
-    def of(found: Marginal) -> "Unusual":
+    def of(marginal: Marginal) -> "Unusual":
         """From a fit whose noise has a broad component, so that no value could pull it far."""
-        at, modes = found.at, found.patches.best(found.at.joint.classes)
+        at, modes = marginal.at, marginal.patches.best(marginal.at.joint.classes)
         deficits = _deficits(at, modes)
         for width in (1.0, 2 * SETTINGS.wide_search):  # in the population, and then far beyond it
             if not len(strained := np.flatnonzero((deficits > SETTINGS.wild_deficit).any((1, 2)))):
                 break
             strict = at.with_joint(replace(at.joint, broad=Broad()))
-            other = search(strict, found.subjects[strained], *SETTINGS.search, width).best(
+            other = search(strict, marginal.subjects[strained], *SETTINGS.search, width).best(
                 at.joint.classes
             )
             own = _deficits(at, other)
@@ -54,14 +54,14 @@ class Unusual(NamedTuple):
             deficits[strained[sound]] = own[sound]
             for field, new in zip(modes, other, strict=True):
                 field[strained[sound]] = new[sound]
-        deficits[found.each("terms") < IMPOSSIBLE / 2] = INCALCULABLE
+        deficits[marginal.each("terms") < IMPOSSIBLE / 2] = INCALCULABLE
         centre = at.gaussians(modes.unit).merged().mean[:, 0].numpy()
         distance = _distances(modes.mean - centre, np.square(modes.root).sum(2))
         beyond = distance > SETTINGS.odd_subject[0]
         # A long tail has no gap in it.
         far = beyond & (distance > _GAP * distance[~beyond].max(initial=0))
-        far &= ~_mostly(deficits > SETTINGS.wild_deficit, at.joint.measured[found.subjects])
-        return Unusual(found.subjects, modes, deficits, far & (len(far) >= SETTINGS.odd_among))
+        far &= ~_mostly(deficits > SETTINGS.wild_deficit, at.joint.measured[marginal.subjects])
+        return Unusual(marginal.subjects, modes, deficits, far & (len(far) >= SETTINGS.odd_among))
 
     @property
     def wild(self) -> Array:
@@ -124,8 +124,8 @@ def _noisy(deficits: Array, measured: Array) -> Array:
 
 
 def _deficits(at: Parameters, modes: Patches) -> Array:
-    found = at.joint.read(modes.unit, modes.mean[:, None], at.shared, described=True)
-    return found["deficit"][:, 0, :, : at.joint.measured.shape[2]].copy()
+    reading = at.joint.read(modes.unit, modes.mean[:, None], at.shared, described=True)
+    return reading["deficit"][:, 0, :, : at.joint.measured.shape[2]].copy()
 
 
 def _distances(points: Array, variances: Array) -> Array:
