@@ -13,7 +13,7 @@ from torch import Tensor
 from .._files import atomically
 from ..model.run import Model
 
-FORMAT = 2
+FORMAT = 3
 _KEY = "pyro_localw2"
 Groups = dict[str, dict[str, Tensor]]
 

@@ -35,7 +35,10 @@ def test_files_of_every_format_version_open_with_the_population_that_was_saved(f
     fit = lw.load(file)
     if "likelihood" in expected:
         assert fit.likelihood.value == pytest.approx(expected["likelihood"], abs=1e-3)
+    if "standard errors" in expected:
         assert list(fit.estimates()["se"]) == pytest.approx(expected["standard errors"], abs=1e-5)
+    if "covariance" in expected:
+        assert list(fit.covariance().iloc[-1]) == pytest.approx(expected["covariance"], abs=1e-7)
     draws = fit.sample(100_000, covariates=expected["covariates"], seed=0)
     assert list(draws) == list(expected["moments"])
     for name, (mean, sd) in expected["moments"].items():
