@@ -17,6 +17,7 @@ nav:
   - Tutorials:
       - tutorials/README.md
   - Manual:
+      - docs/start.md
       - docs/models.md
       - docs/data.md
       - docs/dynamics.md

@@ -221,7 +221,7 @@ def main():
         table(["Without", *CASES], rows),
         table(["Without", "Case", "Error with", "Error without"], special),
     )
-    write_section("ablation", f"Means over {seeds} seeds.\n\n" + "\n\n".join(parts), "method.md")
+    write_section("ablation", f"Means over {seeds} seeds.\n\n" + "\n\n".join(parts))
 
 
 if __name__ == "__main__":

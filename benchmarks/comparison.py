@@ -136,7 +136,7 @@ def published(options):
         if (rates := [x for name, x in tuned(method, steps).items() if name != "steps"])
     )
     schedule = f"a cosine schedule of {steps} steps" if steps else "the default schedule"
-    text = f"""## Seven methods on Lotka-Volterra
+    text = f"""### Seven methods on Lotka-Volterra
 
 `python -m benchmarks.comparison published`. Means over {options.seeds} data sets, each of 200
 subjects at 81 times with {HELD_OUT} more held out, and `c ~ U(2, 4)`. The subjects' own values have
@@ -199,7 +199,7 @@ def against_elbo(cases, seeds, subjects):
 def bayesian(options):
     seeds = min(options.seeds, 3)
     cases = list(product(POPULATIONS, DESIGNS))
-    text = f"""## Beside pooled and hierarchical posteriors
+    text = f"""### Beside pooled and hierarchical posteriors
 
 `python -m benchmarks.comparison bayesian`. 200 subjects grow as `sigmoid(c t - 3)`, with noise of
 SD {NOISE} that every method learns. *Dense* is 20 times and *sparse* is 2. The population of `c` is
@@ -220,7 +220,7 @@ Hierarchical and pooled posteriors by the ELBO, as means over {seeds} data sets:
 
 
 def few(options):
-    text = f"""## Twelve subjects
+    text = f"""### Twelve subjects
 
 `python -m benchmarks.comparison few`. The same model, as means over {options.seeds} data sets.
 

@@ -110,7 +110,7 @@ def main():
     if options.only:
         print(text)
     else:
-        write_section("gpu", text, "gpu.md")
+        write_section("gpu", text, "speed.md")
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def simulated(count=40):
     ]
     row = [len(runs), len(runs) - len(others), near, len(others) - near]
     row.append(float(np.median([x["seconds"] for x in runs])))
-    write_section("search", table([*header, "Worse", "Median CPU s"], [row]), "library.md")
+    write_section("search-simulated", table([*header, "Worse", "Median CPU s"], [row]))
 
 
 def warfarin(data):
@@ -146,7 +146,7 @@ def real():
             model, tried, bic, seconds = remembered("library", f"command-{study}", run)
             rows.append([study, model, tried, f"{bic:.1f}", f"{theirs:.1f}", round(seconds)])
     header = ["Study", "Chosen", "Tried", "BIC", "By hand", "Whole command (s)"]
-    write_section("search-real", table(header, rows), "library.md")
+    write_section("search-real", table(header, rows), "speed.md")
 
 
 def report(path="report.html"):

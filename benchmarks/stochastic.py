@@ -209,7 +209,7 @@ def rare():
         "Solves",
         "Cross-entropy's worst",
     ]
-    write_section("rare", table(header, rows), "decisions.md")
+    write_section("rare", table(header, rows))
 
 
 def regulator(data, noise=0.1):
