@@ -40,8 +40,8 @@ def declared() -> Iterator[tuple[Any, tuple[Any, ...]]]:
             if not options or options.get("no_cpython_wrapper"):
                 continue
             hints = [x for name, x in kernel.py_func.__annotations__.items() if name != "return"]
-            for each in {tuple(_type_of(x, y) for x in hints) for y in ("float32", "float64")}:
-                yield kernel, each
+            for signature in {tuple(_type_of(x, y) for x in hints) for y in ("float32", "float64")}:
+                yield kernel, signature
 
 
 def build() -> None:

@@ -98,10 +98,10 @@ _KNOWN: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 
 def _intern(op: str, operands: tuple[Expr, ...], value: Any = None) -> Expr:
     key = (op, operands, value)
-    found = _KNOWN.get(key)
-    if found is None:
-        found = _KNOWN[key] = Expr(op, operands, value)
-    return found
+    node = _KNOWN.get(key)
+    if node is None:
+        node = _KNOWN[key] = Expr(op, operands, value)
+    return node
 
 
 def as_expr(value: Scalar) -> Expr:

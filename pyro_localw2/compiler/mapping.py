@@ -50,8 +50,8 @@ def _sweep(
     first: int,
     stop: int,
 ) -> None:
-    own, subject, value, state, pull, shared, subjects = given
-    at_value = own.shape[1] + subject.shape[1]
+    points, subject, value, state, pull, shared, subjects = given
+    at_value = points.shape[1] + subject.shape[1]
     at_state = at_value + value.shape[2]
     at_pull = at_state + len(state) * state.shape[3]
     at_totals = at_pull + len(pull) * pull.shape[3]
@@ -60,10 +60,10 @@ def _sweep(
     for start in range(first, stop, LANES):
         lanes = min(LANES, stop - start)
         for lane in range(lanes):
-            for i in range(own.shape[1]):
-                work[i, lane] = own[start + lane, i]
+            for i in range(points.shape[1]):
+                work[i, lane] = points[start + lane, i]
             for i in range(subject.shape[1]):
-                work[own.shape[1] + i, lane] = subject[subjects[start + lane], i]
+                work[points.shape[1] + i, lane] = subject[subjects[start + lane], i]
         run(programs[0], work, shared)
         for t in range(times):
             for lane in range(lanes if value.shape[2] else 0):
@@ -85,12 +85,12 @@ def _sweep(
 
 
 def varies_in_time(outputs: Sequence[Expr]) -> set[Expr]:
-    found: set[Expr] = set()
+    varying: set[Expr] = set()
     for node in in_order(outputs):
         leaf = node.op == "load" and node.value[0] in _BASES[2:]
-        if leaf or not found.isdisjoint(node.operands):
-            found.add(node)
-    return found
+        if leaf or not varying.isdisjoint(node.operands):
+            varying.add(node)
+    return varying
 
 
 @lru_cache(maxsize=256)
@@ -105,10 +105,10 @@ def _compile(
     steady = [x for x in dict.fromkeys([*used, *outputs]) if x not in varying and x.operands]
     kept = {x: load("work", len(leaves) + len(outputs) + i) for i, x in enumerate(steady)}
     before = dict(zip(kept.values(), substitute(steady, places), strict=True))
-    each = dict(zip(targets, substitute(outputs, places | kept), strict=True))
+    per_time = dict(zip(targets, substitute(outputs, places | kept), strict=True))
     for target in targets[:totals]:
-        before[target], each[target] = ZERO, target + each[target]
-    programs = {"before": [assign(before)], "each": [assign(each)]}
+        before[target], per_time[target] = ZERO, target + per_time[target]
+    programs = {"before": [assign(before)], "each": [assign(per_time)]}
     return Library(programs), len(leaves) + len(outputs) + len(kept)
 
 

@@ -244,8 +244,10 @@ def _function(name: str, block: Block) -> str:
         return _define(name, pointers, _body(block, ""), "internal")
     given = ", ".join(f"double* %{x}" for x in pointers)
     calls = [f"call void @{name}.{i}({given})" for i in range(len(parts))]
-    each = (_define(f"{name}.{i}", pointers, _body(x, ""), "internal") for i, x in enumerate(parts))
-    return "\n".join([*each, _define(name, pointers, calls, "internal")])
+    functions = (
+        _define(f"{name}.{i}", pointers, _body(x, ""), "internal") for i, x in enumerate(parts)
+    )
+    return "\n".join([*functions, _define(name, pointers, calls, "internal")])
 
 
 def _module(programs: Mapping[str, Program]) -> str:

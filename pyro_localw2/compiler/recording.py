@@ -74,7 +74,7 @@ class Recording(TorchFunctionMode):
     def mark(self, tensor: Tensor, expressions: np.ndarray) -> None:
         """From now on, follow what is computed from this tensor."""
         pairs = zip(expressions.shape, tensor.shape, strict=True)
-        shape = [own if real in (self.subjects, self.times) else real for own, real in pairs]
+        shape = [traced if real in (self.subjects, self.times) else real for traced, real in pairs]
         if math.prod(shape) > _MOST_UNROLLED:
             raise Untraceable(f"it makes a tensor of shape {tuple(tensor.shape)}")
         self._known[id(tensor)] = tensor, np.broadcast_to(expressions, shape)
@@ -89,11 +89,11 @@ class Recording(TorchFunctionMode):
             self.data["shared"].append(float(x))
             return as_array(load("shared", len(self.data["shared"]) - 1))
         if id(x) in self._known:
-            if isinstance(found := self._known[id(x)][1], str):
-                raise Untraceable(found)
-            return found
+            if isinstance(known := self._known[id(x)][1], str):
+                raise Untraceable(known)
+            return known
         unrolled = np.broadcast_shapes((1,) * len(shape), tuple(unrolled))
-        free = [axis for axis, own in enumerate(unrolled) if own == 1]
+        free = [axis for axis, length in enumerate(unrolled) if length == 1]
         subject = next((axis for axis in free if shape[axis] == self.subjects), -1)
         time = next((axis for axis in free if shape[axis] == self.times and axis > subject), -1)
         with self.looking_away():
@@ -109,14 +109,14 @@ class Recording(TorchFunctionMode):
     def by_channel(self, tensors: Sequence[Tensor]) -> tuple[Expr, ...]:
         """One for each channel of these ``(1, N, T, D)`` tensors."""
         subjects, times = self.subjects, self.times
-        each = [self.expressions(x, (1, subjects, times, x.shape[3])) for x in tensors]
-        if any(x.shape[:2] != (1, 1) for x in each):
+        formulas = [self.expressions(x, (1, subjects, times, x.shape[3])) for x in tensors]
+        if any(x.shape[:2] != (1, 1) for x in formulas):
             raise Untraceable("its subjects are taken one by one")
-        pairs = zip(each, tensors, strict=True)
+        pairs = zip(formulas, tensors, strict=True)
         columns = (
             x
-            for own, real in pairs
-            for x in np.broadcast_to(own[0, 0].T, (real.shape[3], own.shape[2]))
+            for traced, real in pairs
+            for x in np.broadcast_to(traced[0, 0].T, (real.shape[3], traced.shape[2]))
         )
         # Where times are taken one by one, as with a value for each visit, each has a formula.
         clock = self.expressions(torch.arange(times), (subjects, times)).item
@@ -173,8 +173,8 @@ class Recording(TorchFunctionMode):
                 self.spoiled = f"it takes a value out of torch, with {name}"
         else:
             try:
-                found = self._results(name, args[::-1] if reflected else args, kwargs, results)
-                for tensor, expressions in zip(results, found, strict=True):
+                outputs = self._results(name, args[::-1] if reflected else args, kwargs, results)
+                for tensor, expressions in zip(results, outputs, strict=True):
                     if expressions is not None and tensor.numel():
                         self.mark(tensor, self._fitting(name, expressions, tensor))
             except Exception as reason:  # this matters only if a result is used
@@ -231,16 +231,16 @@ class Recording(TorchFunctionMode):
             raise Untraceable(f"it calls {name}, which has no compiled form")
         if name in _ALONG_AN_AXIS:
             return self._along_an_axis(name, args, kwargs, results)
-        own = self.expressions(args[0], args[0].shape)
+        source = self.expressions(args[0], args[0].shape)
         if name not in _RESHAPING:
-            return [own]
+            return [source]
         long = [
-            (real, size) for real, size in zip(args[0].shape, own.shape, strict=True) if real > 1
+            (real, size) for real, size in zip(args[0].shape, source.shape, strict=True) if real > 1
         ]
         if [real for real, _ in long] != [real for real in shape if real > 1]:
             raise Untraceable(f"it merges or splits axes, with {name}")
         sizes = iter(long)
-        return [own.reshape([next(sizes)[1] if real > 1 else 1 for real in shape])]
+        return [source.reshape([next(sizes)[1] if real > 1 else 1 for real in shape])]
 
     def _elementwise(
         self, name: str, args: Any, kwargs: dict[str, Any], shape: Sequence[int]
@@ -258,9 +258,9 @@ class Recording(TorchFunctionMode):
         """A value for each class."""
         if table.dim() != 1 or len(table) in (self.subjects, self.times):
             raise Untraceable("it indexes with a value that depends on the parameters")
-        own = self.expressions(table, table.shape)
+        entries = self.expressions(table, table.shape)
         choices = self.expressions(index, index.shape)
-        return as_array(np.frompyfunc(lambda x: chosen(x, own), 1, 1)(choices))
+        return as_array(np.frompyfunc(lambda x: chosen(x, entries), 1, 1)(choices))
 
     def _along_an_axis(
         self, name: str, args: Any, kwargs: dict[str, Any], results: Sequence[Tensor]
@@ -268,20 +268,20 @@ class Recording(TorchFunctionMode):
         first, *others = args
         if self._follows([others, *kwargs.values()]):
             raise Untraceable("it indexes with a value that depends on the parameters")
-        own = self.expressions(first, first.shape)
-        if name == "getitem" and own.shape == first.shape[:1] and _is_lookup(others[0]):
-            choices = self.expressions(others[0] % len(own), results[0].shape)
-            return [as_array(np.frompyfunc(lambda x: chosen(x, own), 1, 1)(choices))]
+        source = self.expressions(first, first.shape)
+        if name == "getitem" and source.shape == first.shape[:1] and _is_lookup(others[0]):
+            choices = self.expressions(others[0] % len(source), results[0].shape)
+            return [as_array(np.frompyfunc(lambda x: chosen(x, source), 1, 1)(choices))]
         index = others[0] if name == "getitem" else ()
         for part in index if isinstance(index, tuple) else [index]:
             if not (part is None or part is Ellipsis or type(part) in (int, slice)):
                 raise Untraceable("it indexes with a tensor or a list")
-        found = evaluate(name, (own, *others), kwargs)
-        found = found if isinstance(found, tuple) else (found,)
-        for expressions, tensor in zip(found, results, strict=True):
-            if _collapsed(expressions, tensor) != _collapsed(own, first):
+        parts = evaluate(name, (source, *others), kwargs)
+        parts = parts if isinstance(parts, tuple) else (parts,)
+        for expressions, tensor in zip(parts, results, strict=True):
+            if _collapsed(expressions, tensor) != _collapsed(source, first):
                 raise Untraceable(f"its {name} works across subjects or times")
-        return found
+        return parts
 
 
 def _is_lookup(index: Any) -> bool:
@@ -294,4 +294,6 @@ def chosen(index: Expr, table: np.ndarray) -> Expr:
 
 def _collapsed(expressions: np.ndarray, tensor: Tensor) -> list[int]:
     """The lengths of the axes along which one expression serves."""
-    return [real for own, real in zip(expressions.shape, tensor.shape, strict=True) if own != real]
+    return [
+        real for traced, real in zip(expressions.shape, tensor.shape, strict=True) if traced != real
+    ]

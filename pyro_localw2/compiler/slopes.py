@@ -22,8 +22,8 @@ class Slopes(NamedTuple):
 
     def gradient(self, given: Inputs, totals: np.ndarray) -> np.ndarray:
         """``(B, leaves)``, from the totals of `summed`."""
-        own = np.hstack([given.own, totals[:, 1:]])
-        return self.chained(Inputs(own, given.subject, shared=given.shared, rows=given.rows))[0]
+        points = np.hstack([given.own, totals[:, 1:]])
+        return self.chained(Inputs(points, given.subject, shared=given.shared, rows=given.rows))[0]
 
 
 def stacked(solved: list[np.ndarray]) -> np.ndarray:
@@ -51,7 +51,7 @@ def slopes_of(
     leaves: tuple[Expr, ...],
 ) -> Slopes:
     """Each solve is its number of states, and its inputs. A point has ``size`` coordinates."""
-    inputs = [x for _, each in solves for x in each]
+    inputs = [x for _, arguments in solves for x in arguments]
     reached = set(leaves)
     for node in in_order([total, *inputs]):
         reached.update([node] if not reached.isdisjoint(node.operands) else [])
@@ -63,14 +63,16 @@ def slopes_of(
     )
     slopes = substitute(of_cut, dict(zip(cut, steady, strict=True)))
     summed, of_states, moving, tangent = slopes[: len(cut)], slopes[len(cut) :], [], len(states)
-    for width, each in solves:
+    for width, arguments in solves:
         # The solver has tangents for all of the initial state, or for none of it.
-        start = any(x in reached for x in each[:width])
-        moving.append(tuple(i for i, x in enumerate(each) if x in reached or (i < width and start)))
+        start = any(x in reached for x in arguments[:width])
+        moving.append(
+            tuple(i for i, x in enumerate(arguments) if x in reached or (i < width and start))
+        )
         for index in moving[-1]:
             pairs = zip(of_states, rows("state", tangent, width), strict=False)
             summed.append(sum((slope * change for slope, change in pairs), ZERO))
-            steady.append(each[index])
+            steady.append(arguments[index])
             tangent += width
         of_states = of_states[width:]
     chained = cotangents(steady, rows("own", size, len(steady)), leaves)

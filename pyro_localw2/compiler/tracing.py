@@ -240,13 +240,13 @@ class Tracer(TorchFunctionMode):
         result = _operation(name, keys, named)
         view = name in _VIEWS or (name == "getitem" and _gives_view(keys[1]))
         shares = view or (name in _MAYBE_VIEWS and isinstance(args[0], Proxy | Tensor))
-        found = []
+        proxies = []
         for part, node in [(None, result)] if type(result) is Node else enumerate(result):
-            found.append(Proxy(self, node))
+            proxies.append(Proxy(self, node))
             if shares:
                 whole = self._stand_in(args[part or 0 if name == "broadcast_tensors" else 0])
-                found[-1].share(whole, _View(name, keys[1:], named, part) if view else None)
-        return found[0] if type(result) is Node else tuple(found)
+                proxies[-1].share(whole, _View(name, keys[1:], named, part) if view else None)
+        return proxies[0] if type(result) is Node else tuple(proxies)
 
     def _stand_in(self, tensor: "Proxy | Tensor") -> "Proxy":
         """From here on, every real tensor in this memory is read and written as a stand-in."""

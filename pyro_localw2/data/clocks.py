@@ -36,11 +36,11 @@ def origins(data: Trajectories, times: Tensor | None = None) -> Tensor:
 def own_times(data: Trajectories, times: Tensor | None = None) -> Tensor:
     """``(N, T)`` float64 on the CPU: the data's times, or others, as its table would give them."""
     times = (data.times if times is None else times).detach().cpu()
-    own = difference(as_written(times).expand(len(data), -1), origins(data, times))
+    shifted = difference(as_written(times).expand(len(data), -1), origins(data, times))
     if (stated := stated_of(data)) is None:
-        return own
+        return shifted
     exact = stated.look_up(times.double().expand(len(data), -1))
-    return torch.where(exact.isnan(), own, exact)
+    return torch.where(exact.isnan(), shifted, exact)
 
 
 def own_occasions(data: Trajectories) -> np.ndarray | None:
@@ -73,13 +73,13 @@ def last_record(data: Trajectories) -> Tensor:
 
 def breaks_of(data: Trajectories, until: float) -> Tensor:
     """``(N, E)`` times at which the design makes a curve jump or bend, padded with infinity."""
-    found = [x.times for x in data.varying.values()]
+    breaks = [x.times for x in data.varying.values()]
     if data.doses is not None:
         events = unroll(data.doses, until)
         lasts = torch.where(events.rate > 0, events.amounts / events.rate, torch.inf)
-        found += [events.times, events.times + lasts]
-    each = [x.detach().cpu().to(data.times.dtype).double().expand(len(data), -1) for x in found]
-    return torch.cat([torch.empty(len(data), 0, dtype=torch.float64, device="cpu"), *each], 1)
+        breaks += [events.times, events.times + lasts]
+    columns = [x.detach().cpu().to(data.times.dtype).double().expand(len(data), -1) for x in breaks]
+    return torch.cat([torch.empty(len(data), 0, dtype=torch.float64, device="cpu"), *columns], 1)
 
 
 def without_later_periods(data: Trajectories, until: Tensor) -> Trajectories:
@@ -127,7 +127,7 @@ def doses_before(data: Trajectories) -> tuple[Tensor, Tensor]:
     index = torch.where(waits & following.isfinite(), count, (count - 1).relu())
     number = pad(given.diff() > 0, (1, 0), value=True).cumsum(1).gather(1, index)
     dose = given.gather(1, index)
-    own, dosed = own_times(data), dose.isfinite()
+    stated, dosed = own_times(data), dose.isfinite()
     dose = torch.where(dosed, dose, times)
-    elapsed = difference(own + origins(data), own_times(data, dose) + origins(data, dose))
-    return number * dosed, torch.where(dosed, elapsed, own)
+    elapsed = difference(stated + origins(data), own_times(data, dose) + origins(data, dose))
+    return number * dosed, torch.where(dosed, elapsed, stated)

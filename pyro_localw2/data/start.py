@@ -60,8 +60,8 @@ def _handed_on(func: Any, args: Any, kwargs: Any, result: Tensor) -> Start | Non
         if not (whole and result.is_floating_point()):
             return None
         if name == "__getitem__" and start.times.dim() and times.dim() == 2:
-            each = start.times[:, None].expand(times.shape)[others[0]]  # each goes with its row
-            start = start._replace(times=each[..., 0].flatten())
+            starts = start.times[:, None].expand(times.shape)[others[0]]  # each goes with its row
+            start = start._replace(times=starts[..., 0].flatten())
         rows = start.times.dim() and result.dim() > 1
         return None if rows and start.times.shape != result.shape[-2:-1] else start
     if (name in _SCALING and others[0] > 0) or (name in _SHIFTING and not start.assumed):
@@ -94,9 +94,9 @@ def with_start(times: Tensor, start: Start) -> Tensor:
     plain = plain if times.requires_grad else plain.detach()
     earliest = plain.detach()[..., 0].to(start.times.device, torch.float64, copy=True)
     evident = not start.assumed and times.is_cpu and bool((earliest == start.times).all())
-    own = plain if evident or not ordinary else plain.as_subclass(_Times)
-    setattr(own, _ATTRIBUTE, (*start, earliest, revision([plain])[1:]))
-    return own
+    carrier = plain if evident or not ordinary else plain.as_subclass(_Times)
+    setattr(carrier, _ATTRIBUTE, (*start, earliest, revision([plain])[1:]))
+    return carrier
 
 
 def start_of(times: Tensor) -> Start | None:

@@ -29,11 +29,11 @@ class Stated(NamedTuple):
 
     def look_up(self, times: Tensor) -> Tensor:
         """The table's own for ``(N, T)`` times, and NaN for any that it does not have."""
-        laid, own = (x.expand(len(times), -1) for x in (self.laid, self.times))
+        laid, stated = (x.expand(len(times), -1) for x in (self.laid, self.times))
         place = torch.searchsorted(laid.contiguous(), times.contiguous()).clamp(
             max=laid.shape[1] - 1
         )
-        return own.gather(1, place).masked_fill(laid.gather(1, place) != times, torch.nan)
+        return stated.gather(1, place).masked_fill(laid.gather(1, place) != times, torch.nan)
 
 
 def as_written(times: Tensor) -> Tensor:

@@ -126,11 +126,11 @@ def read_table(
     table = selection.select(table, where or {}, _listed(ignore), rename or {}, asked)
     claimed = [table.require(name, argument) for name, argument in request.columns.items()]
     table = names.with_roles(sources.with_flags(table), claimed)
-    found = layout.find_layout(table, id, time, values, wide, claimed)
-    data = assembly.assemble(found, request)
-    if found.table.names is table.names:
+    parts = layout.find_layout(table, id, time, values, wide, claimed)
+    data = assembly.assemble(parts, request)
+    if parts.table.names is table.names:
         chosen = [column for name in where or () if (column := table.find(name)) is not None]
-        names.notice_unread(table, [found.id, found.time, *found.values, *claimed, *chosen])
+        names.notice_unread(table, [parts.id, parts.time, *parts.values, *claimed, *chosen])
     for notice in dict.fromkeys(table.notices):
         warnings.warn(notice, stacklevel=2)
     return data

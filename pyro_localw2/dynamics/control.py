@@ -73,9 +73,9 @@ def _cross(system: System) -> list[Call]:
     after = rows("work", at.scratch, at.size + len(nodes))
     crossed, delays = ZERO, [ZERO] * len(system.directions)
     for node, later in zip(nodes, after[at.size :], strict=True):
-        flipped, own = abs(node - later) > 0, system.delays(gap_of(node))
+        flipped, lateness = abs(node - later) > 0, system.delays(gap_of(node))
         crossed = crossed + flipped
-        delays = [where(flipped, x, other) for x, other in zip(own, delays, strict=True)]
+        delays = [where(flipped, x, other) for x, other in zip(lateness, delays, strict=True)]
     stores = {
         _error: where(
             where(step <= 30 * load("work", TINY), 0, crossed), maximum(_error, 100), _error

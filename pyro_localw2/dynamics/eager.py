@@ -121,4 +121,4 @@ class Batched:
                     raise
                 self.mapped = None
         subjects = zip(time, state, *tensors, strict=True)
-        return torch.stack([self._one(t, y.clone(), *own) for t, y, *own in subjects])
+        return torch.stack([self._one(t, y.clone(), *args) for t, y, *args in subjects])

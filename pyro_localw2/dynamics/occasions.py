@@ -56,9 +56,9 @@ def _elementwise(function: Callable[..., Any], *args: Any) -> ByOccasion:
         raise TypeError(_USES)
     values = []
     for index in range(len(like.values)):
-        own = [x.values[index] if isinstance(x, ByOccasion) else x for x in args]
-        values.append(function(*own))
-        shape = torch.broadcast_shapes(*(x.shape for x in own if isinstance(x, Tensor)))
+        operands = [x.values[index] if isinstance(x, ByOccasion) else x for x in args]
+        values.append(function(*operands))
+        shape = torch.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
         if getattr(values[-1], "shape", None) != shape:
             raise TypeError(_USES)
     return replace(like, values=tuple(values))
@@ -88,12 +88,12 @@ def spread(
     counts = [len(each_of(x)) for x in args]
 
     def chosen(function: Function, time: Tensor, state: Tensor, *flat: Any) -> Any:
-        occasion, values, own = flat[before], iter(flat[before + 1 :]), list(flat[:before])
+        occasion, values, current = flat[before], iter(flat[before + 1 :]), list(flat[:before])
         for count in counts:
-            own.append(next(values))
+            current.append(next(values))
             for index in range(1, count):
-                own[-1] = torch.where(occasion >= index, next(values), own[-1])
-        return function(time, state, *own)
+                current[-1] = torch.where(occasion >= index, next(values), current[-1])
+        return function(time, state, *current)
 
     flat = [like.occasions, *(value for arg in args for value in each_of(arg))]
     return [function and partial(chosen, function) for function in functions], flat

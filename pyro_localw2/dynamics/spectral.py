@@ -132,8 +132,8 @@ class Basis:
         if array.ndim != 2 or array.shape[1] != len(self._axes):
             wanted = "(P,)" if len(self._axes) == 1 else "(P, 2)"
             raise ValueError(f"points must have shape {wanted}, but got {np.shape(points)}.")
-        each = [axis.values(x) for axis, x in zip(self._axes, array.T, strict=True)]
-        return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), each)
+        by_axis = [axis.values(x) for axis, x in zip(self._axes, array.T, strict=True)]
+        return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), by_axis)
 
     def _along(self, axis: int, matrix: np.ndarray) -> np.ndarray:
         factors = [matrix if i == axis else np.eye(n) for i, n in enumerate(self._modes)]

@@ -67,16 +67,16 @@ def _is_continuous(choice: Expr) -> bool:
 
 def _jumping(rates: Sequence[Expr]) -> set[Expr]:
     """Every node but the conditions that only choose between branches that meet."""
-    found = set(rates)
+    jumping = set(rates)
     for node in in_order(rates):
-        found.update(node.operands[node.op == "where" and _is_continuous(node) :])
-    return found
+        jumping.update(node.operands[node.op == "where" and _is_continuous(node) :])
+    return jumping
 
 
-def _wait(gap: Expr, own: Expr) -> Expr:
+def _wait(gap: Expr, held_clock: Expr) -> Expr:
     """How long the gap takes to close if it bends towards zero all the way."""
-    (speed,) = tangents([gap], {own: ONE})
-    (bend,) = tangents([speed], {own: ONE})
+    (speed,) = tangents([gap], {held_clock: ONE})
+    (bend,) = tangents([speed], {held_clock: ONE})
     closed = equal(gap, 0)
     size = where(closed, 1e-16 * magnitudes([gap])[0] + 1e-300, abs(gap))
     closing = where(closed, abs(speed), where(gap > 0, -speed, speed))
@@ -85,19 +85,19 @@ def _wait(gap: Expr, own: Expr) -> Expr:
     return where(closing > 0, 2 * size / (closing + root), turning)
 
 
-def _switch(node: Expr, own: Expr, jumps: bool) -> Switch:
+def _switch(node: Expr, held_clock: Expr, jumps: bool) -> Switch:
     gap = gap_of(node)
-    (speed,) = tangents([gap], {own: ONE})
-    if own in in_order([speed]):
-        wait = _wait(gap, own)
+    (speed,) = tangents([gap], {held_clock: ONE})
+    if held_clock in in_order([speed]):
+        wait = _wait(gap, held_clock)
         if node.op == "floor":
-            wait = minimum(_wait(gap - node, own), _wait(gap - node - 1, own))
-        return Switch(own + wait + 4e-16 * abs(own), own, gap, True, jumps)
+            wait = minimum(_wait(gap - node, held_clock), _wait(gap - node - 1, held_clock))
+        return Switch(held_clock + wait + 4e-16 * abs(held_clock), held_clock, gap, True, jumps)
     level = node + (speed > 0) if node.op == "floor" else ZERO
-    rough = own - (gap - level) / speed
+    rough = held_clock - (gap - level) / speed
     # A second pass removes the rounding, so that t - lag is exactly 0 at the switch.
-    time = rough - (substitute([gap], {own: rough})[0] - level) / speed
-    return Switch(time, own, gap, False, jumps)
+    time = rough - (substitute([gap], {held_clock: rough})[0] - level) / speed
+    return Switch(time, held_clock, gap, False, jumps)
 
 
 def find_breaks(rates: Sequence[Expr], first: int, delayed: Sequence[Expr]) -> Breaks:
@@ -107,9 +107,9 @@ def find_breaks(rates: Sequence[Expr], first: int, delayed: Sequence[Expr]) -> B
     timed, stateful, singular = {clock}, set[Expr](), False
 
     def freeze(node: Expr, jumps: bool) -> Expr:
-        own = input_leaf(first + len(switches))
-        (frozen,) = substitute([node], {clock: own})
-        switches.append(_switch(frozen, own, jumps))
+        held_clock = input_leaf(first + len(switches))
+        (frozen,) = substitute([node], {clock: held_clock})
+        switches.append(_switch(frozen, held_clock, jumps))
         return frozen
 
     for old in in_order(rates):

@@ -51,10 +51,10 @@ class System:
         """The time derivative of the state and of its tangents."""
         running = load("work", GATE) > 0
         infusion = rows("work", self.layout.infusion, len(self.rates))
-        own = [where(running, f, 0) + u for f, u in zip(self.rates, infusion, strict=True)]
+        rates = [where(running, f, 0) + u for f, u in zip(self.rates, infusion, strict=True)]
         if self.valves >= 0:
-            own = [where(input_leaf(self.valves + i) > 0, f, 0) for i, f in enumerate(own)]
-        return own + [slope for column in self.along_tangents(own) for slope in column]
+            rates = [where(input_leaf(self.valves + i) > 0, f, 0) for i, f in enumerate(rates)]
+        return rates + [slope for column in self.along_tangents(rates) for slope in column]
 
     @cached_property
     def slope_block(self) -> Block:
@@ -71,7 +71,7 @@ class System:
         Such a state is fed by others of its kind at most, and passes all that it loses to one
         state, which has a loss of its own.
         """
-        state, found = self.state, dict[int, int]()
+        state, outlets = self.state, dict[int, int]()
         reads = [set(in_order([rate])) for rate in self.rates]
         for i, leaf in enumerate(state):
             readers = [j for j, read in enumerate(reads) if j != i and leaf in read]
@@ -79,11 +79,11 @@ class System:
                 continue
             loss, gain = tangents([self.rates[i], self.rates[readers[0]]], {leaf: ONE})
             if -loss is gain and all(
-                j in found or j == i or x not in reads[i] for j, x in enumerate(state)
+                j in outlets or j == i or x not in reads[i] for j, x in enumerate(state)
             ):
-                found = {j: readers[0] if end == i else end for j, end in found.items()}
-                found[i] = readers[0]
-        return found
+                outlets = {j: readers[0] if end == i else end for j, end in outlets.items()}
+                outlets[i] = readers[0]
+        return outlets
 
     def delays(self, level: Expr) -> list[Expr]:
         """Along each tangent, how much later ``level`` reaches the value that it has now."""

@@ -45,17 +45,17 @@ def name_of(leaf: Expr) -> str:
 
 def leaves(outputs: Iterable[Expr], *kinds: str) -> list[Expr]:
     """The names that the outputs read: all, or those of some kinds."""
-    found = [node for node in in_order(outputs) if node.op == "load"]
-    return [leaf for leaf in found if not kinds or leaf.value[0] in kinds]
+    loads = [node for node in in_order(outputs) if node.op == "load"]
+    return [leaf for leaf in loads if not kinds or leaf.value[0] in kinds]
 
 
 def reading(outputs: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
     """The sources, and each part of the outputs that depends on one."""
-    found = set(sources)
+    readers = set(sources)
     for node in in_order(outputs):
-        if not found.isdisjoint(node.operands):
-            found.add(node)
-    return found
+        if not readers.isdisjoint(node.operands):
+            readers.add(node)
+    return readers
 
 
 def simplified(op: str, *operands: Expr) -> Expr:

@@ -73,7 +73,7 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     steps = {name: (values, request.hold) for name, values in varying.items()}
     if request.occasion is not None:
         steps.setdefault(request.occasion, (records["occasion"].to_numpy(), "previous"))
-    packed, own = _pack_measurements(records, measured, channels, time_dtype, request.dtype)
+    packed, stated = _pack_measurements(records, measured, channels, time_dtype, request.dtype)
     data = Trajectories(
         **packed,
         **_read_covariates(table, request, subject, ids),
@@ -89,11 +89,11 @@ def assemble(layout: Layout, request: Request) -> Trajectories:
     laid = torch.atleast_2d(packed["times"]).cpu().double().clone()
     restarts = bool(records["origin"].any())
     if len(laid) == 1 and not restarts:
-        own = np.fmax.reduce(own, keepdims=True)
+        stated = np.fmax.reduce(stated, keepdims=True)
     last = torch.tensor(records.groupby("subject")["time"].max().to_numpy(), device="cpu")
     coded = occasion is not None and request.occasion not in varying
     labels = tuple(table.labels(occasion)[1]) if occasion is not None and coded else ()
-    times = torch.from_numpy(own)
+    times = torch.from_numpy(stated)
     return with_stated(
         data, Stated(laid.expand_as(times), times, last.to(time_dtype).double(), restarts, labels)
     )
@@ -215,13 +215,13 @@ def _pack_measurements(
 def _read_covariates(
     table: Table, request: Request, subject: np.ndarray, ids: np.ndarray
 ) -> dict[str, Any]:
-    found = {
+    columns = {
         str(name): covariates.read_covariate(
             table, table.require(name, "covariates"), subject, ids, request.dtype
         )
         for name in request.covariates
     }
     return {
-        "covariates": {name: values for name, (values, _) in found.items()},
-        "levels": {name: levels for name, (_, levels) in found.items() if levels is not None},
+        "covariates": {name: values for name, (values, _) in columns.items()},
+        "levels": {name: levels for name, (_, levels) in columns.items() if levels is not None},
     }

@@ -63,11 +63,11 @@ def find_date(
     of_day = bool(((hours >= 0) & (hours <= 24)).all()) and isinstance(unit, str | None)
     if not changes.any() or (date is None and (not of_day or (day in used and not clocked))):
         return None
-    own = pd.Series(hours).groupby(subject)
-    back = (own.diff() < 0).to_numpy()
+    by_subject = pd.Series(hours).groupby(subject)
+    back = (by_subject.diff() < 0).to_numpy()
     if of_day and (clocked or (back.any() and changes[back].all())):
         return chosen
-    elapsed = not of_day or bool((own.min() == 0).all())
+    elapsed = not of_day or bool((by_subject.min() == 0).all())
     name, time = table.names[chosen], table.names[column]
     if date is not None and not elapsed:
         reason = f"{time!r} is read as hours within these dates. If it is elapsed time"

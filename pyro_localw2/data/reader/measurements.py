@@ -41,9 +41,9 @@ def read_measurements(
     for offset, column in enumerate(columns):
         channels = codes + offset
         lower, upper = (_per_channel(limit, names)[channels[measured]] for limit in limits)
-        found = _read_values(table.take(measured), column, lower, upper, alone=len(columns) == 1)
-        found = found.set_axis(np.flatnonzero(measured)).reindex(range(len(rows)))
-        frames.append(found.assign(row=rows, channel=channels)[codes >= 0])
+        values = _read_values(table.take(measured), column, lower, upper, alone=len(columns) == 1)
+        values = values.set_axis(np.flatnonzero(measured)).reindex(range(len(rows)))
+        frames.append(values.assign(row=rows, channel=channels)[codes >= 0])
     frame = pd.concat(frames, ignore_index=True)
     return _spread_limits(frame, records["subject"].to_numpy()[frame["row"]]), names
 
@@ -182,7 +182,7 @@ def _spread_limits(frame: pd.DataFrame, subject: np.ndarray) -> pd.DataFrame:
     for name, widest, sign in (("lower", "min", 1), ("upper", "max", -1)):
         limit = frame[name]
         if limit.notna().any():
-            own = limit.groupby([frame["channel"], subject]).transform(widest)
-            usual = own.fillna(limit.groupby(frame["channel"]).transform(widest))
+            of_subject = limit.groupby([frame["channel"], subject]).transform(widest)
+            usual = of_subject.fillna(limit.groupby(frame["channel"]).transform(widest))
             frame[name] = limit.fillna(usual.mask(sign * frame["value"] <= sign * usual))
     return frame

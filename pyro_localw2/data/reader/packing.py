@@ -43,15 +43,15 @@ def pack_times(frame: pd.DataFrame, starts: np.ndarray) -> tuple[np.ndarray, np.
     grid[on_grid] = frame["time"]
     slots, slot = np.unique(frame["subject"].to_numpy() * width + on_grid, return_inverse=True)
     subject, column = np.divmod(slots, width)
-    own = np.arange(len(slots)) - np.searchsorted(subject, subject)
+    position = np.arange(len(slots)) - np.searchsorted(subject, subject)
     present = np.unique(subject)
     # Any two subjects fill half of their joint grid, so exactly half is not enough.
-    if 2 * len(slots) > len(present) * width or (own == column).all():
+    if 2 * len(slots) > len(present) * width or (position == column).all():
         return grid, on_grid
     times = pad(subject, grid[column], len(starts))
     absent = np.setdiff1d(np.arange(len(starts)), present)
     times[absent] = starts[absent, None]
-    return times, own[slot]
+    return times, position[slot]
 
 
 def scatter(

@@ -158,9 +158,11 @@ def _report_formulas(table: Table, wanted: Collection[str]) -> None:
     for column, name in enumerate(table.names):
         if name.startswith(workbook.UNCOMPUTED):
             raise ValueError(f"Column {column + 1} is named by a {name}. To read it, {fix}")
-        found = np.array([str(x).startswith(workbook.UNCOMPUTED) for x in table.columns[column]])
+        uncomputed = np.array(
+            [str(x).startswith(workbook.UNCOMPUTED) for x in table.columns[column]]
+        )
         report = table.refuse if cells.fold(name) in wanted else table.notice
-        report(column, found, fix)
+        report(column, uncomputed, fix)
 
 
 def _split(content: str, delimiter: str) -> Iterator[Row]:
@@ -228,9 +230,9 @@ def _tabulate(source: Iterable[Row], wanted: Collection[str], name: str) -> Tabl
     rows = list(islice(source, HEADER_ROWS))
     at = _find_header(rows, wanted)
     if at is None:
-        found = f"begins with {listing(rows[0][1])}" if rows else "is empty"
+        content = f"begins with {listing(rows[0][1])}" if rows else "is empty"
         raise ValueError(
-            f"{name} {found}, and has no header. A row of two or more column names, such as ID, "
+            f"{name} {content}, and has no header. A row of two or more column names, such as ID, "
             "TIME and DV, must stand above the data."
         )
     names = [re.sub(r"^[#@] *", "", cells.text(cell)) for cell in rows[at][1]]

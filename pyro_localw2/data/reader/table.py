@@ -157,13 +157,13 @@ class Table:
         if self.decimal is not None or raw.dtype != object:
             return self.decimal or "."
         lines = cells.joined(raw)
-        own = cells.decimal_marks(lines)
-        marks = own or self.marks
-        if marks == {"."} or own == {","}:
+        shown = cells.decimal_marks(lines)
+        marks = shown or self.marks
+        if marks == {"."} or shown == {","}:
             return next(iter(marks))
         commas = marks == {","} or (self.semicolons and not marks and "," in lines)
         # Beside decimal commas, 1.500 may be a grouped 1500 or a number pasted from elsewhere.
-        unclear = "." if commas else "," if own or not marks else ".,"
+        unclear = "." if commas else "," if shown or not marks else ".,"
         for mark in unclear:
             if mark in lines:
                 self.refuse(

@@ -51,23 +51,23 @@ def could_be_times(name: str) -> bool:
 def without_summary_rows(table: Table, column: int) -> Table:
     """Leave out the rows that this column of subjects or times calls Mean, SD or the like."""
     codes, labels = table.distinct(column)
-    if labels.dtype != object or not (found := cells.summaries(labels)):
+    if labels.dtype != object or not (summaries := cells.summaries(labels)):
         return table
-    summary = np.array([label in found for label in labels])[codes]
+    summary = np.array([label in summaries for label in labels])[codes]
     table.notices.append(
         f"Left out as summaries of the others, since column {table.names[column]!r} calls them "
-        f"{listing(found)}: rows {listing(list(table.rows[summary]))}. Rename any that is not."
+        f"{listing(summaries)}: rows {listing(list(table.rows[summary]))}. Rename any that is not."
     )
     return table.take(~summary)
 
 
 def _without_summary_columns(table: Table, columns: list[int]) -> list[int]:
-    if found := cells.summaries(table.names[column] for column in columns):
+    if summaries := cells.summaries(table.names[column] for column in columns):
         table.notices.append(
-            f"Left out as summaries of the others: columns {listing(found)}. Rename any that is "
-            "not."
+            f"Left out as summaries of the others: columns {listing(summaries)}. Rename any that "
+            "is not."
         )
-    return [column for column in columns if table.names[column] not in found]
+    return [column for column in columns if table.names[column] not in summaries]
 
 
 def stack_subjects(table: Table, time: int, stacked: list[int], kept: list[int]) -> Table:

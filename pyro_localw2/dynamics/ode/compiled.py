@@ -99,8 +99,8 @@ def _with_options(job: Job, desk: Desk, model: Model) -> Job:
         needed += [history.look_back, history.remember, history.pass_breaks, history.limit_to_break]
     if not needed:
         return job
-    found = zip(needed, address_of(needed, job, desk), strict=True)
-    return job._replace(options=Options(**{kernel.__name__: x for kernel, x in found}))
+    addresses = zip(needed, address_of(needed, job, desk), strict=True)
+    return job._replace(options=Options(**{kernel.__name__: x for kernel, x in addresses}))
 
 
 def _in_chunks(work: Callable[[int, int], Iterator[None]], count: int, grain: int) -> None:
@@ -293,10 +293,10 @@ def record(
     if values.shape != (count, recording.times, size):
         raise Untraceable("a solve has other subjects or times than the data")
     initial = recording.expressions(problem.initial, (count, size), unrolled=(size,))
-    each = [recording.expressions(x, (count,)) for x in plan.inputs]
-    if initial.size not in (1, size) or any(x.size != 1 for x in each):
+    arguments = [recording.expressions(x, (count,)) for x in plan.inputs]
+    if initial.size not in (1, size) or any(x.size != 1 for x in arguments):
         raise Untraceable("its subjects are taken one by one")
-    inputs = [*np.broadcast_to(initial.ravel(), size), *(x.item() for x in each)]
+    inputs = [*np.broadcast_to(initial.ravel(), size), *(x.item() for x in arguments)]
     used = sum(replay.size for replay in recording.solves)
     recording.mark(values, as_array(rows("state", used, size)).reshape(1, 1, size))
 

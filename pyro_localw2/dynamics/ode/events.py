@@ -48,8 +48,8 @@ class Plan:
 
 def by_compartment(value: ByCompartment, name: str) -> Modifiers:
     given: Mapping[Any, Any] = value if isinstance(value, Mapping) else {None: value}
-    found = {k: x if isinstance(x, ByOccasion) else time_like(x, name) for k, x in given.items()}
-    return {key: x for key, x in found.items() if x is not None}
+    values = {k: x if isinstance(x, ByOccasion) else time_like(x, name) for k, x in given.items()}
+    return {key: x for key, x in values.items() if x is not None}
 
 
 def resolution(problem: Problem) -> float:
@@ -271,14 +271,14 @@ def schedule(
     if doses is not None:
         places = _Places(**{x: _place(modifiers[x], x, problem.size, inputs) for x in modifiers})
         single = problem.times.dtype == torch.float32
-        found = _dose_table(doses, single, _horizon(problem, doses, modifiers["lag"]), places)
-        tables.append(_on_occasions(found.table, modifiers.values(), len(problem.tensors)))
-        first_dose, restarts = found.first, found.resets or found.steady or found.switched
-        origin = len(inputs) if found.shifted else -1
-        inputs += [_ZERO] * found.shifted
-        valves = len(inputs) if found.switched else -1
-        inputs += [_ONE] * (problem.size * found.switched)
-        extras = Extras(origin, valves, found.paced, found.steady)
+        dosing = _dose_table(doses, single, _horizon(problem, doses, modifiers["lag"]), places)
+        tables.append(_on_occasions(dosing.table, modifiers.values(), len(problem.tensors)))
+        first_dose, restarts = dosing.first, dosing.resets or dosing.steady or dosing.switched
+        origin = len(inputs) if dosing.shifted else -1
+        inputs += [_ZERO] * dosing.shifted
+        valves = len(inputs) if dosing.switched else -1
+        inputs += [_ONE] * (problem.size * dosing.switched)
+        extras = Extras(origin, valves, dosing.paced, dosing.steady)
     elif given := [name for name in modifiers if modifiers[name]]:
         raise ValueError(f"{given[0]} acts on doses, but doses=None. Pass doses=.")
 

@@ -148,9 +148,9 @@ class _Walk:
 
         def slope(fraction: Tensor, state: Tensor) -> Tensor:
             time = (begin - self.origin + fraction * span).to(state.dtype)
-            own = self.rates(time, state, self.args).reshape(state.shape)
-            own = torch.where(self.waiting[:, None] > 0, 0, own)
-            return span[:, None].to(state.dtype) * torch.where(self.off, 0, own + self.infusion)
+            rates = self.rates(time, state, self.args).reshape(state.shape)
+            rates = torch.where(self.waiting[:, None] > 0, 0, rates)
+            return span[:, None].to(state.dtype) * torch.where(self.off, 0, rates + self.infusion)
 
         if span.any():
             cap = settings._replace(max_step=settings.max_step / float(span.detach().max()))
@@ -166,11 +166,13 @@ class _Walk:
         states = torch.arange(self.state.shape[1], device=event.device)
         live = (event[:, L.DOSE] >= self.epoch)[:, None] & (event[:, L.TARGET, None] == states)
         kinds = kind[:, None]
-        own = torch.where(live, kinds, L.NOTHING)
-        bolus = torch.where(own == L.BOLUS, change[:, None], 0).to(self.state.dtype)
-        rate = torch.where((own == L.INFUSE) | (own == L.CEASE), change[:, None], 0).to(bolus.dtype)
-        opened = (kinds == L.RESET) | (own == L.ON) | (own == L.BOLUS) | (own == L.INFUSE)
-        self.off = (self.off & ~opened) | (own == L.OFF)
+        acting = torch.where(live, kinds, L.NOTHING)
+        bolus = torch.where(acting == L.BOLUS, change[:, None], 0).to(self.state.dtype)
+        rate = torch.where((acting == L.INFUSE) | (acting == L.CEASE), change[:, None], 0).to(
+            bolus.dtype
+        )
+        opened = (kinds == L.RESET) | (acting == L.ON) | (acting == L.BOLUS) | (acting == L.INFUSE)
+        self.off = (self.off & ~opened) | (acting == L.OFF)
         self.origin = torch.where(kind == L.RESET, event[:, L.AMOUNT], self.origin)
         self.state = torch.where(kinds == L.RESET, self.batch.initial, self.state + bolus)
         self.state = torch.where(self.off, 0, self.state)
@@ -236,16 +238,16 @@ def solve(
     while len(rows := (status == L.SOLVED).nonzero()[:, 0]):
         try:
             if plain:
-                found = _on_shared_grid(rates, batch[rows], settings)
+                paths = _on_shared_grid(rates, batch[rows], settings)
             else:
-                found = _knot_by_knot(rates, batch[rows], plan.gates, resolution(problem), settings)
+                paths = _knot_by_knot(rates, batch[rows], plan.gates, resolution(problem), settings)
         except _Failure as failure:
             status[rows[failure.subjects]] = failure.status
         else:
-            values = values.index_put((rows,), found)
+            values = values.index_put((rows,), paths)
             break
-    own = iter(x[0] for x in batch.inputs)
-    args = [next(own) if isinstance(x, Tensor) else x for x in problem.args]
+    firsts = iter(x[0] for x in batch.inputs)
+    args = [next(firsts) if isinstance(x, Tensor) else x for x in problem.args]
     state = batch.initial[0].detach().requires_grad_(values.requires_grad)
     notice_jumps(rhs, batch.start[0].to(problem.dtype), state, args, settings.max_step)
     return values, status.cpu().numpy()

@@ -59,21 +59,21 @@ class Model:
 
     def _with_past(self, first: int, directions: list[dict[Expr, Expr]]) -> dict[Expr, Expr]:
         """Each delayed state as a polynomial over the step, whose terms move along the tangents."""
-        size, own = len(self.rates), len(self._delayed) // max(self.extras.delays, 1)
-        x, found = (control.clock - input_leaf(first)) * input_leaf(first + 1), {}
+        size, states = len(self.rates), len(self._delayed) // max(self.extras.delays, 1)
+        x, past = (control.clock - input_leaf(first)) * input_leaf(first + 1), {}
         for index, leaf in enumerate(self._delayed):
-            found[leaf] = ZERO
+            past[leaf] = ZERO
             for power in reversed(range(5)):
                 row = (
                     first
                     + 2
-                    + (index // own * 5 + power) * size * (1 + len(directions))
-                    + index % own
+                    + (index // states * 5 + power) * size * (1 + len(directions))
+                    + index % states
                 )
-                found[leaf] = found[leaf] * x + input_leaf(row)
+                past[leaf] = past[leaf] * x + input_leaf(row)
                 for column, direction in enumerate(directions, 1):
                     direction[input_leaf(row)] = input_leaf(row + column * size)
-        return found
+        return past
 
     @property
     def switches(self) -> list[Switch]:

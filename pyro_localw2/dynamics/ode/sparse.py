@@ -54,14 +54,14 @@ def _order(matrix: Matrix) -> _Pivots:
 
 
 def _written_out(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Factors:
-    found = {(i, j): value for i, row in matrix.items() for j, value in row.items()}
+    entries = {(i, j): value for i, row in matrix.items() for j, value in row.items()}
     for j, below, right in pivots:
-        inverse = found[j, j] = 1 / found[j, j]
+        inverse = entries[j, j] = 1 / entries[j, j]
         for i in below:
-            weight = found[i, j] = found[i, j] * inverse
-            found |= {(i, k): found.get((i, k), ZERO) - weight * found[j, k] for k in right}
+            weight = entries[i, j] = entries[i, j] * inverse
+            entries |= {(i, k): entries.get((i, k), ZERO) - weight * entries[j, k] for k in right}
     stored, x = (
-        dict(zip(found, rows("work", first, len(found)), strict=True)),
+        dict(zip(entries, rows("work", first, len(entries)), strict=True)),
         rows("b", 0, len(pivots)),
     )
     for j, below, _ in pivots:
@@ -70,7 +70,7 @@ def _written_out(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Fac
     for j, _, right in reversed(pivots):
         x[j] = (x[j] - sum((stored[j, k] * x[k] for k in right), ZERO)) * stored[j, j]
     solve = Block({load("b", j): x[j] for j, _, _ in reversed(pivots)})
-    return Factors([Call(Block({stored[k]: found[k] for k in found}), state)], [Call(solve)])
+    return Factors([Call(Block({stored[k]: entries[k] for k in entries}), state)], [Call(solve)])
 
 
 def _tabulated(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Factors:
@@ -95,17 +95,17 @@ def _tabulated(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Facto
         for i, row in matrix.items()
         for j, value in row.items()
     }
-    own, ordered = [load("b", j) for j in order], rows("work", int(x[0]), size)
+    given, ordered = [load("b", j) for j in order], rows("work", int(x[0]), size)
     clear = assign({load("a", first): ZERO}, int(x[0]) - first)
     vector = range(int(x[0]), int(x[0]) + size)
     solve = [
-        assign(dict(zip(ordered, own, strict=True))),
+        assign(dict(zip(ordered, given, strict=True))),
         Call(Sweep(np.concatenate(forward + backward[::-1]), first, vector, vector)),
     ]
     eliminate = Sweep(np.concatenate(factorise), first, range(first, vector.start), range(0))
     return Factors(
         [clear, Call(Block(entries), state), Call(eliminate)],
-        [*solve, assign(dict(zip(own, ordered, strict=True)))],
+        [*solve, assign(dict(zip(given, ordered, strict=True)))],
     )
 
 

@@ -46,13 +46,13 @@ _DENSE = (
 
 def _matrix(system: System) -> sparse.Matrix:
     """``1 / (gamma step) - Jacobian``. Each column comes from the slopes that read its state."""
-    own = system.slopes[: system.layout.size]
-    matrix, readers = {i: {i: 1 / (_GAMMA * step)} for i in range(len(own))}, defaultdict(list)
-    for i, slope in enumerate(own):
+    rates = system.slopes[: system.layout.size]
+    matrix, readers = {i: {i: 1 / (_GAMMA * step)} for i in range(len(rates))}, defaultdict(list)
+    for i, slope in enumerate(rates):
         for node in in_order([slope]):
             readers[node].append(i)
     for j, leaf in enumerate(system.state):
-        column = tangents([own[i] for i in readers[leaf]], {leaf: ONE})
+        column = tangents([rates[i] for i in readers[leaf]], {leaf: ONE})
         for i, slope in zip(readers[leaf], column, strict=True):
             if slope is not ZERO:
                 matrix[i][j] = matrix[i].get(j, ZERO) - slope

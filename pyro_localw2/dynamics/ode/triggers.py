@@ -35,11 +35,11 @@ def extended(
         return [*_vector("rhs", rhs(time, state[:size], *args), size), *[0.0] * len(events), 1.0]
 
     def marks(time: Tensor, state: Tensor, *args: Any) -> Any:
-        found = []
+        outputs = []
         for when, then in events:
-            found += _vector("An event's condition", when(time, state[:size].clone(), *args), 1)
-            found += _vector("An event", then(time, state[:size].clone(), *args), size)
-        return found
+            outputs += _vector("An event's condition", when(time, state[:size].clone(), *args), 1)
+            outputs += _vector("An event", then(time, state[:size].clone(), *args), size)
+        return outputs
 
     parts = initial.unbind(-1)
     return rates, marks, torch.stack([*parts, *[torch.ones_like(parts[0])] * (len(events) + 1)], -1)
@@ -60,8 +60,8 @@ def level_and_jump(marks: Sequence[Expr], count: int) -> tuple[Expr, list[Expr]]
         waiting = gap + 1e-12 * magnitudes([gap])[0] + 1e-300
         levels.append(where(armed > 0, 1e-300 * (condition.op == "lt") - gap, waiting))
     level, new, done = reduce(lambda a, b: where(b < a, b, a), levels), list(state), ZERO
-    for i, own in enumerate(levels):
-        hit, armed = where(done, 0, own <= 0), state[size + i]
+    for i, margin in enumerate(levels):
+        hit, armed = where(done, 0, margin <= 0), state[size + i]
         new[size + i], done = where(hit, equal(armed, 0), armed), done + hit
         for j, value in enumerate(marks[i * (size + 1) + 1 : (i + 1) * (size + 1)]):
             new[j] = where(hit * armed, value, new[j])

@@ -89,8 +89,8 @@ def _pilots(problem: Problem, begin: Tensor, end: Tensor, rate: Tensor) -> tuple
     low, high = (torch.where(traits.isfinite(), traits, x) for x in (torch.inf, -torch.inf))
     spaced = torch.arange(_PILOTS, device=problem.device) * problem.count // _PILOTS
     rows = torch.cat([low.argmin(1), high.argmax(1), spaced]).unique()
-    own = (x[rows] for x in tensors)
-    args = tuple(next(own) if isinstance(arg, Tensor) else arg for arg in problem.args)
+    chosen = (x[rows] for x in tensors)
+    args = tuple(next(chosen) if isinstance(arg, Tensor) else arg for arg in problem.args)
     times = begin[rows, None] + (end - begin)[rows, None] * begin.new_tensor(_PROBES)
     return replace(problem, initial=initial[rows], times=times, args=args, batch=(len(rows),)), rows
 

@@ -47,10 +47,10 @@ def euler(
 
     # One vmap around the whole path: entering it costs as much as a dozen operations.
     def path(clock: Tensor, state: Tensor, *args: Any) -> Tensor:
-        states, own = [state], args[len(active) :]
+        states, parameters = [state], args[len(active) :]
         for time, *moves in zip(clock[:-1], *args[: len(active)], strict=True):
             for (function, _), move in zip(active, moves, strict=True):
-                value = assemble(function(time, states[-1], *own), state).to(state.dtype)
+                value = assemble(function(time, states[-1], *parameters), state).to(state.dtype)
                 state = state + (value @ move if value.dim() == 2 else value * move)
             states.append(state)
         return torch.stack([states[end] for end in grid.ends])
@@ -109,9 +109,9 @@ def survivors(paths: Paths, problem: Problem, status: np.ndarray) -> Tensor:
     """All trajectories. A failed subject is left out of the graph, where it would spread NaN."""
     values = problem.resting()
     while len(rows := torch.tensor(np.flatnonzero(status == L.SOLVED), device=problem.device)):
-        found = paths(rows)
-        failed = ~(found.abs() <= problem.largest).flatten(1).all(1)
+        solved = paths(rows)
+        failed = ~(solved.abs() <= problem.largest).flatten(1).all(1)
         if not failed.any():
-            return values.index_put((rows,), found)
+            return values.index_put((rows,), solved)
         status[rows[failed].cpu().numpy()] = L.DIVERGED
     return values

@@ -54,28 +54,28 @@ class Abbreviations:
         return next((name.replace("(", "_").rstrip(")") for name in names), None)
 
     def written_out(self, code: str) -> str:
-        def replaced(found: re.Match[str]) -> str:
-            if (whole := "".join(found[0].split())) in self.replacements:
+        def replaced(match: re.Match[str]) -> str:
+            if (whole := "".join(match[0].split())) in self.replacements:
                 return self.replacements[whole]
-            return re.sub(r"\w+", lambda word: self.replacements.get(word[0], word[0]), found[0])
+            return re.sub(r"\w+", lambda word: self.replacements.get(word[0], word[0]), match[0])
 
         return re.sub(r"\b[A-Z]\w*([ \t]*\([ \t]*\w+[ \t]*\))?", replaced, code)
 
     def selected(self, known: Mapping[str, Expr]) -> dict[str, Expr]:
         """Each selection as a formula. Its subscript is a data item, or has one beside a _."""
-        found = {}
+        formulas = {}
         for name, (record, targets) in self.selections.items():
             word = name[name.index("(") + 1 : -1]
             parts = [word, *(x for i in re.finditer("_", word) for x in _around(word, i.start()))]
             if (item := next((known[x] for x in parts if x in known), None)) is None:
                 raise record.refusal(f"{name} names no data item to select by.")
-            found[name] = ZERO
+            formulas[name] = ZERO
             for number, target in enumerate(targets, 1):
                 if target not in known and not target.endswith("(0)"):
                     raise record.refusal(f"there is no {target}.")
                 chosen = equal(ELEMENTWISE["trunc"](item), number)
-                found[name] = where(chosen, known.get(target, ZERO), found[name])
-        return found
+                formulas[name] = where(chosen, known.get(target, ZERO), formulas[name])
+        return formulas
 
 
 def _around(word: str, position: int) -> tuple[str, str]:
@@ -86,12 +86,12 @@ def _series(record: Record, text: str) -> list[int]:
     """The numbers of a list such as ``1, 4 TO 10 BY 3``."""
     numbers: list[int] = []
     for part in filter(str.strip, text.split(",")):
-        found = re.fullmatch(
+        match = re.fullmatch(
             r"(\d{1,3})(?:(?:TO|:)(\d{1,3})(?:BY(-?[1-9]\d*))?)?", part.replace(" ", "")
         )
-        if found is None:
+        if match is None:
             raise record.refusal(f"{part.strip()!r} is no number, and no range such as 4 TO 8.")
-        first, last, step = int(found[1]), int(found[2] or found[1]), int(found[3] or 1)
+        first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
         first, last = (max(first, last), min(first, last)) if step < 0 else (first, last)
         way = 1 if last >= first else -1
         numbers += range(first, last + way, way * abs(step))

@@ -203,12 +203,12 @@ def _day(cell: str, order: str, last20: float) -> float:
         return float(cell)
     parts = re.split(r"\D", cell)
     try:
-        found = dict(
+        fields = dict(
             zip(order if parts[2:] else order.replace("y", ""), map(int, parts), strict=True)
         )
-        year = found.get("y", 2001)  # no leap year, so 29 February needs its year
+        year = fields.get("y", 2001)  # no leap year, so 29 February needs its year
         year += 0 if year > 99 else 1900 if year > last20 else 2000
-        return date(year, found["m"], found["d"]).toordinal()
+        return date(year, fields["m"], fields["d"]).toordinal()
     except (ValueError, OverflowError):
         return np.nan
 

@@ -42,8 +42,8 @@ class Design:
     def __init__(self, records: Records) -> None:
         self.records, rows = records, records.rows
         self.steady = rows.groupby(records.subject).nunique().max() == 1
-        own = [x for x in rows if x not in (*RESERVED, *ADDED) and " " not in x]
-        self.covariates = {name: rows[name] for name in own if self.steady[name]}
+        items = [x for x in rows if x not in (*RESERVED, *ADDED) and " " not in x]
+        self.covariates = {name: rows[name] for name in items if self.steady[name]}
         self.varying: dict[str, pd.Series] = {}
 
     def over_time(self, outputs: Iterable[Expr]) -> list[Expr]:
@@ -70,8 +70,8 @@ class Design:
                     rows & self._changes_at_once(values.where(rows)),
                     f"Y reads {name}, which differs between replicates. That is not supported.",
                 )
-                own = values.where(records.measured)
-                alike = not (self._changes_at_once(own) & records.measured).any()
+                sampled = values.where(records.measured)
+                alike = not (self._changes_at_once(sampled) & records.measured).any()
                 among = records.measured if alike else rows
                 values = values.where(among | ~among.groupby(records.subject).transform("any"))
                 name += " at samples" + f" of {label}" * (not alike)

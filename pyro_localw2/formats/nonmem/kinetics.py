@@ -121,17 +121,17 @@ class Kinetics:
                 second - third
             )
             out = [a + b + g - k - far - second - third, far]
-        found = {(1, 2): value("KA")} if depot else {}
-        found |= {(c, p): x for p, x in zip((0, *others), (k, *out), strict=True)}
-        return found | {(p, c): x for p, x in zip(others, back, strict=True)}
+        constants = {(1, 2): value("KA")} if depot else {}
+        constants |= {(c, p): x for p, x in zip((0, *others), (k, *out), strict=True)}
+        return constants | {(p, c): x for p, x in zip(others, back, strict=True)}
 
 
 def read_kinetics(stream: Stream, names: Abbreviations) -> Kinetics:
     record, chosen = stream.single("SUBROUTINES"), {"TRANS": 1}
     code = re.sub(r"\b(ADVAN|TRANS)[ =]*(?:\1)?(?=\d)", r"\1", record.code)
     for key, _ in record._replace(text=code).options():
-        if found := re.fullmatch(r"(ADVAN|TRANS)(\d{1,3})", key):
-            chosen[found[1]] = int(found[2])
+        if match := re.fullmatch(r"(ADVAN|TRANS)(\d{1,3})", key):
+            chosen[match[1]] = int(match[2])
         elif not re.fullmatch(
             r"((SS)?A?TOLC?|SS)?\d*|DES|DP|DOUBLE|SUB\w*", key
         ):  # how it integrates
@@ -164,24 +164,26 @@ def read_kinetics(stream: Stream, names: Abbreviations) -> Kinetics:
 
 def _compartments(records: list[Record]) -> tuple[list[list[str]], bool]:
     """The name and the attributes of each, and whether they start at a steady state."""
-    found, count, steady = list[list[str]](), 0, False
+    compartments, count, steady = list[list[str]](), 0, False
     for record in records:
         text = re.sub(r"\b(N[CPE]\w*|I_SS)[ \t]+(?=\d)", r"\1=", record.code)
         for key, value in record._replace(text=text).options():
             if key[2:] and "COMPARTMENT".startswith(key):
                 words = re.findall(r"""\"[^"]*"|'[^']*'|[^\s,()]+""", value)
-                found.append([_attribute(word) for word in words])
+                compartments.append([_attribute(word) for word in words])
             elif key.startswith("NC") and re.fullmatch(r"\d{1,6}", value):
                 count = int(value)
             elif key == "I_SS" and value in ("0", "1", "3"):
                 steady = value != "0"
             elif not (key.startswith("NP") or (key.startswith("NE") and value == "0")):
                 raise record.refusal(f"{key} is not supported. Write each as COMP=(NAME).")
-        if refused := {"EQUILIBRIUM", "EXCLUDE"} & {word for words in found for word in words}:
+        if refused := {"EQUILIBRIUM", "EXCLUDE"} & {
+            word for words in compartments for word in words
+        }:
             raise record.refusal(f"{min(refused)} is not supported.")
-    if not 0 < max(count, len(found)) <= MOST_STATES:
+    if not 0 < max(count, len(compartments)) <= MOST_STATES:
         raise records[0].refusal(f"there must be from 1 to {MOST_STATES:,} compartments.")
-    return found + [[]] * (count - len(found)), steady
+    return compartments + [[]] * (count - len(compartments)), steady
 
 
 def _attribute(word: str) -> str:

@@ -34,11 +34,11 @@ class Memory:
         """The outputs at these rows, with no value left over from the record before."""
         records, outputs = self.records, self._carried(list(outputs))
         previous = leaves(outputs, "previous")
-        found = {leaf: self._recall(leaf) for leaf in previous}
-        for leaf, (known, value) in found.items():
+        recalled = {leaf: self._recall(leaf) for leaf in previous}
+        for leaf, (known, value) in recalled.items():
             doubt = load("doubt", name_of(leaf))
             others = {
-                x: y for x, (_, y) in found.items() if y.op != "constant" or y.value == y.value
+                x: y for x, (_, y) in recalled.items() if y.op != "constant" or y.value == y.value
             }
             trial = expand(outputs, others | {leaf: where(known, value, doubt)})
             one, other = (records.evaluate(trial, {doubt: x}) for x in (0.37, 1.9))
@@ -51,7 +51,7 @@ class Memory:
                     "from the data alone; or if the data say which of the subject's records sets "
                     "it, and it is not set from itself.",
                 )
-        return expand(outputs, {leaf: value for leaf, (_, value) in found.items()})
+        return expand(outputs, {leaf: value for leaf, (_, value) in recalled.items()})
 
     def _carried(self, outputs: list[Expr]) -> list[Expr]:
         """A variable that follows from the data alone becomes a column."""

@@ -75,7 +75,7 @@ class Compartments:
         held = [x for x in dict.fromkeys(held) if x not in moving and x.op != "constant"]
         self.rhs = RightHandSide(rates, states, held + self.varying)
         self.inputs = Formulas(
-            [*initial, *(x for each in modifiers.values() for x in each.values), *held]
+            [*initial, *(x for modifier in modifiers.values() for x in modifier.values), *held]
         )
         self.states, self.modifiers = list(states), modifiers
 
@@ -84,9 +84,9 @@ class Compartments:
         initial = stacked([next(inputs) for _ in self.states]).to(data.times.device)
         options: dict[str, Any] = {}
         for (argument, index), (formulas, which) in self.modifiers.items():
-            each = tuple(next(inputs) for _ in formulas)
-            value = which and ByOccasion(each, _item(data.varying, which), data.times)
-            options.setdefault(argument, {})[index] = value or each[0]
+            by_kind = tuple(next(inputs) for _ in formulas)
+            value = which and ByOccasion(by_kind, _item(data.varying, which), data.times)
+            options.setdefault(argument, {})[index] = value or by_kind[0]
         args = [*inputs, *(_item(data.varying, leaf) for leaf in self.varying)]
         options = {"doses": data.doses, **options} if data.doses is not None else {}
         path = solve_ode(self.rhs, initial, times, args=args, compiled=True, **options)
@@ -239,7 +239,7 @@ class StreamModel:
 
     def _observe(self, data: Trajectories, known: Values, like: Tensor) -> None:
         names = self._names(data)
-        if normal := [x for x, own in names.items() if own in self._normal]:
+        if normal := [x for x, channel in names.items() if channel in self._normal]:
             moments = [self._channels[names[x]](known) for x in normal]
             noise: Any = _normal([stacked(x) for x in zip(*moments, strict=True)], like)
             if self._root.outputs:
@@ -271,8 +271,8 @@ class StreamModel:
         known, moments = self._known(data, inputs | self._design(data)), []
         for index, name in enumerate(self._names(data).values()):
             value = number(torch.nan) if data.values is None else data.values[..., index].double()
-            found = self._channels[name]({**known, VALUE: value})
-            moments += found if name in self._normal else [found[0].exp(), number(torch.nan)]
+            outputs = self._channels[name]({**known, VALUE: value})
+            moments += outputs if name in self._normal else [outputs[0].exp(), number(torch.nan)]
         mean, sd = stacked(moments).unflatten(-1, (-1, 2)).unbind(-1)
         return dist.Normal(mean, sd, validate_args=False)
 
@@ -295,11 +295,11 @@ class StreamModel:
             raise ValueError(f"{problem}: it lacks {error}, or a block is no covariance.") from None
         given = {leaf: number(x) for leaf, x in values.items()}
         for name, value in estimates.items():
-            own = float(Formulas([parameters.known.get(name, ZERO)])(given)[0])
+            implied = float(Formulas([parameters.known.get(name, ZERO)])(given)[0])
             sizes = [abs(estimates.get(x, 0)) for x in _diagonal(name)]
             counts = name in parameters.known or ("(" in name and not parameters.informed)
-            if counts and not abs(own - value) <= 1e-3 * np.sqrt(np.prod(sizes)):
-                raise ValueError(f"{problem}: it has {name} = {value:g}, in place of {own:g}.")
+            if counts and not abs(implied - value) <= 1e-3 * np.sqrt(np.prod(sizes)):
+                raise ValueError(f"{problem}: it has {name} = {value:g}, in place of {implied:g}.")
         return {name_of(leaf): values[leaf] for leaf in self._sites.shared}
 
     def _design(self, data: Trajectories) -> dict[Expr, Tensor]:

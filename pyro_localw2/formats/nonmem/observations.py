@@ -58,21 +58,21 @@ def read_observations(records: Records, program: Program, y: Expr, flag: Expr) -
     for values, group in groups:
         key = dict(zip(keys, values, strict=True))
         label = ",".join(f"{k}={x:g}" for k, x in key.items() if keys[k].nunique() > 1) or "DV"
-        own = {column(name): as_expr(value) for name, value in key.items()}
+        constants = {column(name): as_expr(value) for name, value in key.items()}
         rows = flags.index.isin(group.index)
         if records.kinetic:
             number = records.rows["observed compartment"][group.index[0]]
-            own[column("observed compartment")] = as_expr(number)
+            constants[column("observed compartment")] = as_expr(number)
         kinds = [rows & (flags == kind).to_numpy() for kind in range(3)]
-        plain, *stated = _branches(records, expand([y], own)[0], kinds)
+        plain, *stated = _branches(records, expand([y], constants)[0], kinds)
         if kinds[0].any():
             channels[label], labels[kinds[0]] = _linearised(records, program, plain), label
         for kind, formula in enumerate(stated, 1):
             if not (these := kinds[kind]).any():
                 continue
-            found = _limits(records, channels[label], formula, these) if kinds[0].any() else None
-            if kind == 1 and found is not None:
-                labels[these], limits[these] = label, found
+            limit = _limits(records, channels[label], formula, these) if kinds[0].any() else None
+            if kind == 1 and limit is not None:
+                labels[these], limits[these] = label, limit
                 continue
             name = label if these.sum() == rows.sum() else f"{label},F_FLAG={kind}"
             channels[name], labels[these] = _stated(records, formula, kind, these), name
@@ -105,9 +105,9 @@ def _branches(records: Records, y: Expr, kinds: list[np.ndarray]) -> list[Expr]:
     for choice, values in zip(choices, records.evaluate(choices), strict=True):
         seen = [set(values[rows]) for rows in kinds]
         parts = any(a and b and a.isdisjoint(b) for a, b in combinations(seen, 2))
-        for kind, found in enumerate(seen):
-            if len(found) == 1 and (parts or (choice in measured and not kind)):
-                sides[kind][choice] = as_expr(found.pop())
+        for kind, truths in enumerate(seen):
+            if len(truths) == 1 and (parts or (choice in measured and not kind)):
+                sides[kind][choice] = as_expr(truths.pop())
     return [expand([y], side)[0] for side in sides]
 
 
@@ -135,8 +135,8 @@ def _limits(records: Records, channel: Channel, y: Expr, below: np.ndarray) -> n
     if not np.allclose(one[0], other[0], 1e-8, 1e-11):
         return None
     for tail in (-2.0, 0.3, 4.0):  # a floor under Y that only guards its logarithm may stay out
-        found = records.evaluate(expand([y], {tails[0]: as_expr(tail)}))[0][below]
-        if not np.allclose(found, erfc(tail) / 2, 1e-9, 1e-11):
+        probability = records.evaluate(expand([y], {tails[0]: as_expr(tail)}))[0][below]
+        if not np.allclose(probability, erfc(tail) / 2, 1e-9, 1e-11):
             return None
     # A measurement that is exactly at the limit is not below it.
     return np.array([float(f"{x:.9g}") for x in one[0]]) - 1e-8 * np.abs(one[0]) - 1e-11

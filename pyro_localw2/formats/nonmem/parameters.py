@@ -229,8 +229,8 @@ def _informed(
         return [these.pop(0) for _ in range(ends.index(rows))]
 
     def matrix(these: list[_Block]) -> np.ndarray:
-        each = (_positive_definite(x).matrix for x in these for _ in range(x.copies))
-        return block_diag(np.zeros((0, 0)), *each)
+        matrices = (_positive_definite(x).matrix for x in these for _ in range(x.copies))
+        return block_diag(np.zeros((0, 0)), *matrices)
 
     names = Abbreviations(stream)
     means, *degrees = (
@@ -239,9 +239,9 @@ def _informed(
     spread, omegas, sigmas = (
         _blocks(stream, x, names, ()) for x in ("THETAPV", "OMEGAP", "SIGMAP")
     )
-    own, size = count("NTHETA", len(thetas)), count("NTHP", len(means))
-    values = [x.start for _, x, _ in (*thetas[own:], *means, *degrees[0], *degrees[1])]
-    del thetas[own:]
+    modelled, size = count("NTHETA", len(thetas)), count("NTHP", len(means))
+    values = [x.start for _, x, _ in (*thetas[modelled:], *means, *degrees[0], *degrees[1])]
+    del thetas[modelled:]
     rest = {"OMEGA": blocks["OMEGA"] + spread + omegas, "SIGMA": blocks["SIGMA"] + sigmas}
     for name, key in (("OMEGA", "NETA"), ("SIGMA", "NEPS")):
         blocks[name][:] = taken(rest[name], key, _rows(blocks[name]))
@@ -281,29 +281,29 @@ def _unlabelled(record: Record, names: Abbreviations, before: int, *arrays: str)
     _check_counts(record)
     theta, block, count = record.name == "THETA", re.search(r"\bBLO", record.code), 0
 
-    def plain(found: re.Match[str]) -> str:
+    def plain(match: re.Match[str]) -> str:
         nonlocal count
-        text, row = found[0], (math.isqrt(8 * count + 1) - 1) // 2 if block else count
-        for i, label in enumerate(re.findall(r"\w+", found["names"] or found["label"] or "")):
+        text, row = match[0], (math.isqrt(8 * count + 1) - 1) // 2 if block else count
+        for i, label in enumerate(re.findall(r"\w+", match["names"] or match["label"] or "")):
             names.label(label.upper(), before + row + i + 1, *arrays)
-        if found["names"] or found["label"] or found["idle"]:
+        if match["names"] or match["label"] or match["idle"]:
             return "\n" * text.count("\n") or " "
-        if group := found["group"]:
-            times, values = int(found["times"] or 1), re.findall(_NUMBER, group, re.I)
+        if group := match["group"]:
+            times, values = int(match["times"] or 1), re.findall(_NUMBER, group, re.I)
             count += times * (1 if theta else len(values))
             if theta and len(values) == 2 and re.search(r",\s*,", group):  # NONMEM would search
                 return f"({values[0]},{sum(map(float, values)) / 2},{values[1]})" * times
             return f" {group.replace(',', ' ')} " * times if not theta and len(values) > 1 else text
-        count += bool(found["number"])
+        count += bool(match["number"])
         return text
 
     return record._replace(text=_PARTS.sub(plain, re.sub(r"(?i)\bUNINT\b", "", record.text)))
 
 
 def _check_counts(record: Record) -> None:
-    for found in re.finditer(r"(?:\)\s*X|(?:SAME|BLO\w*)\s*\()\s*(\d+)", record.code):
-        if len(found[1]) > 6 or int(found[1]) > _MOST:
-            raise record.refusal(f"{found[1][:20]} values are more than the limit of {_MOST}.")
+    for match in re.finditer(r"(?:\)\s*X|(?:SAME|BLO\w*)\s*\()\s*(\d+)", record.code):
+        if len(match[1]) > 6 or int(match[1]) > _MOST:
+            raise record.refusal(f"{match[1][:20]} values are more than the limit of {_MOST}.")
 
 
 def _all_thetas(records: list[Record], names: Abbreviations, *arrays: str) -> list[_Theta]:
@@ -362,14 +362,14 @@ def _blocks(
 
 def _with_values(record: Record) -> Record:
     """``BLOCK(n) VALUES(diagonal, other)``, written out."""
-    found = re.search(
+    match = re.search(
         r"(?s)BLO\w*\s*\((\d+)\).*?(VALUES\s*\(\s*([^\s,]+)[\s,]+([^\s)]+)\s*\))", record.code
     )
-    if found is None:
+    if match is None:
         if bare := re.fullmatch(r"\s*(BLO|DIA)\w*\s*\((\d+)\)\s*", record.code):  # with no values
             values = " VALUES(0.1,0.01)" if bare[1] == "BLO" else " 0.1" * int(bare[2])
             return _with_values(record._replace(text=record.code + values))
         return record
-    rows = (f"{found[4]} " * i + found[3] for i in range(int(found[1])))
-    flags = record.code[found.end() :]
-    return record._replace(text=f"{record.code[: found.start(2)]} {flags} {' '.join(rows)}\n")
+    rows = (f"{match[4]} " * i + match[3] for i in range(int(match[1])))
+    flags = record.code[match.end() :]
+    return record._replace(text=f"{record.code[: match.start(2)]} {flags} {' '.join(rows)}\n")

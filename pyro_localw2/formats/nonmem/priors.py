@@ -82,11 +82,11 @@ def freed(
 
     They are then read as ``THETA * EXP(ETA)`` or as ``THETA + ETA``, however the code puts it.
     """
-    parameters, found = records.parameters, dict[Expr, tuple[Expr, Prior]]()
+    parameters, pairs = records.parameters, dict[Expr, tuple[Expr, Prior]]()
     for eta in etas:
         moved, still = (records.evaluate(outputs, {eta: x}) for x in (0.3, 0.0))
         sd = float(records.evaluate([parameters.etas[eta].sd])[0, 0])
-        for theta in (x for x in parameters.thetas if x not in {x for x, _ in found.values()}):
+        for theta in (x for x in parameters.thetas if x not in {x for x, _ in pairs.values()}):
             start = parameters.shared[theta].start
             ways = {start + 0.3: Prior(start, sd)}
             ways |= {start * math.exp(0.3): Prior(math.log(start), sd, 0.0)} if start > 0 else {}
@@ -94,6 +94,6 @@ def freed(
                 instead = records.evaluate(outputs, {eta: 0.0, theta: value})
                 same = [np.allclose(moved, x, 1e-9, 0, equal_nan=True) for x in (instead, still)]
                 if same == [True, False]:
-                    found.setdefault(eta, (theta, prior))
-    blocks = {eta: [x for x in parameters.etas[eta].block if x in etas] for eta in found}
-    return {eta: x for eta, x in found.items() if blocks[eta] and {*blocks[eta]} <= {*found}}
+                    pairs.setdefault(eta, (theta, prior))
+    blocks = {eta: [x for x in parameters.etas[eta].block if x in etas] for eta in pairs}
+    return {eta: x for eta, x in pairs.items() if blocks[eta] and {*blocks[eta]} <= {*pairs}}

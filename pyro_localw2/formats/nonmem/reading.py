@@ -86,11 +86,13 @@ def read_study(path: Path, free: bool) -> Study:
     channels, earlier = {}, {}
     for label, channel in observations.channels.items():
         parts = expand([channel.y, *(channel.loadings or [])], zeros)
-        own = {x: load("earlier", f"{name_of(x)}, for {label}") for x in leaves(parts, "earlier")}
+        amounts = {
+            x: load("earlier", f"{name_of(x)}, for {label}") for x in leaves(parts, "earlier")
+        }
         rows = observations.labels == label
-        y, *loadings = design.at_samples(expand(parts, own), rows, label)
+        y, *loadings = design.at_samples(expand(parts, amounts), rows, label)
         channels[label] = channel._replace(y=y, loadings=loadings or None)
-        for leaf, (state, time) in ((own[x], records.earlier[x]) for x in own):
+        for leaf, (state, time) in ((amounts[x], records.earlier[x]) for x in amounts):
             earlier[leaf] = state, design.at_samples([time], rows, label)[0]
     (together,) = design.at_samples([observations.together], records.measured, "")
     summary = [f"ADVAN{kinetics.advan}" if kinetics else "$PRED"]
@@ -137,8 +139,8 @@ def _mixture(stream: Stream, program: Program, records: Records) -> list[Expr]:
     for leaf in (x for x in leaves(shares) if x.value[0] != "column"):
         if leaf not in records.parameters.thetas:
             raise mix[0].refusal(f"{name_of(leaf)} is no THETA, and no data item.")
-    found = records.evaluate(shares)
-    if not ((found >= 0).all() and (abs(found.sum(0) - 1) < 1e-6).all()):
+    initial = records.evaluate(shares)
+    if not ((initial >= 0).all() and (abs(initial.sum(0) - 1) < 1e-6).all()):
         raise mix[0].refusal("at the initial estimates, the P(i) are no shares that add up to 1.")
     return shares
 
@@ -152,10 +154,10 @@ def _run(
         for record in stream.records[name]:
             raise record.refusal("this is not supported beside $PRED.")
     last = stream.records["ERROR" if kinetics else "PRED"] or [stream.single("ERROR")]
-    own = program.run(last)
-    if (protocol := own.get("CALLFL")) is ONE:
+    assigned = program.run(last)
+    if (protocol := assigned.get("CALLFL")) is ONE:
         raise program.refusal("CALLFL", "is supported here only as -1 or 0.")
-    calls |= dict.fromkeys(own, equal(column("MDV"), 0)) if protocol is ZERO else {}
+    calls |= dict.fromkeys(assigned, equal(column("MDV"), 0)) if protocol is ZERO else {}
     if "Y" not in program.variables:
         raise last[-1].refusal("Y is never set, but in a simulation.")
     # What $DES has worked out is read at the record's time.
@@ -268,16 +270,16 @@ def _derived(
     program: Program, memory: Memory, design: Design, outputs: list[Expr]
 ) -> dict[str, Expr]:
     """The variables that take an ETA and have one value for each subject, such as CL."""
-    found, used, records = {}, set(leaves(outputs, "site")), design.records
+    derived, used, records = {}, set(leaves(outputs, "site")), design.records
     for name in program.individual:
         (formula,) = expand([program.variables[name]], memory.definitions)
-        own = {
+        inputs = {
             x for x in leaves([formula]) if x.value[0] != "column" or not design.steady[name_of(x)]
         }
         taken = name in records.parameters.named or site(name) in used
-        if own <= used and not own.isdisjoint(records.parameters.etas) and not taken:
-            found[name] = design.at_rows(formula, records.subject > 0, "the start")
-    return found
+        if inputs <= used and not inputs.isdisjoint(records.parameters.etas) and not taken:
+            derived[name] = design.at_rows(formula, records.subject > 0, "the start")
+    return derived
 
 
 def _needed(parameters: Parameters, outputs: Iterable[Expr]) -> set[Expr]:
@@ -301,7 +303,7 @@ def _sites(
     if idle := [name_of(x) for x in (*parameters.shared, *parameters.etas) if x not in needed]:
         warnings.warn(f"{idle} have no effect on this data, and are not estimated.", stacklevel=4)
     pairs = freed(records, outputs, [x for x in parameters.etas if x in needed]) if free else {}
-    zeros, own = dict.fromkeys(pairs, ZERO), dict(pairs.values())
+    zeros, merged = dict.fromkeys(pairs, ZERO), dict(pairs.values())
     gone = _needed(parameters, outputs) - (needed := _needed(parameters, expand(outputs, zeros)))
     etas = {leaf: Formulas(x[:2]) for leaf, x in parameters.etas.items() if leaf in needed}
     if free and etas:
@@ -312,16 +314,16 @@ def _sites(
             stacklevel=4,
         )
     shared = {
-        leaf: x for leaf, x in parameters.shared.items() if leaf in needed and leaf not in own
+        leaf: x for leaf, x in parameters.shared.items() if leaf in needed and leaf not in merged
     }
     prior = stream.optional("PRIOR")
     if prior and pairs:
-        lost = f"with free=True, {list(map(name_of, own))} and their variances have no prior."
+        lost = f"with free=True, {list(map(name_of, merged))} and their variances have no prior."
         warnings.warn(str(prior.refusal(lost)), stacklevel=4)
     logs = log_priors(prior, parameters, shared) if prior else {}
     sites = Sites(
         {leaf: prior_of(leaf, x, records, outputs) for leaf, x in shared.items()},
-        own,
+        merged,
         Formulas(shares),
         etas,
         {leaf: x.occasion for leaf, x in parameters.etas.items() if x.occasion is not None},

@@ -143,8 +143,8 @@ class Records:
             else:
                 noise = np.random.default_rng([trial, *name_of(leaf).encode()]).uniform(0.5, 1.5)
                 values[leaf] = number(noise / 10 if leaf in self.parameters.etas else noise)
-        found = [x.cpu().expand(len(self.rows)).numpy() for x in formulas(values)]
-        return np.array(found).reshape(-1, len(self.rows))
+        columns = [x.cpu().expand(len(self.rows)).numpy() for x in formulas(values)]
+        return np.array(columns).reshape(-1, len(self.rows))
 
     def advancing(self, rates: Sequence[Expr]) -> Sequence[Expr]:
         """The rates, for the way to each record.
@@ -161,11 +161,11 @@ class Records:
             before = self.rows[name].groupby(self.subject).shift()
             self.rows[f"{name} so far"] = before.fillna(self.rows[name])
         held = expand(rates, {column(x): column(f"{x} so far") for x in names})
-        own, earlier = (
+        later, earlier = (
             np.isfinite(self.evaluate(expand(x, {TIME: column("half way")}))[:, steps > 0]).all()
             for x in (rates, held)
         )
-        if own or not earlier:
+        if later or not earlier:
             return rates
         warnings.warn(
             f"$DES gives no number with the {', '.join(names)} of the record that is being "

@@ -34,10 +34,10 @@ def write_results(path: Path, fit: Fit, folder: Path) -> list[Path]:
     values = {
         leaf: number(medians.get(name_of(leaf), x.start)) for leaf, x in parameters.shared.items()
     }
-    found = individuals(fit, study.data, draws=1024, seed=0)
+    posteriors = individuals(fit, study.data, draws=1024, seed=0)
     estimates, covariance = _estimates(study, fit, values)
-    own, conditional = _individuals(study, found)
-    files = dict(Tables(study, fit, values | own).texts())
+    modes, conditional = _individuals(study, posteriors)
+    files = dict(Tables(study, fit, values | modes).texts())
     files |= {
         f"{path.stem}.{x}": y
         for x, y in (("ext", estimates), ("cov", covariance), ("phi", conditional))
@@ -121,23 +121,23 @@ def _individuals(study: Study, found: Individuals) -> tuple[dict[Expr, Tensor], 
     """Each subject's most probable class and ETAs, and the text of .phi."""
     records, data = study.design.records, study.data
     etas = list(study.sites.etas)
-    own = {x: found.modes[name_of(x)].double() for x in etas}
+    modes = {x: found.modes[name_of(x)].double() for x in etas}
     weights = torch.ones(1024, len(data), 1, dtype=torch.float64)
     if study.sites.shares.outputs:
         classes = found.draws[name_of(SUBPOPULATION)].double()
-        own[SUBPOPULATION] = found.modes[name_of(SUBPOPULATION)].double()
-        weights = (classes == own[SUBPOPULATION])[..., None].double()
+        modes[SUBPOPULATION] = found.modes[name_of(SUBPOPULATION)].double()
+        weights = (classes == modes[SUBPOPULATION])[..., None].double()
     draws = stacked([*(found.draws[name_of(x)].double() for x in etas), weights[..., 0]])[..., :-1]
     total = weights.sum(0).clamp(min=1)
     spread = ((draws - (draws * weights).sum(0) / total) * weights).permute(1, 2, 0)
     spread = spread @ spread.mT / total[..., None]
-    own = dict.fromkeys(records.parameters.etas, torch.zeros(len(data)).double()) | own
+    modes = dict.fromkeys(records.parameters.etas, torch.zeros(len(data)).double()) | modes
     size = max(records.parameters.sizes["OMEGA"], 1)
     every = [records.parameters.known.get(f"ETA({i + 1})", ZERO) for i in range(size)]
     place = torch.tensor([[x is y for y in etas] for x in every]).double().reshape(size, -1)
     below = np.tril_indices(size)
     columns = [
-        stacked([own.get(x, torch.zeros(len(data))) for x in every]),
+        stacked([modes.get(x, torch.zeros(len(data))) for x in every]),
         (place @ spread @ place.T)[:, *below],
     ]
     normal = study.observations.labels.isin(
@@ -154,4 +154,4 @@ def _individuals(study: Study, found: Individuals) -> tuple[dict[Expr, Tensor], 
     names = [f"ETA({i + 1})" for i in range(size)] + [
         f"ETC({i + 1},{j + 1})" for i, j in zip(*below, strict=True)
     ]
-    return own, _table(["SUBJECT_NO", "ID", *names, "OBJ"], rows)
+    return modes, _table(["SUBJECT_NO", "ID", *names, "OBJ"], rows)

@@ -68,8 +68,8 @@ class Record(NamedTuple):
 
     def options(self) -> list[tuple[str, str]]:
         """Each word, in capitals, and what follows it after "=" or in brackets."""
-        found = re.findall(r"([^\s,=()]+)\s*(?:=?\s*(\([^)]*\))|=[ \t]*([^\s,]*))?", self.code)
-        return [(key, listed or value) for key, listed, value in found]
+        options = re.findall(r"([^\s,=()]+)\s*(?:=?\s*(\([^)]*\))|=[ \t]*([^\s,]*))?", self.code)
+        return [(key, listed or value) for key, listed, value in options]
 
     def parsed(self) -> Any:
         """Pharmpy's record. It knows keywords in capitals only, and takes names from comments."""
@@ -152,7 +152,7 @@ def _spliced(path: Path) -> list[tuple[str, str]]:
 
     They must lie in the stream's project: its folder, or the one above it with a .git or an .Rproj.
     """
-    folder, found, left = path.parent.resolve(), [], _MEGABYTES * 1e6
+    folder, lines, left = path.parent.resolve(), [], _MEGABYTES * 1e6
     above = (
         x for x in (folder, *folder.parents) if (x / ".git").exists() or any(x.glob("*.Rproj"))
     )
@@ -169,7 +169,7 @@ def _spliced(path: Path) -> list[tuple[str, str]]:
         for number, line in enumerate(text.split("\n"), 1):
             place = f"line {number}" + f" of {file.name}" * (depth > 0)
             if not (include := _INCLUDE.match(line)):
-                found.append((line, place))
+                lines.append((line, place))
                 continue
             name = next(filter(None, include.groups())).replace("\\", "/")
             if "nonmem_reserved" in name.lower():  # it only declares NONMEM's own variables
@@ -182,4 +182,4 @@ def _spliced(path: Path) -> list[tuple[str, str]]:
                 add(other, depth + 1)
 
     add(path, 0)
-    return found
+    return lines

@@ -67,21 +67,21 @@ class Tables:
         lines += [lead + between.join(f"{x:{digits + 7}.{digits}E}" for x in row) for row in table]
         return "\n".join(lines) + "\n"
 
-    def _etas(self, found: re.Match[str]) -> str:
-        text = found[1].replace("LAST", str(self.records.parameters.sizes["OMEGA"]))
+    def _etas(self, match: re.Match[str]) -> str:
+        text = match[1].replace("LAST", str(self.records.parameters.sizes["OMEGA"]))
         spans = re.findall(r"(\d{1,3})(?:\s*(?::|TO)\s*(\d{1,3}))?", text)
         return " ".join(f"ETA{i}" for a, b in spans for i in range(int(a), int(b or a) + 1))
 
     def _column(self, record: Record, name: str) -> np.ndarray:
         program, measured = self.study.memory.program, self.records.measured.to_numpy()
-        own = program.variables.get(
+        formula = program.variables.get(
             name, program.known.get(re.sub(r"^ETA?(\d+)$", r"ETA(\1)", name))
         )
-        own = load("previous", name) if name == "MIXEST" else own
+        formula = load("previous", name) if name == "MIXEST" else formula
         y, dv = program.variables["Y"], self.records.rows["DV"].to_numpy()
         try:
-            if own is not None:
-                return self._at(own, self.values)
+            if formula is not None:
+                return self._at(formula, self.values)
             if re.fullmatch(r"N?PREDI?|C?IPREDI?|IPRD", name):
                 return self._at(y, self.typical if "I" not in name[:2] else self.values)
             if re.fullmatch(r"N?RESI?|C?IRESI?", name):
@@ -137,15 +137,15 @@ class Tables:
         moved = [self._at(y, self.typical | {known[f"ETA({i})"]: number(1e-4)}) for i in places]
         slopes = (np.reshape(moved, (-1, len(sd))) - centre).T / 1e-4
         omega = Formulas(known[f"OMEGA({i},{j})"] for i in places for j in places)(self.values)
-        found, gaps = np.zeros(len(sd)), records.rows["DV"].to_numpy() - centre
+        weighted, gaps = np.zeros(len(sd)), records.rows["DV"].to_numpy() - centre
         for rows in (
             np.flatnonzero(used)[x]
             for x in labels[used].groupby(records.subject[used]).indices.values()
         ):
             covariance = slopes[rows] @ np.reshape(omega, (len(places),) * 2) @ slopes[rows].T
             sizes, axes = np.linalg.eigh(np.nan_to_num(covariance) + np.diag(sd[rows] ** 2))
-            found[rows] = axes @ (gaps[rows] @ axes / np.sqrt(sizes))
-        return found
+            weighted[rows] = axes @ (gaps[rows] @ axes / np.sqrt(sizes))
+        return weighted
 
     @cached_property
     def _residuals(self) -> pd.DataFrame:

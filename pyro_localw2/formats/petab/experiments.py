@@ -78,14 +78,14 @@ class Experiments:
             if (new := substitute([factor], resized)[0]) is not factor or name in self.targets:
                 updates[store_of(name)] = updates.get(store_of(name), network.symbols[name]) * new
         stores = [x for x in initial if x.value[0] == "store"]
-        found = dict(zip(stores, expand(stores, initial | {TIME: _BEGINS}), strict=True))
-        self.open = [x for x in stores if x in network.rates or found[x].op != "constant"]
-        self.constants = {x: y for x, y in found.items() if x not in self.open}
+        starts = dict(zip(stores, expand(stores, initial | {TIME: _BEGINS}), strict=True))
+        self.open = [x for x in stores if x in network.rates or starts[x].op != "constant"]
+        self.constants = {x: y for x, y in starts.items() if x not in self.open}
         self.periods = [
             _period(courses, k, lambda *x: expand([resolve(*x)], self.constants)[0])
             for k in range(count)
         ]
-        self.initial = Formulas(found[x] for x in self.open)
+        self.initial = Formulas(starts[x] for x in self.open)
         self.updates = Formulas(expand((updates.get(x, x) for x in self.open), self.constants))
         self.triggers = Formulas(expand((x.trigger for x in network.events), self.constants))
         self.held = {given(f"event {i} held"): x.initial for i, x in enumerate(network.events)}
@@ -135,15 +135,15 @@ class Experiments:
         The last time is inf, which only the subjects that are ``steady`` are taken to.
         """
         here = dict(values) | {leaf: times.new_tensor(x.value) for leaf, x in self.held.items()}
-        found, horizon = list[Tensor](), times[:, -2]
+        results, horizon = list[Tensor](), times[:, -2]
         for index, period in enumerate(self.periods):
             begins, ends, settles = (x.to(times.device)[which] for x in period[:3])
             here |= self._changed(period, which, here | {_BEGINS: begins, TIME: begins}, index)
             here[_BEGINS], live = begins, (begins < ends) & ~settles
             inside = live[:, None] & (times >= begins[:, None]) & (times < ends[:, None])
             length = (ends.where(ends.isfinite(), horizon) - begins).where(live, 0).relu()
-            own = (times - begins[:, None]).relu().minimum(length[:, None])
-            parts = [(inside, self._advance(here, own, outputs, varying))] if live.any() else []
+            elapsed = (times - begins[:, None]).relu().minimum(length[:, None])
+            parts = [(inside, self._advance(here, elapsed, outputs, varying))] if live.any() else []
             if (resting := settles | (live & ends.isinf() & steady)).any():
                 parts += [
                     (
@@ -152,11 +152,11 @@ class Experiments:
                     )
                 ]
             for rows, new in parts:
-                found = [
+                results = [
                     x.where(rows, y)
-                    for x, y in zip(new, found or [x.detach() for x in new], strict=True)
+                    for x, y in zip(new, results or [x.detach() for x in new], strict=True)
                 ]
-        return found
+        return results
 
     def _changed(
         self, period: Period, which: Tensor, here: dict[Expr, Tensor], index: int
@@ -208,17 +208,17 @@ class Experiments:
             first = stacked([here[x] for x in self.states] + [length]).detach()
             self._advance(here, span, Formulas([]), {})
             half = stacked([here[x] for x in self.states] + [length]).detach()
-            found = self._advance(here, span, outputs, varying)
+            results = self._advance(here, span, outputs, varying)
             last = stacked([here[x] for x in self.states] + [length]).detach()
             size = last.abs() + 1e-6 * (first.abs() + last.abs())[..., :-1].sum(-1, keepdim=True)
             moving = ~((last - half).abs() <= _STILL * size).all(-1)
             if not moving.any():
-                return found
+                return results
             span = 100 * span
         publish(
             Solution(last[..., None, :], np.where(moving.numpy(force=True), L.UNSTEADY, 0).ravel())
         )
-        return found
+        return results
 
     def output(self, formula: Expr) -> Expr:
         return substitute(expand([formula], self.constants), {TIME: TIME + _BEGINS})[0]
@@ -232,10 +232,12 @@ def _period(
     for number, course in enumerate(courses):
         begins, ends = [*course, math.inf, math.inf][min(index, len(course)) :][:2]
         for target, (row, formula) in course.get(begins, {}).items():
-            own = distinct.setdefault(target, {})
+            formulas = distinct.setdefault(target, {})
             choice = choices.setdefault(target, torch.full((len(courses),), -1))
-            choice[number] = own.setdefault(resolve(row, formula, target), len(own))
+            choice[number] = formulas.setdefault(resolve(row, formula, target), len(formulas))
         spans.append((begins, ends, False) if math.isfinite(begins) else (0, 0, begins < 0))
     table = torch.tensor(spans, dtype=torch.float64)
-    changes = {target: (Formulas(own), choices[target]) for target, own in distinct.items()}
+    changes = {
+        target: (Formulas(formulas), choices[target]) for target, formulas in distinct.items()
+    }
     return Period(table[:, 0], table[:, 1], table[:, 2] > 0, changes)

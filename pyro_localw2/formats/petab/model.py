@@ -57,24 +57,26 @@ def read_problem(
         values[tables.aliases.get(name, name)] = (
             _site(name) if name in shared else as_expr(nominal[name])
         )
-    own = dict[str, Any](vary) if isinstance(vary, Mapping) else {}
+    individual = dict[str, Any](vary) if isinstance(vary, Mapping) else {}
     for name in vary:
         if name not in tables.parameters and name not in network.factors:
             raise ValueError(
                 f"vary names {name!r}, which is not among {[*tables.parameters]}, or in the model."
             )
-        if name not in own and not (centre := nominal.get(name, 0)) > 0:
+        if name not in individual and not (centre := nominal.get(name, 0)) > 0:
             raise ValueError(
                 f"{name!r} has no positive value. Give it a prior: vary={{{name!r}: ...}}."
             )
-        own[name] = own[name] if name in own else Prior(math.log(centre), _SPREAD, 0.0)
+        individual[name] = (
+            individual[name] if name in individual else Prior(math.log(centre), _SPREAD, 0.0)
+        )
         values[tables.aliases.get(name, name)] = _site(name)
     names = list(dict.fromkeys(row["experimentId"] for row in tables.measurements))
     resolve = _Names(tables, network, values)
     experiments = Experiments(tables, network, names, values, resolve, tolerances)
-    channels, data = _measurements(tables, names, resolve, experiments, bool(own))
-    shared = {name: prior for name, prior in shared.items() if name not in own}
-    return ProblemModel(shared, own, experiments, channels), data
+    channels, data = _measurements(tables, names, resolve, experiments, bool(individual))
+    shared = {name: prior for name, prior in shared.items() if name not in individual}
+    return ProblemModel(shared, individual, experiments, channels), data
 
 
 class _Names:
@@ -83,7 +85,7 @@ class _Names:
     def __init__(self, tables: Tables, network: Network, values: Mapping[str, Expr]) -> None:
         self.network = network
         changes = [x for course in tables.experiments.values() for x in course.values()]
-        targets = {target for each in changes for target in each}
+        targets = {target for period in changes for target in period}
         self.meanings = {symbol(x): store_of(x) for x in targets} | {
             symbol(x): store_of(x) if x in targets else y for x, y in values.items()
         }
@@ -108,10 +110,10 @@ class _Names:
             raise row.refusal(
                 f"{target!r} is not in the model or an observable, or a rule computes it."
             )
-        (found,) = expand([formula], self.meanings)
-        for leaf in leaves([found], "symbol"):
+        (resolved,) = expand([formula], self.meanings)
+        for leaf in leaves([resolved], "symbol"):
             raise row.refusal(f"{name_of(leaf)!r} is in neither the model nor the parameter table.")
-        return found
+        return resolved
 
 
 def _measurements(
@@ -181,7 +183,7 @@ def _measurements(
 
 
 def _placeholders(observable: Row, row: Row, version: int) -> dict[str, str]:
-    found: dict[str, str] = {}
+    values: dict[str, str] = {}
     for kind in ("observable", "noise"):
         texts = [x.strip() for x in row[f"{kind}Parameters"].split(";") if x.strip()]
         names = [x.strip() for x in observable[f"{kind}Placeholders"].split(";") if x.strip()]
@@ -198,8 +200,8 @@ def _placeholders(observable: Row, row: Row, version: int) -> dict[str, str]:
             raise row.refusal(
                 f"{kind}Parameters has {len(texts)} value(s), for the placeholders {names}."
             )
-        found |= zip(names, texts, strict=True)
-    return found
+        values |= zip(names, texts, strict=True)
+    return values
 
 
 def _noise(observable: Row) -> str:
@@ -218,11 +220,11 @@ class ProblemModel:
     def __init__(
         self,
         shared: Mapping[str, Any],
-        own: Mapping[str, Any],
+        individual: Mapping[str, Any],
         experiments: Experiments,
         channels: Mapping[str, tuple[str, Expr, Expr]],
     ) -> None:
-        self._shared, self._own, self._experiments = shared, own, experiments
+        self._shared, self._own, self._experiments = shared, individual, experiments
         self._noises = {name: kind for name, (kind, _, _) in channels.items()}
         self._outputs = Formulas(x for _, *parts in channels.values() for x in parts)
 
@@ -258,14 +260,14 @@ class ProblemModel:
         late = [i for i, name in enumerate(data.channels) if name.endswith(_STEADY)]
         steady = (data.mask[..., late] | (data.values is None)).flatten(1).any(1)
         which = data.covariates["experiment"].long()
-        found = self._experiments.run(which, grid, values, self._outputs, varying, steady)
+        outputs = self._experiments.run(which, grid, values, self._outputs, varying, steady)
         moments = {}
         for index, name in enumerate(data.channels or self._noises):
             place = 2 * list(self._noises).index(name)
             used = data.mask[..., index if data.channels else 0] | (data.values is None)
             parts = [
                 x[..., -1:] if name.endswith(_STEADY) else x[..., :-1]
-                for x in found[place : place + 2]
+                for x in outputs[place : place + 2]
             ]
             moments[name] = [x.where(used, 1.0) for x in parts]
         return moments

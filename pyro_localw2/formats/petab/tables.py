@@ -52,9 +52,9 @@ class Row:
     def number(self, column: str, default: float | None = None) -> float:
         if not self[column] and default is not None:
             return default
-        if (found := as_number(self[column])) is None:
+        if (value := as_number(self[column])) is None:
             raise self.refusal(f"{column} is {self[column][:40]!r}, which is no number.")
-        return found
+        return value
 
     def formula(self, text: str) -> Expr:
         """PEtab's own grammar parses it, and nothing in it is run or worked out."""
@@ -176,11 +176,11 @@ def _add(changes: Changes, more: Changes) -> None:
 
 
 def _by_id(rows: list[Row], column: str) -> dict[str, Row]:
-    found: dict[str, Row] = {}
+    by_id: dict[str, Row] = {}
     for row in rows:
-        if found.setdefault(row[column], row) is not row:
+        if by_id.setdefault(row[column], row) is not row:
             raise row.refusal(f"{row[column]!r} is listed twice.")
-    return found
+    return by_id
 
 
 def _beside(path: Path, name: str) -> Path:

@@ -19,12 +19,12 @@ def matched(candidates: Sequence[set[str]]) -> list[str] | None:
     names = sorted(set().union(*candidates))
     if len(names) != len(candidates):
         return None
-    found = maximum_bipartite_matching(_graph(candidates, names), perm_type="column")
-    return None if (found < 0).any() else [names[i] for i in found]
+    columns = maximum_bipartite_matching(_graph(candidates, names), perm_type="column")
+    return None if (columns < 0).any() else [names[i] for i in columns]
 
 
 def _graph(reads: Sequence[set], names: Sequence) -> csr_array:  # type: ignore[type-arg]
-    return csr_array(np.array([[x in own for x in names] for own in reads], int))
+    return csr_array(np.array([[x in read for x in names] for read in reads], int))
 
 
 def blocks(residuals: Sequence[Expr], unknowns: Sequence[Expr]) -> Iterator[list[int]]:
@@ -59,13 +59,13 @@ def iterated(
     residuals: Sequence[Expr], unknowns: Sequence[Expr], start: Sequence[Expr], steps: int
 ) -> list[Expr]:
     """The root that Newton's method reaches from ``start``, or NaN if it reaches none."""
-    (step, linear), found = newton_step(residuals, unknowns), list(start)
+    (step, linear), roots = newton_step(residuals, unknowns), list(start)
     if linear:
         return substitute(step, dict.fromkeys(unknowns, ZERO))
     for _ in range(steps):
         # The last step alone has the root's derivative, and its rounding.
-        earlier = (apply("detach", x) for x in found)
-        found = substitute(step, dict(zip(unknowns, earlier, strict=True)))
+        earlier = (apply("detach", x) for x in roots)
+        roots = substitute(step, dict(zip(unknowns, earlier, strict=True)))
     errors = [abs(x) <= 1e-9 * y for x, y in zip(residuals, magnitudes(residuals), strict=True)]
-    (count,) = substitute([sum(errors, ZERO)], dict(zip(unknowns, found, strict=True)))
-    return [where(count >= len(errors), x, np.nan) for x in found]
+    (count,) = substitute([sum(errors, ZERO)], dict(zip(unknowns, roots, strict=True)))
+    return [where(count >= len(errors), x, np.nan) for x in roots]

@@ -92,8 +92,8 @@ class Equations:
         for leaf, parts in network.delays.items():
             delay, value = expand(parts[1:], past)
             past[leaf] = substitute([value], {TIME: TIME - delay})[0]
-        found = expand(network.initial, past | {TIME: ZERO})
-        initial = dict(zip(network.initial, found, strict=True))
+        starts = expand(network.initial, past | {TIME: ZERO})
+        initial = dict(zip(network.initial, starts, strict=True))
         self.constants = {store: x for store, x in initial.items() if store not in network.rates}
         self.initial = self.formulas(initial[store] for store in self.states)
         rates = _without_roots_below_zero(
@@ -124,21 +124,21 @@ class Equations:
             self.plan = Plan(network.events, flows, windows, self.formulas)
 
     def formulas(self, outputs: Iterable[Expr]) -> Formulas:
-        found = Formulas(expand(outputs, self.constants))
-        if unset := [name_of(x) for x in leaves(found.outputs, "given") if x not in self.open]:
+        formulas = Formulas(expand(outputs, self.constants))
+        if unset := [name_of(x) for x in leaves(formulas.outputs, "given") if x not in self.open]:
             raise ValueError(f"The file gives no value for {unset}. Pass one to solve.")
-        return found
+        return formulas
 
     def solve(self, times: Tensor, values: Values, resolution: float) -> tuple[Tensor, History]:
         """``(..., N, T, S)``. Outside a Pyro model, it is an error if no subject is solved."""
         with collecting() as solutions:
-            found = self._quickly(times, values, resolution)
+            solved = self._quickly(times, values, resolution)
         failed = [x for x in solutions if x.any_failed and x.failed.all()]
         for solution in solutions:
             publish(solution)
         if failed and not solutions_so_far():
             raise ValueError(f"The model cannot be solved: {failed[0].reason}.")
-        return found
+        return solved
 
     def _quickly(self, times: Tensor, values: Values, resolution: float) -> tuple[Tensor, History]:
         """Solve with an absolute tolerance for each state, where that does no harm.
@@ -192,8 +192,8 @@ class Equations:
         seeds, args = _Seeds.of(initial), [values[x] for x in self.inputs]
 
         def rhs(time: Tensor, state: Tensor, *inputs: Tensor) -> Tensor:
-            own, shifts = inputs[: len(args)], inputs[len(args) :]
-            slopes = self.rhs(time, seeds.shifted(state * units, shifts), *own)
+            parameters, shifts = inputs[: len(args)], inputs[len(args) :]
+            slopes = self.rhs(time, seeds.shifted(state * units, shifts), *parameters)
             return seeds.unshifted(slopes, shifts) / units
 
         start, inputs = state.detach() / units, [*args, *seeds.shifts]

@@ -188,8 +188,8 @@ class Course:
         return publish(Solution(path.expand(*times.shape, -1), status.ravel()))
 
     def _here(self) -> dict[Expr, Tensor]:
-        own = zip(self.plan.states, self.state.unbind(-1), strict=True)
-        return {**self.values, **dict(own), TIME: self.now}
+        states = zip(self.plan.states, self.state.unbind(-1), strict=True)
+        return {**self.values, **dict(states), TIME: self.now}
 
     def _drift(self) -> Tensor:
         """Zero, with the gradient that the state has from a shift of the present time."""

@@ -61,20 +61,20 @@ class History:
 
     def evaluate(self, formulas: Formulas, known: Values, axis: bool = False) -> list[Tensor]:
         """With ``axis``, what is ``known`` has a last axis of times."""
-        found = dict(known)
+        values = dict(known)
         for leaf in (x for x in formulas.leaves if x in self.delayed):
             (delay,) = self.evaluate(self.delayed[leaf].delay, known, axis)
             if (delay < 0).any():
                 raise ValueError(f"The {name_of(leaf)} looks a negative time back.")
             time = known[TIME] - delay
             value = self._look_up(leaf, time if axis else time[..., None])
-            found[leaf] = value if axis else value[..., 0]
-        return formulas(found)
+            values[leaf] = value if axis else value[..., 0]
+        return formulas(values)
 
     def _look_up(self, leaf: Expr, times: Tensor) -> Tensor:
         """At the time of an event, the value after it."""
-        margin, found = 1e-11 * self.span[..., None], self.delayed[leaf].past
-        (value,), left = found(self.given | {TIME: times.clamp(max=0)}), times > -margin
+        margin, past = 1e-11 * self.span[..., None], self.delayed[leaf].past
+        (value,), left = past(self.given | {TIME: times.clamp(max=0)}), times > -margin
         for start, end, series in reversed(self.pieces):
             if (inside := left & (times >= start - margin) & (end > start)).any():
                 x = (2 * (times - start) / (end - start + 1e-300) - 1).clamp(-1 - 1e-6, 1 + 1e-6)
@@ -139,10 +139,10 @@ class History:
             self.pieces.append((start[..., None], (start + length)[..., None], series := {}))
             rough = length < 0
             for leaf, delayed in self.delayed.items():  # an inner delay comes before the outer
-                found, own = self._fit(
+                fitted, unconverged = self._fit(
                     {leaf: self.evaluate(delayed.value, at, True)[0] + 0 * times}
                 )
-                series[leaf], rough = found[leaf], rough | own
+                series[leaf], rough = fitted[leaf], rough | unconverged
             if not (rough := rough & (length > _SHORTEST * self.span)).any():
                 self.stride = torch.where(
                     end > start + length * (1 + 1e-9), self.stride, self.stride * 2

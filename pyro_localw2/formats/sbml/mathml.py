@@ -150,9 +150,9 @@ class Translator:
         if node.isNumber():
             return as_expr(node.getValue())
         if kind == libsbml.AST_NAME:
-            if (found := local.get(node.getName(), self.symbols.get(node.getName()))) is None:
+            if (meaning := local.get(node.getName(), self.symbols.get(node.getName()))) is None:
                 raise ValueError(f"uses {node.getName()!r}, which the model does not define.")
-            return found
+            return meaning
         args = [self._translate(child, local) for child in _operands(node)]
         if kind == libsbml.AST_FUNCTION:
             return self._call(node.getName(), args)

@@ -74,7 +74,9 @@ class _Reader:
         named = [*model.getListOfCompartments(), *model.getListOfSpecies()]
         named += model.getListOfParameters()
         if model.getLevel() > 2:
-            named += [x for each in self.reactions for _, x in _references(each) if x.isSetId()]
+            named += [
+                x for reaction in self.reactions for _, x in _references(reaction) if x.isSetId()
+            ]
         ids = Counter(x.getId() for x in named + self.reactions)
         for element in (x for x in named if ids[x.getId()] > 1):
             raise refusal(element, "shares its id with another element. Rename one.")
@@ -133,11 +135,11 @@ class _Reader:
         return network
 
     def _resolved(self, *formulas: Expr) -> list[Expr]:
-        found = expand(formulas, self.definitions)
-        for leaf in leaves(found, "rate"):
+        expanded = expand(formulas, self.definitions)
+        for leaf in leaves(expanded, "rate"):
             self.definitions[leaf] = leaf  # so that one which needs itself is a circle
             self.definitions[leaf] = self._derivative(symbol(name_of(leaf)))
-        return expand(found, self.definitions) if leaves(found, "rate") else found
+        return expand(expanded, self.definitions) if leaves(expanded, "rate") else expanded
 
     def _derivative(self, formula: Expr) -> Expr:
         (formula,), rates = self._resolved(formula), self.network.rates
@@ -170,7 +172,7 @@ class _Reader:
             del self.definitions[rate_of(name)]
         residuals, stores = self._resolved(*written), list(map(store_of, names))
         for block in algebra.blocks(residuals, stores):
-            own, unknowns = (
+            equations, unknowns = (
                 expand([residuals[i] for i in block], self.definitions),
                 [stores[i] for i in block],
             )
@@ -179,11 +181,11 @@ class _Reader:
             stated = [
                 ONE if name_of(x) in unstated else y for x, y in zip(unknowns, stated, strict=True)
             ]
-            roots = algebra.iterated(own, unknowns, guesses, 8)
+            roots = algebra.iterated(equations, unknowns, guesses, 8)
             self.definitions |= zip(unknowns, roots, strict=True)
             if guesses[0] in leaves(roots):
                 network.initial |= zip(
-                    guesses, algebra.iterated(own, unknowns, stated, 40), strict=True
+                    guesses, algebra.iterated(equations, unknowns, stated, 40), strict=True
                 )
                 network.rates |= zip(guesses, [*map(self._derivative, roots)], strict=True)
         network.settable = {k: x for k, x in network.settable.items() if x[0] not in stores}
@@ -194,17 +196,17 @@ class _Reader:
         }
 
     def _by_target(self, elements: Any, constant: bool = False) -> dict[str, Any]:
-        found = {}
+        by_target = {}
         for element in filter(_has_math, elements):
             name = element.getSymbol() if constant else element.getVariable()
             if name not in self.variables:
                 raise refusal(element, f"sets {name!r}, which is no variable of the model.")
-            if name in found:
+            if name in by_target:
                 raise refusal(element, f"sets {name!r} a second time. Remove one.")
             if not constant and self.variables[name].getConstant():
                 raise refusal(element, f"changes {name!r}, which is declared constant.")
-            found[name] = element
-        return found
+            by_target[name] = element
+        return by_target
 
     def _size(self, species: Any) -> Expr:
         compartment = self.model.getCompartment(species.getCompartment())

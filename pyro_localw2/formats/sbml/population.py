@@ -69,7 +69,7 @@ class PopulationModel:
     def _channels(self, data: Trajectories) -> dict[str, tuple[str, str]]:
         """For each channel, the label of its sites and its output."""
         if isinstance(self.observed, Mapping):
-            found = {channel: (channel, x) for channel, x in self.observed.items()}
+            outputs = {channel: (channel, x) for channel, x in self.observed.items()}
         else:
             named = not data.channels or set(data.channels) == set(self.observed)
             channels = self.observed if named else data.channels
@@ -78,8 +78,8 @@ class PopulationModel:
                     f"The data has the channels {data.channels}, but the outputs are "
                     f"{self.observed}. Map each channel to its output, as in observe={{'y': 'S1'}}."
                 )
-            found = {channel: (x, x) for channel, x in zip(channels, self.observed, strict=True)}
-        return found
+            outputs = {channel: (x, x) for channel, x in zip(channels, self.observed, strict=True)}
+        return outputs
 
 
 def _priors(
