@@ -27,14 +27,11 @@ def _exp(x: Expr) -> Expr:
     held = where(x > -750, where(x < 710, x, 710), -750)
     twos = apply("floor", held * (1 / math.log(2)) + 0.5)
     rest = held - twos * _LOG_2[0] - twos * _LOG_2[1]
-    near = 1 + (
-        rest + rest * rest * _polynomial(rest, [1 / math.factorial(k) for k in range(2, 14)])
-    )
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(2, 14)])
+    near = 1 + (rest + rest * rest * series)
     half = apply("floor", twos * 0.5)  # in two factors, each of which is within range
-    value = (
-        near * apply("with_exponent", half + _BIAS) * apply("with_exponent", twos - half + _BIAS)
-    )
-    return where(equal(x, x), value, x)
+    first, second = (apply("with_exponent", k + _BIAS) for k in (half, twos - half))
+    return where(equal(x, x), near * first * second, x)
 
 
 def _log(x: Expr) -> Expr:

@@ -162,6 +162,15 @@ def in_order(outputs: Iterable[Expr]) -> list[Expr]:
     return list(done)
 
 
+def reading(outputs: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
+    """The sources, and each part of the outputs that depends on one."""
+    readers = set(sources)
+    for node in in_order(outputs):
+        if not readers.isdisjoint(node.operands):
+            readers.add(node)
+    return readers
+
+
 def substitute(outputs: Sequence[Expr], changes: Mapping[Expr, Expr]) -> list[Expr]:
     new = dict(changes)
     for node in in_order(outputs):

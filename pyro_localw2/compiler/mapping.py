@@ -9,7 +9,7 @@ import numpy as np
 from .._kernels import Int1, Real1, Real2, Real3, Real4, run_in_chunks
 from ..transport.kernels.simd import Pointer, at, pointer, store, strided
 from .calling import entry, inlined, run
-from .expression import ZERO, Expr, in_order, load, rows, substitute
+from .expression import ZERO, Expr, in_order, load, reading, rows, substitute
 from .layout import LANES, aligned_workspace
 from .native import Library
 from .program import assign
@@ -85,12 +85,8 @@ def _sweep(
 
 
 def varies_in_time(outputs: Sequence[Expr]) -> set[Expr]:
-    varying: set[Expr] = set()
-    for node in in_order(outputs):
-        leaf = node.op == "load" and node.value[0] in _BASES[2:]
-        if leaf or not varying.isdisjoint(node.operands):
-            varying.add(node)
-    return varying
+    leaves = (x for x in in_order(outputs) if x.op == "load" and x.value[0] in _BASES[2:])
+    return reading(outputs, leaves)
 
 
 @lru_cache(maxsize=256)
@@ -122,8 +118,8 @@ class Mapped(NamedTuple):
         """As ``(B, totals)`` and ``(groups, B, T, length)``."""
         count, times = len(given.own), given.value.shape[1]
         state = given.state[None] if given.state.ndim == 3 else given.state
-        arrays = np.ascontiguousarray(given.value), np.ascontiguousarray(state)
-        given = given._replace(value=arrays[0], state=arrays[1])
+        value, state = map(np.ascontiguousarray, (given.value, state))
+        given = given._replace(value=value, state=state)
         if not len(given.rows):
             given = given._replace(rows=np.zeros(count, np.int64))
         widths = tuple(x.shape[-1] * (len(x) if x.ndim == 4 else 1) for x in given[:5])

@@ -233,9 +233,8 @@ def _call(i: int, call: Call, body: list[str]) -> list[str]:
 
 def _define(name: str, pointers: Sequence[str], lines: list[str], linkage: str = "") -> str:
     parameters = ", ".join(f"double* %{pointer}" for pointer in pointers)
-    return "\n".join(
-        [f"define {linkage} void @{name}({parameters}) #0 {{", *lines, "ret void", "}"]
-    )
+    head = f"define {linkage} void @{name}({parameters}) #0 {{"
+    return "\n".join([head, *lines, "ret void", "}"])
 
 
 def _function(name: str, block: Block) -> str:
@@ -244,9 +243,8 @@ def _function(name: str, block: Block) -> str:
         return _define(name, pointers, _body(block, ""), "internal")
     given = ", ".join(f"double* %{x}" for x in pointers)
     calls = [f"call void @{name}.{i}({given})" for i in range(len(parts))]
-    functions = (
-        _define(f"{name}.{i}", pointers, _body(x, ""), "internal") for i, x in enumerate(parts)
-    )
+    bodies = (_body(part, "") for part in parts)
+    functions = [_define(f"{name}.{i}", pointers, x, "internal") for i, x in enumerate(bodies)]
     return "\n".join([*functions, _define(name, pointers, calls, "internal")])
 
 

@@ -112,12 +112,9 @@ class Recording(TorchFunctionMode):
         formulas = [self.expressions(x, (1, subjects, times, x.shape[3])) for x in tensors]
         if any(x.shape[:2] != (1, 1) for x in formulas):
             raise Untraceable("its subjects are taken one by one")
-        pairs = zip(formulas, tensors, strict=True)
-        columns = (
-            x
-            for traced, real in pairs
-            for x in np.broadcast_to(traced[0, 0].T, (real.shape[3], traced.shape[2]))
-        )
+        columns: list[np.ndarray] = []
+        for traced, real in zip(formulas, tensors, strict=True):
+            columns += [*np.broadcast_to(traced[0, 0].T, (real.shape[3], traced.shape[2]))]
         # Where times are taken one by one, as with a value for each visit, each has a formula.
         clock = self.expressions(torch.arange(times), (subjects, times)).item
         return tuple(x[0] if len(x) == 1 else chosen(clock(), x) for x in columns)
@@ -234,9 +231,8 @@ class Recording(TorchFunctionMode):
         source = self.expressions(args[0], args[0].shape)
         if name not in _RESHAPING:
             return [source]
-        long = [
-            (real, size) for real, size in zip(args[0].shape, source.shape, strict=True) if real > 1
-        ]
+        pairs = zip(args[0].shape, source.shape, strict=True)
+        long = [(real, size) for real, size in pairs if real > 1]
         if [real for real, _ in long] != [real for real in shape if real > 1]:
             raise Untraceable(f"it merges or splits axes, with {name}")
         sizes = iter(long)

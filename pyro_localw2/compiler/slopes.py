@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .derivatives import cotangents
-from .expression import ONE, ZERO, Expr, in_order, rows, substitute
+from .expression import ONE, ZERO, Expr, in_order, reading, rows, substitute
 from .mapping import Inputs, Mapped, varies_in_time
 
 
@@ -52,9 +52,7 @@ def slopes_of(
 ) -> Slopes:
     """Each solve is its number of states, and its inputs. A point has ``size`` coordinates."""
     inputs = [x for _, arguments in solves for x in arguments]
-    reached = set(leaves)
-    for node in in_order([total, *inputs]):
-        reached.update([node] if not reached.isdisjoint(node.operands) else [])
+    reached = reading([total, *inputs], leaves)
     steady = [x for x in steady_terms(total) if x in reached]
     cut = rows("cut", 0, len(steady))
     states = rows("state", 0, sum(width for width, _ in solves))

@@ -208,13 +208,8 @@ class Tracer(TorchFunctionMode):
         self.shared += values
         self.captured.append(tensor)
         if tensor.dtype == torch.bool:
-            return _operation(
-                "ne",
-                (
-                    _leaf("shared", first, shape, bytes(values) if len(shape) > 1 else None),
-                    _constant(0),
-                ),
-            )
+            flags = _leaf("shared", first, shape, bytes(values) if len(shape) > 1 else None)
+            return _operation("ne", (flags, _constant(0)))
         if tensor.requires_grad and torch.is_grad_enabled():
             self.trainable[id(tensor)] = (tensor, first)
         elif len(shape) > 1:  # a banded or diagonal operator costs only its non-zero entries
@@ -430,9 +425,6 @@ class Proxy:
 
     def where(self, condition: Any, other: Any) -> Any:
         return self.tracer.call("where", (condition, self, other))
-
-    def new_tensor(self, items: Any, **_: Any) -> Any:
-        return self.tracer.call("tensor", (items,)).clone()
 
     def new_zeros(self, *shape: Any, **_: Any) -> "Proxy":
         return self.tracer.call("zeros_like", (torch.zeros(*shape),))

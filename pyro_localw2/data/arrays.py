@@ -31,9 +31,13 @@ def as_floats(value: ArrayLike, name: str, dtype: torch.dtype | None = None) -> 
     return torch.from_numpy(array).to(given.get(str(getattr(value, "dtype", None)), dtype))
 
 
+def _has_precision(value: ArrayLike) -> bool:
+    return str(getattr(value, "dtype", "")).endswith(("float32", "float64"))
+
+
 def as_times(value: ArrayLike, name: str) -> Tensor:
     """Like `as_floats`, but in float64 where the default dtype would blur the times."""
-    if str(getattr(value, "dtype", "")).endswith(("float32", "float64")):
+    if _has_precision(value):
         return as_floats(value, name)
     return cast_times(as_floats(value, name, torch.float64), torch.get_default_dtype())
 
@@ -54,9 +58,7 @@ def cast_times(times: Tensor, dtype: torch.dtype) -> Tensor:
 
 def as_values(value: ArrayLike, name: str, axis: int) -> Tensor:
     """Like `as_floats`, but in float64 where the default dtype would blur changes along an axis."""
-    if isinstance(value, Tensor) or str(getattr(value, "dtype", "")).endswith(
-        ("float32", "float64")
-    ):
+    if isinstance(value, Tensor) or _has_precision(value):
         return as_floats(value, name)
     exact, dtype = as_floats(value, name, torch.float64), torch.get_default_dtype()
     return exact.to(dtype) if exact.dim() <= max(axis, 0) or resolves(dtype, exact, axis) else exact

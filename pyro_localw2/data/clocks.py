@@ -9,6 +9,7 @@ from dataclasses import fields
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .doses import Doses, dosing_span, unroll
 from .stated import as_written, difference
@@ -30,7 +31,7 @@ def origins(data: Trajectories, times: Tensor | None = None) -> Tensor:
     resets, order = resets.expand(len(data), -1).sort(stable=True)
     origin = doses.origin.cpu().expand(len(data), -1).gather(1, order)
     passed = torch.searchsorted(resets.contiguous(), times.contiguous(), right=True)
-    return torch.nn.functional.pad(origin, (1, 0)).gather(1, passed)
+    return pad(origin, (1, 0)).gather(1, passed)
 
 
 def own_times(data: Trajectories, times: Tensor | None = None) -> Tensor:
@@ -103,10 +104,8 @@ def doses_before(data: Trajectories) -> tuple[Tensor, Tensor]:
     first dose of its period belongs to that dose, and has a negative time.
     """
     assert data.doses is not None
-    times, pad = (
-        data.times.detach().cpu().expand(len(data), -1).contiguous(),
-        torch.nn.functional.pad,
-    )
+    times = data.times.detach().cpu().expand(len(data), -1).contiguous()
+
     events = unroll(data.doses.to("cpu"), float(times.max()))
     at = events.times.to(times.dtype)
     due = torch.where(events.observed_first, at.nextafter(at + 1 + at.abs()), at)
@@ -114,9 +113,8 @@ def doses_before(data: Trajectories) -> tuple[Tensor, Tensor]:
     def passed(flags: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         when, order = due.masked_fill(~flags, torch.inf).expand(len(data), -1).sort(stable=True)
         given = at.masked_fill(~flags, torch.inf).expand(len(data), -1).gather(1, order)
-        return torch.searchsorted(when.contiguous(), query, right=True), pad(
-            given, (0, 1), value=torch.inf
-        )
+        count = torch.searchsorted(when.contiguous(), query, right=True)
+        return count, pad(given, (0, 1), value=torch.inf)
 
     count, given = passed((events.amounts > 0) | events.steady_state, times)
     resets, reset_at = passed(events.reset, times)

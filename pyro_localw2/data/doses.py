@@ -28,43 +28,29 @@ _COUNTS = ("compartment", "additional", "switch")
 class Events(NamedTuple):
     """A schedule with its repeats unrolled and its inert events dropped, sorted by time.
 
-    Every field but ``count`` is contiguous and ``(R, E)``, where ``R`` is 1 for a schedule shared
-    by all subjects and ``N`` otherwise, and ``E >= 1``. Row ``r`` has ``count[r]`` events; the
-    rest is padding, with time ``+inf`` and zeros elsewhere. Simultaneous events keep the order in
-    which they were written.
+    The fields mean what they do in `Doses`. All but ``count`` are contiguous and ``(R, E)``, where
+    ``R`` is 1 for a schedule shared by all subjects and ``N`` otherwise, and ``E >= 1``. Row ``r``
+    has ``count[r]`` events; the rest is padding, with time ``+inf`` and zeros elsewhere.
+    Simultaneous events keep the order in which they were written.
 
     Times are exact float64. To tell whether a dose coincides with an observation, round them to
     the dtype of the observation times first: 0.1 in float32 is not 0.1 in float64.
     """
 
     times: Tensor
-    """float64."""
-    amounts: Tensor
-    """float64; 0 only for a reset, a switch or a constant infusion."""
+    amounts: Tensor  # 0 only for a reset, a switch or a constant infusion
     compartment: Tensor
-    """int64 index of the state that receives the dose."""
-    rate: Tensor
-    """float64; 0 for a bolus, -1 or -2 as in `Doses`, else an infusion's rate."""
-    interval: Tensor
-    """float64 period of the regimen where ``steady_state`` is set, else 0."""
+    rate: Tensor  # also of an infusion that is stated by its duration
+    interval: Tensor  # 0 unless ``steady_state`` is set
     steady_state: Tensor
-    """bool: first replace the state by the one that this dose, given forever, leads to."""
     reset: Tensor
-    """bool: first return to the initial state and stop any infusion."""
     observed_first: Tensor
-    """bool: an observation at this very time sees the state before the event."""
     count: Tensor  # type: ignore[assignment]
-    """``(R,)`` int64."""
     duration: Tensor
-    """float64; 0 unless the infusion is stated by its duration."""
     superposed: Tensor
-    """bool: the steady state is added to the state, and does not replace it."""
     switch: Tensor
-    """int64: -1 empties the compartment and switches it off, and 1 switches it on."""
     origin: Tensor
-    """float64 time from which the right-hand side's clock counts, after a reset."""
-    repeated: Tensor
-    """bool: this is one of a dose's ``additional`` repeats."""
+    repeated: Tensor  # whether this is one of a dose's ``additional`` repeats
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)

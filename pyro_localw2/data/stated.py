@@ -30,9 +30,8 @@ class Stated(NamedTuple):
     def look_up(self, times: Tensor) -> Tensor:
         """The table's own for ``(N, T)`` times, and NaN for any that it does not have."""
         laid, stated = (x.expand(len(times), -1) for x in (self.laid, self.times))
-        place = torch.searchsorted(laid.contiguous(), times.contiguous()).clamp(
-            max=laid.shape[1] - 1
-        )
+        place = torch.searchsorted(laid.contiguous(), times.contiguous())
+        place = place.clamp(max=laid.shape[1] - 1)
         return stated.gather(1, place).masked_fill(laid.gather(1, place) != times, torch.nan)
 
 

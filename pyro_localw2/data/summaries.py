@@ -48,10 +48,8 @@ class Summaries:
             raise TypeError(
                 f"design is a {type(design).__name__}. Pass Trajectories(times, subjects=N)."
             )
-        if (
-            len(design) < 2
-            or (design.times != design.times.reshape(-1, design.times.shape[-1])[0]).any()
-        ):
+        first = design.times.reshape(-1, design.times.shape[-1])[0]
+        if len(design) < 2 or (design.times != first).any():
             raise ValueError(
                 f"The design has {len(design)} subject(s), and needs two or more on one grid of "
                 "times. Give it subjects=, the size of the arm, and make an arm of each grid."

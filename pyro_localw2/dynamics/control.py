@@ -76,11 +76,8 @@ def _cross(system: System) -> list[Call]:
         flipped, lateness = abs(node - later) > 0, system.delays(gap_of(node))
         crossed = crossed + flipped
         delays = [where(flipped, x, other) for x, other in zip(lateness, delays, strict=True)]
-    stores = {
-        _error: where(
-            where(step <= 30 * load("work", TINY), 0, crossed), maximum(_error, 100), _error
-        )
-    }
+    too_long = where(step <= 30 * load("work", TINY), 0, crossed)
+    stores = {_error: where(too_long, maximum(_error, 100), _error)}
     for m, tangent in enumerate(rows("b", at.size, at.width - at.size)):
         jump = system.slopes[m % at.size] - after[m % at.size]
         stores[tangent] = tangent + where(crossed, jump * delays[m // at.size], 0)

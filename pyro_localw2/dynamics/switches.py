@@ -116,9 +116,8 @@ def find_breaks(rates: Sequence[Expr], first: int, delayed: Sequence[Expr]) -> B
         parts = [new[operand] for operand in old.operands]
         node = apply(old.op, *parts) if parts else old
         on_time = any(part in timed for part in parts)
-        on_state = any(part in stateful for part in parts) or (
-            node.op == "load" and (node.value[0] == "a" or node in delayed)
-        )
+        is_state = node.op == "load" and (node.value[0] == "a" or node in delayed)
+        on_state = is_state or any(part in stateful for part in parts)
         discrete = node.op == "floor" or (node.op in COMPARISONS and parts[0] is not parts[1])
         if discrete and on_state and old in jumping and node.op not in ("eq", "ne"):
             thresholds.append(node)

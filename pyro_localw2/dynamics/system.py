@@ -78,9 +78,8 @@ class System:
             if len(readers) != 1 or state[readers[0]] not in reads[readers[0]]:
                 continue
             loss, gain = tangents([self.rates[i], self.rates[readers[0]]], {leaf: ONE})
-            if -loss is gain and all(
-                j in outlets or j == i or x not in reads[i] for j, x in enumerate(state)
-            ):
+            sources = (j for j, x in enumerate(state) if j != i and x in reads[i])
+            if -loss is gain and all(j in outlets for j in sources):
                 outlets = {j: readers[0] if end == i else end for j, end in outlets.items()}
                 outlets[i] = readers[0]
         return outlets

@@ -10,16 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.expression import (
-    COMPARISONS,
-    LIBRARY,
-    Expr,
-    apply,
-    as_expr,
-    in_order,
-    load,
-    where,
-)
+from ..compiler.expression import COMPARISONS, LIBRARY, Expr, apply, as_expr, in_order, load, where
 from ..compiler.operations import ELEMENTWISE, as_array
 from ..compiler.tracing import Node, Proxy
 
@@ -47,15 +38,6 @@ def leaves(outputs: Iterable[Expr], *kinds: str) -> list[Expr]:
     """The names that the outputs read: all, or those of some kinds."""
     loads = [node for node in in_order(outputs) if node.op == "load"]
     return [leaf for leaf in loads if not kinds or leaf.value[0] in kinds]
-
-
-def reading(outputs: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
-    """The sources, and each part of the outputs that depends on one."""
-    readers = set(sources)
-    for node in in_order(outputs):
-        if not readers.isdisjoint(node.operands):
-            readers.add(node)
-    return readers
 
 
 def simplified(op: str, *operands: Expr) -> Expr:

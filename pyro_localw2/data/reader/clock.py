@@ -52,9 +52,8 @@ def find_date(
     clocked = 2 * other.sum() > len(table)
     if clocked:
         codes, unique = table.distinct(column)
-        hours = (
-            np.array([_clock_seconds(cells.fold(cell)) for cell in unique])[codes] / SECONDS["h"]
-        )
+        seconds = np.array([_clock_seconds(cells.fold(cell)) for cell in unique])
+        hours = seconds[codes] / SECONDS["h"]
     if np.isnan(hours).all():
         return None
     if date is not None and (clocked or cells.fold(table.names[date]) != "date"):
@@ -91,11 +90,8 @@ def read_times(
 ) -> Clock:
     """Numbers and durations as they are; dates and clock times from each subject's first row."""
     parsed, other = table.parse(column)
-    table.refuse(
-        column,
-        np.isnan(parsed) & ~other,
-        "every row needs a time. Fill it in, or delete the row.",
-    )
+    blank = np.isnan(parsed) & ~other
+    table.refuse(column, blank, "every row needs a time. Fill it in, or delete the row.")
     if date is None and date_format is None and 2 * other.sum() <= len(table):
         if isinstance(unit, str):
             raise ValueError(
@@ -112,7 +108,7 @@ def read_times(
             f"time_unit={unit!r} divides plain numbers, but {table.names[column]!r} holds dates "
             f"or clock times. Pass one of {list(SECONDS)}."
         )
-    start = pd.Series(seconds).groupby(subject).transform("min").to_numpy() * (not elapsed)
+    start = 0 if elapsed else pd.Series(seconds).groupby(subject).transform("min").to_numpy()
     # Rounding removes what subtracting epoch seconds leaves behind.
     return Clock((seconds - start).round(6) / SECONDS[unit or "h"], 1.0)
 

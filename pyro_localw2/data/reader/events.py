@@ -7,19 +7,8 @@ from ..doses import MAX_ADDITIONAL, MODELLED_DURATION, MODELLED_RATE
 from .table import Table
 
 # What a row that gives no dose has in place of one.
-NO_DOSE = dict.fromkeys(
-    (
-        "amounts",
-        "rate",
-        "duration",
-        "additional",
-        "interval",
-        "steady_state",
-        "superposed",
-        "switch",
-    ),
-    0.0,
-)
+NO_DOSE = dict.fromkeys(("amounts", "rate", "duration", "additional", "interval"), 0.0)
+NO_DOSE |= dict.fromkeys(("steady_state", "superposed", "switch"), 0.0)
 
 
 def read_events(table: Table, ids: np.ndarray, unit: float) -> pd.DataFrame:
@@ -45,14 +34,11 @@ def read_events(table: Table, ids: np.ndarray, unit: float) -> pd.DataFrame:
     events = pd.DataFrame(given, index=np.flatnonzero(dose), dtype=float)
     events = events.reindex(range(len(table)), fill_value=0.0)
     # The steady state of nothing at all is a fresh start.
-    empty = (events["steady_state"] > events["superposed"]) & (
-        events[["amounts", "rate"]] == 0
-    ).all(axis=1)
+    nothing = (events["amounts"] == 0) & (events["rate"] == 0)
+    empty = (nothing & (events["steady_state"] > events["superposed"])).to_numpy()
     if (ss := table.find("ss")) is not None:
-        table.notice(
-            ss, empty.to_numpy(), "with no AMT or RATE, this returns to the initial state."
-        )
-    reset |= empty.to_numpy()
+        table.notice(ss, empty, "with no AMT or RATE, this returns to the initial state.")
+    reset |= empty
     switch, state = _read_switches(table, evid, ids)
     return events.assign(
         compartment=np.where(switch != 0, state, events["compartment"]),

@@ -12,25 +12,8 @@ from .table import Table, listing
 ID, TIME, VALUE = range(3)
 """Where a stacked table has these. The columns that were kept follow."""
 
-_TIME_WORDS = frozenset(
-    (
-        "",
-        "x",
-        "t",
-        "time",
-        "s",
-        "min",
-        "h",
-        "hr",
-        "hour",
-        "hours",
-        "d",
-        "day",
-        "days",
-        "week",
-        "month",
-    )
-)
+_TIME_WORDS = {"", "x", "t", "time", "s", "min", "h", "hr", "hour", "hours", "d", "day", "days"}
+_TIME_WORDS |= {"week", "month"}
 _NUMBERED = re.compile(r"([^\d]*?)((?:^-)?\d+(?:[.,]\d+)?(?:e[-+]\d+)?)([^\d]*)").fullmatch
 
 

@@ -91,10 +91,13 @@ def _bind(job: Job, code: Code, **changes: object) -> Job:
 
 def _with_options(job: Job, desk: Desk, model: Model) -> Job:
     """With the kernels that this model needs beyond the loop, each compiled on first use."""
-    needed = [steady.cycle] * model.extras.steady + [lanes.find_stop] * (model.stop is not None)
-    needed += [breaks.pass_switches, breaks.face_ahead, breaks.limit_to_switch] * bool(job.switches)
-    needed += [breaks.leave_singularity] * model.breaks.singular
-    needed += [lanes.fire] * bool(model.jump)
+    needed = [steady.cycle] if model.extras.steady else []
+    if model.stop is not None:
+        needed += [lanes.find_stop, lanes.fire] if model.jump else [lanes.find_stop]
+    if job.switches:
+        needed += [breaks.pass_switches, breaks.face_ahead, breaks.limit_to_switch]
+    if model.breaks.singular:
+        needed += [breaks.leave_singularity]
     if job.delays:
         needed += [history.look_back, history.remember, history.pass_breaks, history.limit_to_break]
     if not needed:
@@ -228,9 +231,8 @@ def solve(
     key = (rates, stop, len(plan.inputs), wanted)
     model = find_model(*key, False, plan.extras)
     # Only tangents follow a jump that moves.
-    if _use_adjoint(problem, plan, model, settings) and not (
-        model.moving or model.breaks.thresholds
-    ):
+    adjoint_suits = _use_adjoint(problem, plan, model, settings)
+    if adjoint_suits and not (model.moving or model.breaks.thresholds):
         probe = find_model(*key, True, plan.extras)
         job = _make_job(probe, problem, plan, shared, settings)
         _run(job, probe, probe.explicit, settings, np.arange(problem.count))
@@ -261,9 +263,8 @@ class Replay(NamedTuple):
         ``values`` are ``(B, len(inputs))``, for these subjects. The initial states move together.
         """
         count, size = len(values), self.size
-        model, job = self.prepare(
-            Wanted(0 in moving, tuple(i - size for i in moving if i >= size), ())
-        )
+        wanted = Wanted(0 in moving, tuple(i - size for i in moving if i >= size), ())
+        model, job = self.prepare(wanted)
         inputs = np.zeros((count, job.inputs.shape[1]))
         inputs[:, : values.shape[1] - size] = values[:, size:]
         job = job._replace(

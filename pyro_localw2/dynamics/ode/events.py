@@ -181,10 +181,8 @@ def _dose_table(doses: Doses, single: bool, until: float, places: _Places) -> _S
     unrolled = unroll(doses, until)
     events: Any = type(unrolled)(*map(to_numpy, unrolled))  # type: ignore[arg-type]
     if single:  # then a dose at 0.1 coincides with an observation at 0.1
-        rounded = {
-            x: getattr(events, x).astype(np.float32).astype(float) for x in ("times", "origin")
-        }
-        events = events._replace(**rounded)
+        times, origin = (x.astype(np.float32).astype(float) for x in (events.times, events.origin))
+        events = events._replace(times=times, origin=origin)
     _check_doses(events, places)
     return _Schedule(
         _expand(events, places),

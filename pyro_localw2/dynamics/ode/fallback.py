@@ -83,9 +83,8 @@ def _integrate(
 
 def _on_shared_grid(rates: Batched, batch: _Batch, settings: Settings) -> Tensor:
     start = batch.start[0]
-    grid, where = torch.cat([start[None], batch.times[0].clamp(min=start)]).unique(
-        return_inverse=True
-    )
+    times = torch.cat([start[None], batch.times[0].clamp(min=start)])
+    grid, where = times.unique(return_inverse=True)
     if len(grid) == 1:
         return batch.initial[:, None].expand(-1, batch.times.shape[1], -1)
 
@@ -168,9 +167,8 @@ class _Walk:
         kinds = kind[:, None]
         acting = torch.where(live, kinds, L.NOTHING)
         bolus = torch.where(acting == L.BOLUS, change[:, None], 0).to(self.state.dtype)
-        rate = torch.where((acting == L.INFUSE) | (acting == L.CEASE), change[:, None], 0).to(
-            bolus.dtype
-        )
+        infused = (acting == L.INFUSE) | (acting == L.CEASE)
+        rate = torch.where(infused, change[:, None], 0).to(bolus.dtype)
         opened = (kinds == L.RESET) | (acting == L.ON) | (acting == L.BOLUS) | (acting == L.INFUSE)
         self.off = (self.off & ~opened) | (acting == L.OFF)
         self.origin = torch.where(kind == L.RESET, event[:, L.AMOUNT], self.origin)

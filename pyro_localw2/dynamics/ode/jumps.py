@@ -1,6 +1,7 @@
 """Name the jumps in a function that is not compiled, since torchdiffeq is blind to them."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,9 @@ class _Watch(TorchFunctionMode):
 
 
 def _steps(rhs: Function, time: Tensor, state: Tensor, args: list[Any]) -> bool:
-    with _Watch() as watch:
-        try:
-            call_one(rhs, time, state.clone(), args)
-        except (
-            ValueError,
-            RuntimeError,
-        ):  # such as math.exp(t), which needs no gradient in a solve
-            return watch.seen
+    # It may raise at math.exp(t), say, which needs no gradient in a solve.
+    with _Watch() as watch, suppress(ValueError, RuntimeError):
+        call_one(rhs, time, state.clone(), args)
     return watch.seen
 
 

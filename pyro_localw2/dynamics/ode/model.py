@@ -64,12 +64,8 @@ class Model:
         for index, leaf in enumerate(self._delayed):
             past[leaf] = ZERO
             for power in reversed(range(5)):
-                row = (
-                    first
-                    + 2
-                    + (index // states * 5 + power) * size * (1 + len(directions))
-                    + index % states
-                )
+                width = size * (1 + len(directions))
+                row = first + 2 + (index // states * 5 + power) * width + index % states
                 past[leaf] = past[leaf] * x + input_leaf(row)
                 for column, direction in enumerate(directions, 1):
                     direction[input_leaf(row)] = input_leaf(row + column * size)

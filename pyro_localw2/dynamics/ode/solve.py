@@ -115,11 +115,8 @@ def solve_ode(
         rhs, stop = (x and partial(_with_past, x, len(delays), size) for x in (rhs, stop))  # type: ignore[assignment]
     (rhs, stop), args = spread((rhs, stop), args, len(delays) * (1 + size))
     if delays:
-        args = [
-            *(x if torch.is_tensor(x) else float(x) for x in delays),
-            *[1.0] * (len(delays) * size),
-            *args,
-        ]
+        lengths = [x if torch.is_tensor(x) else float(x) for x in delays]
+        args = [*lengths, *[1.0] * (len(delays) * size), *args]
     problem, plan = schedule(pose(initial, times, args, others), start, onset, doses, modifiers)
     if (delays and plan.restarts) or (events and plan.extras.steady):
         raise ValueError(

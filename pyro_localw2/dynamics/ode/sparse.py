@@ -60,10 +60,8 @@ def _written_out(matrix: Matrix, pivots: _Pivots, state: int, first: int) -> Fac
         for i in below:
             weight = entries[i, j] = entries[i, j] * inverse
             entries |= {(i, k): entries.get((i, k), ZERO) - weight * entries[j, k] for k in right}
-    stored, x = (
-        dict(zip(entries, rows("work", first, len(entries)), strict=True)),
-        rows("b", 0, len(pivots)),
-    )
+    stored = dict(zip(entries, rows("work", first, len(entries)), strict=True))
+    x = rows("b", 0, len(pivots))
     for j, below, _ in pivots:
         for i in below:
             x[i] -= stored[i, j] * x[j]

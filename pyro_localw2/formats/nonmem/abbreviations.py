@@ -86,9 +86,8 @@ def _series(record: Record, text: str) -> list[int]:
     """The numbers of a list such as ``1, 4 TO 10 BY 3``."""
     numbers: list[int] = []
     for part in filter(str.strip, text.split(",")):
-        match = re.fullmatch(
-            r"(\d{1,3})(?:(?:TO|:)(\d{1,3})(?:BY(-?[1-9]\d*))?)?", part.replace(" ", "")
-        )
+        pattern = r"(\d{1,3})(?:(?:TO|:)(\d{1,3})(?:BY(-?[1-9]\d*))?)?"
+        match = re.fullmatch(pattern, part.replace(" ", ""))
         if match is None:
             raise record.refusal(f"{part.strip()!r} is no number, and no range such as 4 TO 8.")
         first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)

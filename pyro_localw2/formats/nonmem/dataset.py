@@ -83,9 +83,8 @@ def read_dataset(stream: Stream) -> Dataset:
     used = [x for x in names if x not in {*dropped, *_DATES}]
     rows = {x: reader.numbers(kept[x], _hours if x in ("TIME", "II") else _number) for x in used}
     missing = [_number(x, np.nan) for x in given["MISDAT"]]
-    rows = {"ID": pd.Series(1.0, kept.index)} | {
-        k: x.mask(x.isin(missing), 0) for k, x in rows.items()
-    }
+    rows = {name: x.mask(x.isin(missing), 0) for name, x in rows.items()}
+    rows = {"ID": pd.Series(1.0, kept.index)} | rows
     if "TIME" in rows:
         rows["TIME"] = reader.times(kept, rows, _number(["", *given["LAST20"]][-1], 50))
     for name, factor in re.findall(r"\b(TIME|II)\s*/\s*(\d*\.?\d+)(?=[^(]*\))", record.code):
@@ -166,12 +165,8 @@ def _items(path: Path, lines: dict[int, str], count: int) -> dict[int, list[str]
     """As NM-TRAN splits them; or as a spreadsheet saved them, with quotes or decimal commas."""
     delimiter = next((x for x in ";\t, " if all(x in line for line in lines.values())), ",")
     try:
-        cells = csv.reader(
-            map(str.strip, lines.values(), " " * len(lines)),
-            delimiter=delimiter,
-            skipinitialspace=True,
-            strict=True,
-        )
+        stripped = (line.strip(" ") for line in lines.values())
+        cells = csv.reader(stripped, delimiter=delimiter, skipinitialspace=True, strict=True)
         rows = {number: [x.strip() for x in row] for number, row in zip(lines, cells, strict=True)}
     except (csv.Error, ValueError):
         raise ValueError(f"{path.name} cannot be split into items. Check its quotes.") from None
@@ -203,9 +198,8 @@ def _day(cell: str, order: str, last20: float) -> float:
         return float(cell)
     parts = re.split(r"\D", cell)
     try:
-        fields = dict(
-            zip(order if parts[2:] else order.replace("y", ""), map(int, parts), strict=True)
-        )
+        order = order if parts[2:] else order.replace("y", "")
+        fields = dict(zip(order, map(int, parts), strict=True))
         year = fields.get("y", 2001)  # no leap year, so 29 February needs its year
         year += 0 if year > 99 else 1900 if year > last20 else 2000
         return date(year, fields["m"], fields["d"]).toordinal()
@@ -251,15 +245,13 @@ class _Cells:
     def times(self, cells: pd.DataFrame, rows: dict[str, pd.Series], last20: float) -> pd.Series:
         """Clock times and dates become hours since each subject's first row."""
         hours, dates = rows["TIME"], [name for name in _DATES if name in cells]
-        for name in dates[:1]:
-            hours = hours + 24 * self.numbers(
-                cells[name], lambda x, _: _day(x, _DATES[dates[0]], last20)
-            )
-        if not dates and not cells["TIME"].str.contains(":").any():
+        if dates:
+            order = _DATES[dates[0]]
+            hours = hours + 24 * self.numbers(cells[dates[0]], lambda x, _: _day(x, order, last20))
+        elif not cells["TIME"].str.contains(":").any():
             return hours
-        return (hours - hours.groupby((rows["ID"].diff() != 0).cumsum()).transform("first")).round(
-            8
-        )
+        subject = (rows["ID"].diff() != 0).cumsum()
+        return (hours - hours.groupby(subject).transform("first")).round(8)
 
     def first(
         self, cells: pd.DataFrame, limits: list[str], synonyms: dict[str, str]
@@ -269,11 +261,10 @@ class _Cells:
             name = synonyms.get(re.sub(r"^(IR|INDREC|INDIVIDUALRECORD)$", "ID", limit))
             if name is None and not re.fullmatch(r"\d{1,9}", limit):
                 raise self.record.refusal(f"RECORDS={limit} is no number, and no item of $INPUT.")
-            cells = (
-                cells[(cells[name] != cells[name].shift()).cumsum() == 1]
-                if name
-                else cells[: int(limit)]
-            )
+            if name:
+                cells = cells[(cells[name] != cells[name].shift()).cumsum() == 1]
+            else:
+                cells = cells[: int(limit)]
         return cells
 
     def filtered(self, cells: pd.DataFrame, options: Any, synonyms: dict[str, str]) -> pd.DataFrame:

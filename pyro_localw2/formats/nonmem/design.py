@@ -74,7 +74,7 @@ class Design:
                 alike = not (self._changes_at_once(sampled) & records.measured).any()
                 among = records.measured if alike else rows
                 values = values.where(among | ~among.groupby(records.subject).transform("any"))
-                name += " at samples" + f" of {label}" * (not alike)
+                name += " at samples" if alike else f" at samples of {label}"
                 definitions[leaf] = self._add(name, values, False)
             else:
                 definitions[leaf] = self._add(name, values, self.steady[name])
@@ -228,4 +228,4 @@ class Design:
         again = subject.groupby(ids).rank(method="dense").astype(int)
         if again.max() == 1:
             return ids
-        return ids.map("{:.15g}".format) + again.map(lambda n: f"#{n}" * (n > 1))
+        return ids.map("{:.15g}".format) + again.map(lambda n: f"#{n}" if n > 1 else "")

@@ -117,9 +117,8 @@ class Kinetics:
             a, b, g = map(value, ("ALPHA", "BETA", "GAMMA"))
             second, third = back = [value(f"K{p}{c}") for p in others]
             k = a * b * g / (second * third)
-            far = (a * b + a * g + b * g + third * (third - a - b - g) - k * second) / (
-                second - third
-            )
+            far = a * b + a * g + b * g + third * (third - a - b - g) - k * second
+            far /= second - third
             out = [a + b + g - k - far - second - third, far]
         constants = {(1, 2): value("KA")} if depot else {}
         constants |= {(c, p): x for p, x in zip((0, *others), (k, *out), strict=True)}
@@ -132,9 +131,7 @@ def read_kinetics(stream: Stream, names: Abbreviations) -> Kinetics:
     for key, _ in record._replace(text=code).options():
         if match := re.fullmatch(r"(ADVAN|TRANS)(\d{1,3})", key):
             chosen[match[1]] = int(match[2])
-        elif not re.fullmatch(
-            r"((SS)?A?TOLC?|SS)?\d*|DES|DP|DOUBLE|SUB\w*", key
-        ):  # how it integrates
+        elif not re.fullmatch(r"((SS)?A?TOLC?|SS)?\d*|DES|DP|DOUBLE|SUB\w*", key):  # tolerances
             raise record.refusal(f"{key} is not supported.")
     advan, trans = chosen.get("ADVAN", 0), chosen["TRANS"]
     if advan not in (*_LIBRARY, *_LINEAR, *_GENERAL):
@@ -177,9 +174,7 @@ def _compartments(records: list[Record]) -> tuple[list[list[str]], bool]:
                 steady = value != "0"
             elif not (key.startswith("NP") or (key.startswith("NE") and value == "0")):
                 raise record.refusal(f"{key} is not supported. Write each as COMP=(NAME).")
-        if refused := {"EQUILIBRIUM", "EXCLUDE"} & {
-            word for words in compartments for word in words
-        }:
+        if refused := {"EQUILIBRIUM", "EXCLUDE"} & set().union(*compartments):
             raise record.refusal(f"{min(refused)} is not supported.")
     if not 0 < max(count, len(compartments)) <= MOST_STATES:
         raise records[0].refusal(f"there must be from 1 to {MOST_STATES:,} compartments.")

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ...compiler.expression import ONE, ZERO, Expr, as_expr, load, where
-from ..formulas import TIME, Formulas, expand, leaves, name_of, number, reading
+from ...compiler.expression import ONE, ZERO, Expr, as_expr, load, reading, where
+from ..formulas import TIME, Formulas, expand, leaves, name_of, number
 from .code import Program
 from .records import Records, column, from_data
 
@@ -96,10 +96,9 @@ class Memory:
         known = setting.groupby(subject).shift(fill_value=False).groupby(subject).cummax()
         inner = {x: self._recall(x) for x in leaves([fresh], "previous")}
         (fresh,) = expand([fresh], {x: where(*y, math.nan) for x, y in inner.items()})
-        if (
-            leaves([fresh], "earlier")
-            or not np.isfinite(records.evaluate([fresh])[0][setting]).all()
-        ):
+        if leaves([fresh], "earlier"):
+            return unknown
+        if not np.isfinite(records.evaluate([fresh])[0][setting]).all():
             return unknown
 
         def then(item: str) -> Expr:
@@ -117,10 +116,8 @@ class Memory:
             moved[state] = load("earlier", f"{name_of(state)} at the record that set {name}")
             records.earlier[moved[state]] = state, then("TIME")
         rows[f"{name} is set"] = known.astype(float)
-        self.recalled[leaf] = (
-            column(f"{name} is set"),
-            expand([fresh], {k: x for k, x in moved.items() if k is not x})[0],
-        )
+        (fresh,) = expand([fresh], {old: new for old, new in moved.items() if old is not new})
+        self.recalled[leaf] = column(f"{name} is set"), fresh
         return self.recalled[leaf]
 
 

@@ -14,7 +14,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ...compiler.expression import ONE, ZERO, Expr, dot, equal, in_order, load, where
+from ...compiler.expression import ONE, ZERO, Expr, dot, equal, in_order, load, reading, where
 from ...data import Trajectories
 from ...data.start import start_of, with_start
 from ...dynamics import solve_ode
@@ -28,7 +28,6 @@ from ..formulas import (
     leaves,
     name_of,
     number,
-    reading,
     stacked,
     under_a_branch,
 )
@@ -67,10 +66,8 @@ class Compartments:
     ) -> None:
         self.varying = leaves(rates, "varying")
         # What holds still is worked out once, and not in every step. The solver takes no NaN.
-        moving = reading(rates, [TIME, *states, *self.varying]) | {
-            x for x in under_a_branch(rates) if x.operands
-        }
-        moving = reading(rates, moving)
+        branches = [x for x in under_a_branch(rates) if x.operands]
+        moving = reading(rates, [TIME, *states, *self.varying, *branches])
         held = [x for node in in_order(rates) if node in moving for x in node.operands] + [*rates]
         held = [x for x in dict.fromkeys(held) if x not in moving and x.op != "constant"]
         self.rhs = RightHandSide(rates, states, held + self.varying)
@@ -255,7 +252,7 @@ class StreamModel:
             shape = torch.broadcast_shapes(data.mask.shape[:2], *shapes)
             log = partial(_at_value, formulas, known, VALUE)
             stated = Stated(log, like.new_tensor(self._outcomes[names[name]]), shape)
-            observe("Y" + f" at {name}" * (len(names) > 1), stated, data, channel=name)
+            observe(f"Y at {name}" if len(names) > 1 else "Y", stated, data, channel=name)
 
     def predict(self, data: Trajectories, **values: Any) -> dist.Normal:
         """The distribution of the measurements, ``(..., N, T, D)``, at given values of the sites.

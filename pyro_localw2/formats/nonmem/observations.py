@@ -9,8 +9,8 @@ import pandas as pd
 from scipy.special import erfc
 
 from ...compiler.derivatives import tangents
-from ...compiler.expression import ZERO, Expr, apply, as_expr, dot, in_order, load
-from ..formulas import expand, leaves, name_of, reading
+from ...compiler.expression import ZERO, Expr, apply, as_expr, dot, in_order, load, reading
+from ..formulas import expand, leaves, name_of
 from .code import Program
 from .records import Records, column, from_data
 
@@ -150,11 +150,7 @@ def _stated(records: Records, y: Expr, kind: int, rows: np.ndarray) -> Channel:
     whole = VALUE in leaves([log]) and (seen % 1 == 0).all() and 0 <= seen[0] <= seen[-1] < 1000
     grades = [seen, np.arange(seen[-1] + 1), np.arange(5 * seen[-1] + 50)] if whole else []
     for outcomes in (x for x in grades if len(x) > 1):
-        terms = [
-            records.evaluate([log], {VALUE: x}, trial)[0][rows]
-            for trial in (0, 1)
-            for x in outcomes
-        ]
+        terms = [records.evaluate([log], {VALUE: x}, k)[0][rows] for k in (0, 1) for x in outcomes]
         with np.errstate(all="ignore"):
             sums = np.nan_to_num(np.exp(terms)).reshape(2, len(outcomes), -1).sum(1)
         slack = 0.02 if outcomes is grades[-1] else 1e-9  # counts may use Stirling's formula

@@ -90,9 +90,7 @@ class Parameters:
         code = stream.code("PK", "PRED", "ERROR")
         # NM-TRAN takes such data for a single subject's, and its ETAs for the errors.
         single = not (stream.records["SIGMA"] or stream.likelihood or "F_FLAG" in code)
-        single &= not re.search(r"\bEPS *\(", code) and not re.search(
-            r"\bETA *\(", stream.code("PK")
-        )
+        single &= not (re.search(r"\bEPS *\(", code) or re.search(r"\bETA *\(", stream.code("PK")))
         single &= not (re.search(r"\bETA *\(", code) and re.search(r"\bERR *\(", code))
         omegas = _blocks(stream, "OMEGA", names, ("ETA", "ERR") if single else ("ETA",))
         sigmas = [] if single else _blocks(stream, "SIGMA", names, ("EPS", "ERR"))
@@ -124,11 +122,8 @@ class Parameters:
         plain = re.sub(r"\W", "_", reference).rstrip("_")
         for name in (self.names.alias(reference), self._comments[comment] == 1 and comment):
             taken = name in self.named or site(name or "") in self.etas
-            if (
-                name
-                and not taken
-                and not re.fullmatch(r"Y|subjects|subpopulation|[A-Z]+A(_\d+)+", name)
-            ):
+            reserved = r"Y|subjects|subpopulation|[A-Z]+A(_\d+)+"
+            if name and not taken and not re.fullmatch(reserved, name):
                 return name
         return plain
 
@@ -146,9 +141,8 @@ class Parameters:
             for copy in range(block.copies):
                 references = [f"{variable}({first + i})" for i in range(size)]
                 if variable == "ETA":
-                    self._add_etas(
-                        references, root, block.fixed, copy if block.copies > 1 else None
-                    )
+                    occasion = copy if block.copies > 1 else None
+                    self._add_etas(references, root, block.fixed, occasion)
                 else:
                     leaves = [load("eps", x) for x in references]
                     self.known |= zip(references, leaves, strict=True)
@@ -250,9 +244,8 @@ def _informed(
         name: matrix(taken(rest[name], key, _rows(rest[name])))
         for name, key in (("OMEGA", "NETP"), ("SIGMA", "NEPP"))
     }
-    if size > min(len(thetas), len(values)) or any(
-        len(modes[x]) > _rows(blocks[x]) or rest[x] for x in modes
-    ):
+    surplus = any(len(modes[x]) > _rows(blocks[x]) or rest[x] for x in modes)
+    if surplus or size > min(len(thetas), len(values)):
         raise prior.refusal("its values do not match those of the model in number.")
     return Informed(values[:size], covariance, modes, values[size:])
 
@@ -330,26 +323,25 @@ def _blocks(
 ) -> list[_Block]:
     blocks: list[_Block] = []
     if not (records := stream.records[name]) and arrays:  # NONMEM then finds initial estimates
-        used = re.findall(
-            rf"\b(?:{'|'.join(arrays)})\((\d{{1,2}})\)", stream.code("PK", "PRED", "ERROR")
-        )
+        code = stream.code("PK", "PRED", "ERROR")
+        used = re.findall(rf"\b(?:{'|'.join(arrays)})\((\d{{1,2}})\)", code)
         records = [Record(name, " 0.1" * max(map(int, used)), ("left out",))] if used else []
     for written in records:
         written = written if arrays else written._replace(name="OMEGA")
         record = _unlabelled(written, names, _rows(blocks), *arrays)
-        if found := re.search(r"\bSAME(?:\s*\(\s*(\d+))?", record.code):
+        if same := re.search(r"\bSAME(?:\s*\(\s*(\d+))?", record.code):
             record.parsed()
             if not blocks:
                 raise record.refusal("SAME needs a block before it.")
-            blocks[-1] = blocks[-1]._replace(copies=blocks[-1].copies + int(found[1] or 1))
+            blocks[-1] = blocks[-1]._replace(copies=blocks[-1].copies + int(same[1] or 1))
             continue
         parsed = _with_values(record).parsed()
         with record.parsing():
             try:
-                found = parsed.parse()
+                entries = parsed.parse()
             except ValueError:
                 raise record.refusal("the values do not fill a block.") from None
-            for comments, values, fixed, _ in found:
+            for comments, values, fixed, _ in entries:
                 matrix = np.zeros((size := math.isqrt(2 * len(values)), size))
                 if len(values) != size * (size + 1) // 2:
                     raise record.refusal(f"{len(values)} values do not fill a block.")

@@ -97,7 +97,8 @@ def read_study(path: Path, free: bool) -> Study:
     (together,) = design.at_samples([observations.together], records.measured, "")
     summary = [f"ADVAN{kinetics.advan}" if kinetics else "$PRED"]
     summary += [f"{len(records.rows)} rows read and {dataset.ignored} ignored"]
-    summary += [f"not read: {' '.join(stream.unread)}"] * bool(stream.unread)
+    if stream.unread:
+        summary += [f"not read: {' '.join(stream.unread)}"]
     model = StreamModel(sites, compartments, channels, together, earlier, ", ".join(summary))
     steady = program.variables.get("I_SS", as_expr(bool(kinetics and kinetics.steady)))
     if steady not in (ZERO, ONE, as_expr(3)):
@@ -117,9 +118,8 @@ def _uses_prior(stream: Stream) -> bool:
     prior, off = stream.optional("PRIOR"), stream.settings("ESTIMATION").get("NOPRIOR") == "1"
     if prior is None or off or not stream.records["ESTIMATION"]:
         return False
-    if re.search(r"\bSIM|ICALL\W*(EQ\.)?4", prior.code) and not re.search(
-        r"\bEST|ICALL\W*(EQ\.)?2", prior.code
-    ):
+    simulating = re.search(r"\bSIM|ICALL\W*(EQ\.)?4", prior.code)
+    if simulating and not re.search(r"\bEST|ICALL\W*(EQ\.)?2", prior.code):
         return False
     problem = "it counts only with priors=True, which fit needs in Python."
     warnings.warn(str(prior.refusal(problem)), stacklevel=4)
@@ -184,11 +184,8 @@ def _run_pk(
         time = pk.get(name_of(flag), ZERO)
         program.model_times[flag] = where(time <= 0, ONE, time < TIME)
         if time is not ZERO:
-            moves = records.evaluate([time])[0]
-            if (
-                "MTDIFF" not in pk
-                and rows.assign(x=moves).groupby(records.subject).x.nunique().max() > 1
-            ):
+            moves = rows.assign(x=records.evaluate([time])[0]).groupby(records.subject).x
+            if "MTDIFF" not in pk and moves.nunique().max() > 1:
                 raise program.refusal(name_of(flag), "changes within a subject. Set MTDIFF=1.")
             records.refuse(records.item("SS") > 0, "a steady state is not supported with MTIME.")
     program.known |= {name_of(x): x for x in kinetics.states} | {"T": TIME}
@@ -219,12 +216,10 @@ def _hold_between_calls(program: Program, records: Records, pk: dict[str, Expr])
     if protocol.value < 0:
         return {}
     called = (records.subject if protocol is ONE else records.moment).diff() != 0
-    held = {
-        x: records.at(called, name_of(x), "the call of $PK") for x in leaves(pk.values(), "column")
-    }
-    pk.update(
-        zip(pk, expand(pk.values(), {k: x for k, x in held.items() if k is not x}), strict=True)
-    )
+    read = leaves(pk.values(), "column")
+    held = {x: records.at(called, name_of(x), "the call of $PK") for x in read}
+    changed = {old: new for old, new in held.items() if old is not new}
+    pk.update(zip(pk, expand(pk.values(), changed), strict=True))
     records.rows["$PK is called"] = called.astype(float)
     return dict.fromkeys(pk, column("$PK is called"))
 

@@ -39,10 +39,8 @@ class Records:
         first = rows["ID"].diff() != 0
         self.subject, self.classes = first.cumsum(), 1
         rows["NEWIND"] = np.where(first, np.arange(len(rows)) > 0, 2.0)
-        rows["NIREC"], rows["NDREC"] = (
-            1.0 * self.subject,
-            rows.groupby(self.subject).cumcount() + 1.0,
-        )
+        rows["NIREC"] = 1.0 * self.subject
+        rows["NDREC"] = rows.groupby(self.subject).cumcount() + 1.0
         self.dose = self.subject < 0
         if kinetics is not None:
             self._add_events(kinetics, first)
@@ -135,9 +133,8 @@ class Records:
             elif changes and leaf in changes:
                 values[leaf] = number(changes[leaf])
             elif leaf is SUBPOPULATION:
-                values[leaf] = torch.tensor(
-                    (self.subject.to_numpy() + trial) % self.classes
-                ).double()
+                classes = (self.subject.to_numpy() + trial) % self.classes
+                values[leaf] = torch.tensor(classes).double()
             elif leaf in self.parameters.shared:
                 values[leaf] = number(self.parameters.shared[leaf].start * (1 - 0.01 * trial))
             else:

@@ -38,10 +38,8 @@ def write_results(path: Path, fit: Fit, folder: Path) -> list[Path]:
     estimates, covariance = _estimates(study, fit, values)
     modes, conditional = _individuals(study, posteriors)
     files = dict(Tables(study, fit, values | modes).texts())
-    files |= {
-        f"{path.stem}.{x}": y
-        for x, y in (("ext", estimates), ("cov", covariance), ("phi", conditional))
-    }
+    texts = {"ext": estimates, "cov": covariance, "phi": conditional}
+    files |= {f"{path.stem}.{suffix}": text for suffix, text in texts.items()}
     if folder.resolve() != path.parent.resolve():  # readers of results want the stream beside them
         files[path.name] = _with_absolute_data(study)
     elif kept := {path.name, study.dataset.path.name} & {*files}:
@@ -78,14 +76,10 @@ def _estimates(study: Study, fit: Fit, values: Mapping[Expr, Tensor]) -> tuple[s
     if rows and fit.estimates()["se"].notna().any():
         known = fit.covariance().reindex(index=rows, columns=rows).to_numpy()
     sizes = {name: max(x, name != "THETA") for name, x in parameters.sizes.items()}
-    pairs = [
-        (x, i + 1, j + 1)
-        for x in ("SIGMA", "OMEGA")
-        for i, j in zip(*np.tril_indices(sizes[x]), strict=True)
-    ]
-    names = [f"THETA{i + 1}" for i in range(sizes["THETA"])] + [
-        "{}({},{})".format(*x) for x in pairs
-    ]
+    below = {x: zip(*np.tril_indices(sizes[x]), strict=True) for x in ("SIGMA", "OMEGA")}
+    pairs = [(x, i + 1, j + 1) for x in below for i, j in below[x]]
+    names = [f"THETA{i + 1}" for i in range(sizes["THETA"])]
+    names += [f"{x}({i},{j})" for x, i, j in pairs]
     plain = [parameters.known.get(re.sub(r"(?<=THETA)(\d+)", r"(\1)", x), ZERO) for x in names]
     sds = {(x, i): parameters.known.get(f"{x}({i},{i})", ZERO) ** 0.5 for x, i, _ in pairs}
     scaled = [ZERO] * sizes["THETA"]  # as SDs and correlations
@@ -117,17 +111,19 @@ def _estimates(study: Study, fit: Fit, values: Mapping[Expr, Tensor]) -> tuple[s
     return _table(["ITERATION", *names, "OBJ"], lines, goal), _table(["NAME", *names], named)
 
 
-def _individuals(study: Study, found: Individuals) -> tuple[dict[Expr, Tensor], str]:
+def _individuals(study: Study, posteriors: Individuals) -> tuple[dict[Expr, Tensor], str]:
     """Each subject's most probable class and ETAs, and the text of .phi."""
     records, data = study.design.records, study.data
     etas = list(study.sites.etas)
-    modes = {x: found.modes[name_of(x)].double() for x in etas}
+    modes = {x: posteriors.modes[name_of(x)].double() for x in etas}
     weights = torch.ones(1024, len(data), 1, dtype=torch.float64)
     if study.sites.shares.outputs:
-        classes = found.draws[name_of(SUBPOPULATION)].double()
-        modes[SUBPOPULATION] = found.modes[name_of(SUBPOPULATION)].double()
+        classes = posteriors.draws[name_of(SUBPOPULATION)].double()
+        modes[SUBPOPULATION] = posteriors.modes[name_of(SUBPOPULATION)].double()
         weights = (classes == modes[SUBPOPULATION])[..., None].double()
-    draws = stacked([*(found.draws[name_of(x)].double() for x in etas), weights[..., 0]])[..., :-1]
+    draws = stacked([*(posteriors.draws[name_of(x)].double() for x in etas), weights[..., 0]])[
+        ..., :-1
+    ]
     total = weights.sum(0).clamp(min=1)
     spread = ((draws - (draws * weights).sum(0) / total) * weights).permute(1, 2, 0)
     spread = spread @ spread.mT / total[..., None]
@@ -147,11 +143,12 @@ def _individuals(study: Study, found: Individuals) -> tuple[dict[Expr, Tensor], 
     order = study.numbered(every=True).values[..., 0].nan_to_num(np.inf).amin(1).long()  # type: ignore[index]
     rows = []
     for count, index in enumerate(order.argsort().tolist()):
-        objective = -2 * float(found.log_likelihood[index]) - counts.iloc[count] * np.log(2 * np.pi)
+        objective = -2 * float(posteriors.log_likelihood[index]) - counts.iloc[count] * np.log(
+            2 * np.pi
+        )
         label = float(records.rows["ID"].iloc[int(order[index])])
         cells = [x for part in columns for x in part[index].tolist()]
         rows.append([count + 1, int(label) if label.is_integer() else label, *cells, objective])
-    names = [f"ETA({i + 1})" for i in range(size)] + [
-        f"ETC({i + 1},{j + 1})" for i, j in zip(*below, strict=True)
-    ]
+    names = [f"ETA({i + 1})" for i in range(size)]
+    names += [f"ETC({i + 1},{j + 1})" for i, j in zip(*below, strict=True)]
     return modes, _table(["SUBJECT_NO", "ID", *names, "OBJ"], rows)

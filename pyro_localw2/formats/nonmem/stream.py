@@ -167,7 +167,7 @@ def _spliced(path: Path) -> list[tuple[str, str]]:
                 f"{file.name} includes itself, or takes the stream past {_MEGABYTES} MB."
             )
         for number, line in enumerate(text.split("\n"), 1):
-            place = f"line {number}" + f" of {file.name}" * (depth > 0)
+            place = f"line {number} of {file.name}" if depth else f"line {number}"
             if not (include := _INCLUDE.match(line)):
                 lines.append((line, place))
                 continue

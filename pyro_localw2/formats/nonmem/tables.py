@@ -38,9 +38,8 @@ class Tables:
     def texts(self) -> Iterator[tuple[str, str]]:
         """Each file's name and content."""
         for index, record in enumerate(self.study.stream.records["TABLE"], 1):
-            if name := re.search(
-                r"""\bFILE\s*=\s*["']?([^\s"';]+)""", re.sub(";.*", "", record.text), re.I
-            ):
+            text = re.sub(";.*", "", record.text)
+            if name := re.search(r"""\bFILE\s*=\s*["']?([^\s"';]+)""", text, re.I):
                 yield re.split(r"[/\\]", name[1])[-1], self._text(record, index)
 
     def _text(self, record: Record, index: int) -> str:
@@ -74,9 +73,8 @@ class Tables:
 
     def _column(self, record: Record, name: str) -> np.ndarray:
         program, measured = self.study.memory.program, self.records.measured.to_numpy()
-        formula = program.variables.get(
-            name, program.known.get(re.sub(r"^ETA?(\d+)$", r"ETA(\1)", name))
-        )
+        reference = re.sub(r"^ETA?(\d+)$", r"ETA(\1)", name)
+        formula = program.variables.get(name, program.known.get(reference))
         formula = load("previous", name) if name == "MIXEST" else formula
         y, dv = program.variables["Y"], self.records.rows["DV"].to_numpy()
         try:
@@ -101,10 +99,8 @@ class Tables:
         formulas = Formulas(expand([formula], dict.fromkeys(leaves([formula], "eps"), ZERO)))
         subject, slot = (x[rows[rows >= 0].argsort()] for x in (rows >= 0).nonzero(as_tuple=True))
         known = {leaf: x[subject] if x.dim() else x for leaf, x in values.items()}
-        known |= {
-            x: torch.tensor(records.rows[name_of(x)].to_numpy(float))
-            for x in leaves(formulas.outputs, "column")
-        }
+        for leaf in leaves(formulas.outputs, "column"):
+            known[leaf] = torch.tensor(records.rows[name_of(leaf)].to_numpy(float))
         if self.study.compartments and leaves(formulas.outputs, "amount", "earlier"):
             given = {load("covariate", k): x for k, x in self.probes.covariates.items()}
             path = self.study.compartments.solve(
@@ -112,14 +108,10 @@ class Tables:
             )
             known |= {state: x.expand(rows.shape)[subject, slot] for state, x in path.items()}
             for leaf, (state, time) in records.earlier.items():
-                at = (
-                    pd.Series(known[state].numpy())
-                    .groupby([records.subject.to_numpy(), records.time.to_numpy()])
-                    .first()
-                )
-                known[leaf] = torch.tensor(
-                    at[[*zip(records.subject, records.rows[name_of(time)], strict=True)]].to_numpy()
-                )
+                keys = [records.subject.to_numpy(), records.time.to_numpy()]
+                amounts = pd.Series(known[state].numpy()).groupby(keys).first()
+                wanted = [*zip(records.subject, records.rows[name_of(time)], strict=True)]
+                known[leaf] = torch.tensor(amounts[wanted].to_numpy())
         return formulas(known)[0].expand(len(subject)).numpy()
 
     def _weighted(self) -> np.ndarray:
@@ -130,18 +122,14 @@ class Tables:
             sd = np.where(labels == label, self._at(channel.sd, self.typical), sd)
         etas, known = records.parameters.etas, records.parameters.known
         places = [k[4:-1] for k, x in known.items() if k.startswith("ETA(") and x in etas]
-        centre, used = (
-            self._at(y, self.typical),
-            (sd > 0) & self.study.observations.limits.isna().to_numpy(),
-        )
+        centre = self._at(y, self.typical)
+        used = (sd > 0) & self.study.observations.limits.isna().to_numpy()
         moved = [self._at(y, self.typical | {known[f"ETA({i})"]: number(1e-4)}) for i in places]
         slopes = (np.reshape(moved, (-1, len(sd))) - centre).T / 1e-4
         omega = Formulas(known[f"OMEGA({i},{j})"] for i in places for j in places)(self.values)
         weighted, gaps = np.zeros(len(sd)), records.rows["DV"].to_numpy() - centre
-        for rows in (
-            np.flatnonzero(used)[x]
-            for x in labels[used].groupby(records.subject[used]).indices.values()
-        ):
+        for places_in_used in labels[used].groupby(records.subject[used]).indices.values():
+            rows = np.flatnonzero(used)[places_in_used]
             covariance = slopes[rows] @ np.reshape(omega, (len(places),) * 2) @ slopes[rows].T
             sizes, axes = np.linalg.eigh(np.nan_to_num(covariance) + np.diag(sd[rows] ** 2))
             weighted[rows] = axes @ (gaps[rows] @ axes / np.sqrt(sizes))
@@ -151,8 +139,5 @@ class Tables:
     def _residuals(self) -> pd.DataFrame:
         numbered = self.study.numbered(every=False)
         rows = numbered.values[numbered.mask].long().numpy()  # type: ignore[index]
-        return (
-            residuals(self.fit, self.study.data)
-            .set_axis(rows)
-            .reindex(range(len(self.records.rows)))
-        )
+        table = residuals(self.fit, self.study.data).set_axis(rows)
+        return table.reindex(range(len(self.records.rows)))

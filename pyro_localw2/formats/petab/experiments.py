@@ -145,17 +145,11 @@ class Experiments:
             elapsed = (times - begins[:, None]).relu().minimum(length[:, None])
             parts = [(inside, self._advance(here, elapsed, outputs, varying))] if live.any() else []
             if (resting := settles | (live & ends.isinf() & steady)).any():
-                parts += [
-                    (
-                        times.isinf() & (resting & live)[:, None],
-                        self._settle(here, resting, length, outputs, varying),
-                    )
-                ]
+                settled = self._settle(here, resting, length, outputs, varying)
+                parts.append((times.isinf() & (resting & live)[:, None], settled))
             for rows, new in parts:
-                results = [
-                    x.where(rows, y)
-                    for x, y in zip(new, results or [x.detach() for x in new], strict=True)
-                ]
+                before = results or [x.detach() for x in new]
+                results = [x.where(rows, y) for x, y in zip(new, before, strict=True)]
         return results
 
     def _changed(
@@ -215,9 +209,8 @@ class Experiments:
             if not moving.any():
                 return results
             span = 100 * span
-        publish(
-            Solution(last[..., None, :], np.where(moving.numpy(force=True), L.UNSTEADY, 0).ravel())
-        )
+        status = np.where(moving.numpy(force=True), L.UNSTEADY, L.SOLVED)
+        publish(Solution(last[..., None, :], status.ravel()))
         return results
 
     def output(self, formula: Expr) -> Expr:
@@ -237,7 +230,5 @@ def _period(
             choice[number] = formulas.setdefault(resolve(row, formula, target), len(formulas))
         spans.append((begins, ends, False) if math.isfinite(begins) else (0, 0, begins < 0))
     table = torch.tensor(spans, dtype=torch.float64)
-    changes = {
-        target: (Formulas(formulas), choices[target]) for target, formulas in distinct.items()
-    }
+    changes = {target: (Formulas(distinct[target]), choices[target]) for target in distinct}
     return Period(table[:, 0], table[:, 1], table[:, 2] > 0, changes)

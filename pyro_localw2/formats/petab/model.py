@@ -63,13 +63,12 @@ def read_problem(
             raise ValueError(
                 f"vary names {name!r}, which is not among {[*tables.parameters]}, or in the model."
             )
-        if name not in individual and not (centre := nominal.get(name, 0)) > 0:
-            raise ValueError(
-                f"{name!r} has no positive value. Give it a prior: vary={{{name!r}: ...}}."
-            )
-        individual[name] = (
-            individual[name] if name in individual else Prior(math.log(centre), _SPREAD, 0.0)
-        )
+        if name not in individual:
+            if not (centre := nominal.get(name, 0)) > 0:
+                raise ValueError(
+                    f"{name!r} has no positive value. Give it a prior: vary={{{name!r}: ...}}."
+                )
+            individual[name] = Prior(math.log(centre), _SPREAD, 0.0)
         values[tables.aliases.get(name, name)] = _site(name)
     names = list(dict.fromkeys(row["experimentId"] for row in tables.measurements))
     resolve = _Names(tables, network, values)
@@ -102,11 +101,8 @@ class _Names:
         }
 
     def __call__(self, row: Row, formula: Expr, target: str = "") -> Expr:
-        if (
-            target
-            and target not in self.network.factors
-            and (target in self.network.symbols or target not in self.observed)
-        ):
+        unread = target in self.network.symbols or target not in self.observed
+        if target and target not in self.network.factors and unread:
             raise row.refusal(
                 f"{target!r} is not in the model or an observable, or a rule computes it."
             )
@@ -121,9 +117,7 @@ def _measurements(
 ) -> tuple[dict[str, tuple[str, Expr, Expr]], Trajectories]:
     """A channel is an observable with one choice of parameters. Numbers in their place are data."""
     channels, records, seen = dict[str, tuple[str, Expr, Expr]](), [], dict[Any, list[Any]]()
-    last = max(
-        (x for row in tables.measurements if (x := row.number("time")) < math.inf), default=0
-    )
+    last = max({row.number("time") for row in tables.measurements} - {math.inf}, default=0)
     for row in tables.measurements:
         observable, time = tables.observables[row["observableId"]], row.number("time")
         start = experiments.starts[number := names.index(row["experimentId"])]
@@ -132,47 +126,40 @@ def _measurements(
         texts = _placeholders(observable, row, tables.version)
         numbers = {k: float(text) for k, text in texts.items() if as_number(text) is not None}
         label = " ".join([row["observableId"], *(x for k, x in texts.items() if k not in numbers)])
-        label += f" ({', '.join(numbers)})" * (0 < len(numbers) < len(texts))
-        subject = (row["experimentId"] or "experiment") + f", {row['replicateId']}" * bool(
-            cells and row["replicateId"]
-        )
+        if 0 < len(numbers) < len(texts):
+            label += f" ({', '.join(numbers)})"
+        subject = row["experimentId"] or "experiment"
+        if cells and row["replicateId"]:
+            subject += f", {row['replicateId']}"
         others = seen.setdefault((subject, label, time), [])
-        others += [numbers] * (numbers not in others)
-        label += f" #{others.index(numbers) + 1}" * (others[0] != numbers) + _STEADY * (
-            time == math.inf
-        )
+        if numbers not in others:
+            others.append(numbers)
+        if others[0] != numbers:
+            label += f" #{others.index(numbers) + 1}"
+        if time == math.inf:
+            label += _STEADY
         if label not in channels:
             given = {
                 symbol(k): load("varying", f"{k} of {label}") if k in numbers else row.formula(x)
                 for k, x in texts.items()
             }
-            level = given[symbol(row["observableId"])] = observable.formula(
-                observable["observableFormula"]
-            )
-            if symbol(row["observableId"]) in leaves([level]):
-                del given[symbol(row["observableId"])]
+            level = observable.formula(observable["observableFormula"])
+            if (itself := symbol(row["observableId"])) not in leaves([level]):
+                given[itself] = level
             parts = expand([level, observable.formula(observable["noiseFormula"])], given)
             mean, scale = (experiments.output(resolve(observable, x)) for x in parts)
             channels[label] = _noise(observable), mean, scale
-        if not (value := row.number("measurement")) > (
-            0 if "log" in channels[label][0] else -math.inf
-        ):
+        least = 0 if "log" in channels[label][0] else -math.inf
+        if not (value := row.number("measurement")) > least:
             raise row.refusal("a measurement must be a number, and above 0 on a logarithmic scale.")
-        record = {
-            "ID": subject,
-            "TIME": time if time < math.inf else max(last, start),
-            "DV": value,
-            "DVID": label,
-        }
-        records.append(
-            record | {"experiment": number} | {f"{k} of {label}": x for k, x in numbers.items()}
-        )
+        time = time if time < math.inf else max(last, start)
+        record = {"ID": subject, "TIME": time, "DV": value, "DVID": label, "experiment": number}
+        records.append(record | {f"{k} of {label}": x for k, x in numbers.items()})
     table = pd.DataFrame(records).sort_values("TIME", kind="stable")
     varying = {f"x{i}": name for i, name in enumerate(table.columns[5:])}
     for name in varying.values():  # every subject needs a value, though it may never be read
-        table[name] = table[name].where(
-            table[name].notna().groupby(table["ID"]).transform("any"), 1
-        )
+        stated = table[name].notna().groupby(table["ID"]).transform("any")
+        table[name] = table[name].where(stated, 1)
     table = table.rename(columns={name: key for key, name in varying.items()})
     data = read_table(
         table, covariates=["experiment"], varying=[*varying], hold="next", dtype=torch.float64
@@ -189,13 +176,9 @@ def _placeholders(observable: Row, row: Row, version: int) -> dict[str, str]:
         names = [x.strip() for x in observable[f"{kind}Placeholders"].split(";") if x.strip()]
         if version == 1:
             formulas = f"{observable['observableFormula']} {observable['noiseFormula']}"
-            used = re.findall(
-                rf"\b{kind}Parameter(\d{{1,3}})_{re.escape(row['observableId'])}\b", formulas
-            )
-            names = [
-                f"{kind}Parameter{i + 1}_{row['observableId']}"
-                for i in range(max(map(int, used), default=0))
-            ]
+            pattern = rf"\b{kind}Parameter(\d{{1,3}})_{re.escape(row['observableId'])}\b"
+            count = max(map(int, re.findall(pattern, formulas)), default=0)
+            names = [f"{kind}Parameter{i + 1}_{row['observableId']}" for i in range(count)]
         if len(texts) != len(names):
             raise row.refusal(
                 f"{kind}Parameters has {len(texts)} value(s), for the placeholders {names}."
@@ -265,11 +248,8 @@ class ProblemModel:
         for index, name in enumerate(data.channels or self._noises):
             place = 2 * list(self._noises).index(name)
             used = data.mask[..., index if data.channels else 0] | (data.values is None)
-            parts = [
-                x[..., -1:] if name.endswith(_STEADY) else x[..., :-1]
-                for x in outputs[place : place + 2]
-            ]
-            moments[name] = [x.where(used, 1.0) for x in parts]
+            span = slice(-1, None) if name.endswith(_STEADY) else slice(-1)
+            moments[name] = [x[..., span].where(used, 1.0) for x in outputs[place : place + 2]]
         return moments
 
 

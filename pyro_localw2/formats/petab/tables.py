@@ -15,6 +15,7 @@ from petab.v1.math import sympify_petab
 from petab.v1.yaml import load_yaml, validate_yaml_syntax
 
 from ...compiler.expression import Expr, as_expr, where
+from ...compiler.operations import ELEMENTWISE
 from ..formulas import TIME
 from ..limits import DEEPEST, check_size
 from ..sbml.mathml import FUNCTIONS, symbol
@@ -33,7 +34,7 @@ _IN_SBML |= {"StrictLessThan": "lt", "StrictGreaterThan": "gt", "LessThan": "leq
 _IN_SBML |= {"GreaterThan": "geq", "Piecewise": "piecewise"}
 _OTHERS: dict[str, Callable[..., Expr]] = {
     "log": lambda x, base=None: FUNCTIONS["log"](base, x) if base else FUNCTIONS["ln"](x),
-    "sign": lambda x: (x > 0) - (x < 0),
+    "sign": ELEMENTWISE["sign"],
     "ITE": where,
 }
 
@@ -136,17 +137,15 @@ def read_tables(path: Path) -> Tables:
     aliases = {
         x["petabEntityId"]: x["modelEntityId"] for x in rows["mapping"] if x["modelEntityId"]
     }
-    named = (_by_id(rows[kind], f"{kind}Id") for kind in ("parameter", "observable"))
-    tables = Tables(
-        version, _beside(path, models[0]), next(named), next(named), rows["measurement"], aliases
-    )
+    parameters, observables = (_by_id(rows[x], f"{x}Id") for x in ("parameter", "observable"))
+    model = _beside(path, models[0])
+    tables = Tables(version, model, parameters, observables, rows["measurement"], aliases)
     conditions: dict[str, Changes] = {"": {}}
     for row in rows["condition"]:
         wide = {k: x for k, x in row.cells.items() if k not in ("conditionId", "conditionName")}
         changes = conditions.setdefault(row["conditionId"], {})
-        for target, text in (
-            wide if version == 1 else {row["targetId"]: row["targetValue"]}
-        ).items():
+        texts = wide if version == 1 else {row["targetId"]: row["targetValue"]}
+        for target, text in texts.items():
             _add(changes, {aliases.get(target, target): (row, row.formula(text))} if text else {})
     periods = [
         (x, x["experimentId"], x.number("time"), x["conditionId"]) for x in rows["experiment"]
@@ -156,7 +155,9 @@ def read_tables(path: Path) -> Tables:
         name = row.cells["experimentId"] = f"{during} after {before}" if before else during
         if name not in tables.experiments:
             tables.experiments[name] = {}
-            periods += [(row, name, 0.0, during), *[(row, name, -math.inf, before)] * bool(before)]
+            periods.append((row, name, 0.0, during))
+            if before:
+                periods.append((row, name, -math.inf, before))
     for row, name, time, condition in periods:
         if condition not in conditions:
             raise row.refusal(f"there is no condition {condition!r}.")

@@ -7,20 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...compiler.expression import ZERO, Expr, apply, as_expr, in_order, substitute, where
+from ...compiler.expression import ZERO, Expr, apply, as_expr, in_order, reading, substitute, where
 from ...dynamics import solve_ode
 from ...dynamics.solution import collecting, publish, solutions_so_far
-from ..formulas import (
-    TIME,
-    Formulas,
-    RightHandSide,
-    Values,
-    expand,
-    leaves,
-    name_of,
-    reading,
-    stacked,
-)
+from ..formulas import TIME, Formulas, RightHandSide, Values, expand, leaves, name_of, stacked
 from .events import Course, Plan
 from .history import Delayed, History, in_window
 from .network import Network, given
@@ -111,9 +101,8 @@ class Equations:
         }
         self.fed = leaves([*rates, *(x.trigger for x in network.events)], "delayed")
         for leaf in self.fed:
-            for state in (
-                x for x in self.delayed[leaf].delay.leaves if network.rates.get(x, ZERO) is not ZERO
-            ):
+            read = self.delayed[leaf].delay.leaves
+            for state in (x for x in read if network.rates.get(x, ZERO) is not ZERO):
                 raise ValueError(
                     f"A rate or a trigger has a delay whose length follows {name_of(state)!r}. It "
                     "may follow only the time, and what events set."
@@ -160,10 +149,8 @@ class Equations:
     def _path(
         self, times: Tensor, values: Values, resolution: float, scales: Tensor | None, atol: float
     ) -> tuple[Tensor, History]:
-        initial, history = (
-            self.initial(values),
-            History(self.delayed, self.fed, self.states, self.rtol),
-        )
+        initial = self.initial(values)
+        history = History(self.delayed, self.fed, self.states, self.rtol)
         state = stacked(initial).to(times)
         units = times.new_ones(len(self.states)) if scales is None else scales
         options: dict[str, Any] = {"rtol": self.rtol, "atol": atol, "compiled": True}
@@ -214,11 +201,10 @@ class Equations:
         if (octave := math.ceil(math.log2(horizon))) not in self.scales:
             numbers = self.network.defaults
             typical = {
-                leaf: x.new_tensor(numbers[name_of(leaf)])
-                if name_of(leaf) in numbers
-                else x.nanmedian()
-                for leaf, x in values.items()
+                leaf: x.nanmedian() for leaf, x in values.items() if name_of(leaf) not in numbers
             }
+            for leaf in values.keys() - typical.keys():
+                typical[leaf] = values[leaf].new_tensor(numbers[name_of(leaf)])
             grid = torch.linspace(0, 2.0**octave, 33, dtype=times.dtype, device=times.device)
             with collecting() as solutions:
                 exact, _ = self._path(grid, typical, 0.0, None, 0.0)
@@ -232,7 +218,6 @@ class Equations:
                 scales = torch.where(sizes > 0, sizes, 1e-30 * least).log2().floor().exp2()
                 quick, _ = self._path(grid, typical, 0.0, scales, _FLOOR * self.rtol)
             same = ((quick - exact).abs() <= 3 * self.rtol * exact.abs().amax(0)).all()
-            self.scales[octave] = (
-                scales if same and not any(x.any_failed for x in solutions) else None
-            )
+            failed = any(x.any_failed for x in solutions)
+            self.scales[octave] = scales if same and not failed else None
         return self.scales[octave]

@@ -29,12 +29,14 @@ from ...compiler.expression import (
     minimum,
     where,
 )
+from ...compiler.operations import ELEMENTWISE
 from ...dynamics.solution import Solution, collecting, publish
 from ..formulas import TIME, Formulas, RightHandSide, Values, expand, leaves, stacked
 from .history import History
 
 _AFTER, _SPAN, _ELAPSED = (load("halt", x) for x in ("after", "span", "elapsed"))
 _MOST_HALTS, _MOST_AT_ONCE = 50_000, 5000
+_sign = ELEMENTWISE["sign"]
 _TRIAL = 2000
 """A solve is given up here if its pace would take it past the most halts."""
 
@@ -57,10 +59,6 @@ class Event(NamedTuple):
 
 def assigned(store: Expr) -> Expr:
     return load("assigned", store.value[1])
-
-
-def _sign(x: Expr) -> Expr:
-    return (x > 0) - (x < 0)
 
 
 class Plan:
@@ -117,8 +115,8 @@ class Plan:
                 now[node], held[node] = apply(node.op, sign, 0), apply(node.op, side, 0)
                 level = where(equal(side, 0), -abs(distance), side * distance) + slack
             levels.append(level)
-            bends = TIME in leaves(tangents([distance], {TIME: ONE}))
-            curved += [distance] * bends
+            if TIME in leaves(tangents([distance], {TIME: ONE})):
+                curved.append(distance)
         truths = [now.get(x, x) for x in triggers[: len(events)]]
         self.judge = Formulas([*truths, *self.memory.values()])
         # One more state times the halt. Another makes the steps follow a gap that bends in time.
@@ -240,9 +238,8 @@ class Course:
                 if not (delay >= 0)[rising[..., index] if delay.dim() else ()].all():
                     label = plan.events[index].label
                     raise ValueError(f"{label} has a delay that is negative or no number.")
-                self.queue.append(
-                    _Pending(index, rising[..., index], self.now + delay, after, values)
-                )
+                due = self.now + delay
+                self.queue.append(_Pending(index, rising[..., index], due, after, values))
             for entry in (x for x in self.queue if not plan.events[x.index].persistent):
                 entry.active = entry.active & holds[..., entry.index]
             self.queue = [x for x in self.queue if x.active.any()]
@@ -275,13 +272,8 @@ class Course:
             if not event.early:
                 values = self.history.evaluate(plan.firing[entry.index], here)[1:]
             given = here | dict(zip(map(assigned, event.stores), values, strict=True))
-            new = dict(
-                zip(
-                    event.updates,
-                    self.history.evaluate(plan.updates[entry.index], given),
-                    strict=True,
-                )
-            )
+            updated = self.history.evaluate(plan.updates[entry.index], given)
+            new = dict(zip(event.updates, updated, strict=True))
             state = stacked([new.get(x, here[x]) for x in plan.states])
             self.state = torch.where(acting[..., None], state, self.state)
             entry.active, self.count = entry.active & ~acting, self.count + acting

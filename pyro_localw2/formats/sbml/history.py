@@ -139,21 +139,17 @@ class History:
             self.pieces.append((start[..., None], (start + length)[..., None], series := {}))
             rough = length < 0
             for leaf, delayed in self.delayed.items():  # an inner delay comes before the outer
-                fitted, unconverged = self._fit(
-                    {leaf: self.evaluate(delayed.value, at, True)[0] + 0 * times}
-                )
+                value = self.evaluate(delayed.value, at, True)[0] + 0 * times
+                fitted, unconverged = self._fit({leaf: value})
                 series[leaf], rough = fitted[leaf], rough | unconverged
             if not (rough := rough & (length > _SHORTEST * self.span)).any():
-                self.stride = torch.where(
-                    end > start + length * (1 + 1e-9), self.stride, self.stride * 2
-                )
+                stopped = end > start + length * (1 + 1e-9)
+                self.stride = torch.where(stopped, self.stride, self.stride * 2)
                 return end
             self.pieces.pop()
             length = torch.where(rough, length / 2, length)
-            end, self.stride = (
-                torch.where(rough, start + length, end),
-                self.stride.where(~rough, length / 2),
-            )
+            end = torch.where(rough, start + length, end)
+            self.stride = self.stride.where(~rough, length / 2)
 
     def _fit(self, values: dict[Expr, Tensor]) -> tuple[dict[Expr, Tensor], Tensor]:
         """Each one's series, from its values at the nodes; and where any has not converged."""
@@ -162,7 +158,6 @@ class History:
         for leaf, terms in series.items():
             size = values[leaf].detach().abs().amax(-1)
             self.peaks[leaf] = torch.maximum(size, self.peaks.get(leaf, size))
-            rough.append(
-                terms[..., -2:].abs().amax(-1) > self.rtol * (size + 1e-6 * self.peaks[leaf])
-            )
+            tail = terms[..., -2:].abs().amax(-1)
+            rough.append(tail > self.rtol * (size + 1e-6 * self.peaks[leaf]))
         return series, torch.stack(torch.broadcast_tensors(*rough), -1).any(-1)

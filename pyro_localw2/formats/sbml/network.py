@@ -96,9 +96,8 @@ class _Reader:
             self._react(reaction)
         network.rates |= {store_of(name): self.translate(x) for name, x in self.driven.items()}
         events = [(x, self._changed(x)) for x in self.model.getListOfEvents() if _can_fire(x)]
-        network.rates = {
-            store_of(x): ZERO for _, changed in events for x in changed
-        } | network.rates
+        set_by_events = {store_of(x): ZERO for _, changed in events for x in changed}
+        network.rates = set_by_events | network.rates
         for name in self.variables:
             self._define_rate(name)
         self._solve_algebra()
@@ -116,12 +115,9 @@ class _Reader:
         tables += [network.symbols, network.factors]
         for table in (*tables, network.constraints):
             table.update(zip(table, self._resolved(*table.values()), strict=True))
-        stores, starts = (
-            zip(*network.settable.values(), strict=True) if network.settable else ((), ())
-        )
-        network.settable = dict(
-            zip(network.settable, zip(stores, self._resolved(*starts), strict=True), strict=True)
-        )
+        starts = self._resolved(*(start for _, start in network.settable.values()))
+        for (name, (store, _)), start in zip(network.settable.items(), starts, strict=True):
+            network.settable[name] = store, start
         network.events += [self._event(event, changed) for event, changed in events]
         for parts, leaf in self.translate.delays.items():
             resting = self.definitions | dict.fromkeys(map(rate_of, self.variables), ZERO)
@@ -172,28 +168,20 @@ class _Reader:
             del self.definitions[rate_of(name)]
         residuals, stores = self._resolved(*written), list(map(store_of, names))
         for block in algebra.blocks(residuals, stores):
-            equations, unknowns = (
-                expand([residuals[i] for i in block], self.definitions),
-                [stores[i] for i in block],
-            )
+            equations = expand([residuals[i] for i in block], self.definitions)
+            unknowns = [stores[i] for i in block]
             guesses = [store_of(f"{name_of(x)}, nearly") for x in unknowns]
-            stated = [network.initial.pop(x) for x in unknowns]
-            stated = [
-                ONE if name_of(x) in unstated else y for x, y in zip(unknowns, stated, strict=True)
-            ]
+            initial = {x: network.initial.pop(x) for x in unknowns}
+            stated = [ONE if name_of(x) in unstated else y for x, y in initial.items()]
             roots = algebra.iterated(equations, unknowns, guesses, 8)
             self.definitions |= zip(unknowns, roots, strict=True)
             if guesses[0] in leaves(roots):
-                network.initial |= zip(
-                    guesses, algebra.iterated(equations, unknowns, stated, 40), strict=True
-                )
+                starts = algebra.iterated(equations, unknowns, stated, 40)
+                network.initial |= zip(guesses, starts, strict=True)
                 network.rates |= zip(guesses, [*map(self._derivative, roots)], strict=True)
         network.settable = {k: x for k, x in network.settable.items() if x[0] not in stores}
-        self.definitions |= {
-            given(k): as_expr(network.defaults.pop(k))
-            for k in [*network.defaults]
-            if k not in network.settable
-        }
+        for name in network.defaults.keys() - network.settable.keys():
+            self.definitions[given(name)] = as_expr(network.defaults.pop(name))
 
     def _by_target(self, elements: Any, constant: bool = False) -> dict[str, Any]:
         by_target = {}
@@ -314,9 +302,8 @@ class _Reader:
         for name in (x for x in self.species if x in self.driven):  # its amount stays
             (before,) = self._resolved(self._volume(name))
             if (after := substitute([before], updates)[0]) is not before:
-                updates[store_of(name)] = (
-                    updates.get(store_of(name), store_of(name)) * before / after
-                )
+                store = store_of(name)
+                updates[store] = updates.get(store, store) * before / after
         parts = trigger, event.getDelay(), event.getPriority()
         condition, delay, priority = (
             self._resolved(self.translate(x))[0] if x is not None and x.isSetMath() else None

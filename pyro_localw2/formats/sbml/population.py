@@ -88,12 +88,10 @@ def _priors(
     if isinstance(names, Mapping):
         return dict(names)
     for name in (x for x in names if not 0 < defaults.get(x, 0) < math.inf):
-        other = next(
-            (x for x in (f"[{name}]", name.strip("[]")) if x != name and x in defaults), ""
-        )
+        others = [x for x in (f"[{name}]", name.strip("[]")) if x != name and x in defaults]
         raise ValueError(
             f"The file states no positive number for {name!r} to centre a prior on. "
-            + f"It states {other!r}. " * bool(other)
+            + (f"It states {others[0]!r}. " if others else "")
             + f"Give it a prior, as in {{{name!r}: dist.LogNormal(0.0, 1.0)}}."
         )
     return {name: defaults[name] for name in names}
