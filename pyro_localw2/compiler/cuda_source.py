@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .expression import LIBRARY, Expr
-from .program import Block, Program
+from .operations import Untraceable
+from .program import Block, Program, Sweep
 
 _FORMS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
@@ -44,6 +45,8 @@ def _block_source(name: str, block: Block) -> list[str]:
 
 def device_function(program: Program, jit: Callable[..., Any]) -> Any:
     """``program(work, shared)``, where ``work`` is one thread's column of the workspace."""
+    if any(isinstance(call.block, Sweep) for call in program):
+        raise Untraceable("it factorises a matrix by a table of row operations")
     names = {block: f"block{i}" for i, block in enumerate({call.block: 0 for call in program})}
     lines = [
         line for block, name in names.items() for line in ["@jit", *_block_source(name, block)]

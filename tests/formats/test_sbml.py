@@ -336,11 +336,19 @@ def test_a_stiff_system_too_dense_for_straight_code_has_its_solution_and_gradien
     rng = np.random.default_rng(0)
     flows = 10 ** rng.uniform(-1, 4, (40, 40)) * (rng.random((40, 40)) < 0.3)
     matrix, start = torch.tensor(flows - np.diag(flows.sum(0) + 1)), torch.eye(40)[0].double()
-    k, times = torch.tensor([1.0, 0.01]).double().requires_grad_(), torch.tensor(TIMES)
-    found = lw.solve_ode(lambda t, y, k: k * (matrix @ y), start, times, args=(k,), stiff=True)
-    alone = lw.solve_ode(lambda t, y, k: k * (matrix @ y), start, times, args=(k[1:],), stiff=True)
-    assert torch.equal(alone, found[1:])
-    _agree(found, torch.matrix_exp(matrix * (k[:, None] * times)[..., None, None]) @ start, k)
+    k, times = torch.logspace(-2, 0, 9).double().requires_grad_(), torch.tensor(TIMES)
+
+    def solve(k):
+        return lw.solve_ode(lambda t, y, k: k * (matrix @ y), start, times, args=(k,), stiff=True)
+
+    def exact(k):
+        return torch.matrix_exp(matrix * (k[:, None] * times)[..., None, None]) @ start
+
+    # A subject who is alone has its rows packed: from the start, or once the others have ended.
+    together, alone = solve(k), solve(k[8:])
+    assert torch.equal(alone, together[8:])
+    _agree(together, exact(k), k)
+    _agree(alone, exact(k[8:]), k)
 
 
 def _nested(depth, copies):

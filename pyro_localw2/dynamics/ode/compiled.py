@@ -1,6 +1,7 @@
 """Solve a traced ODE: choose the method and the kind of gradient, and run the kernels."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from threading import Event
 from typing import NamedTuple
@@ -240,7 +241,8 @@ def solve(
             pull_back = partial(_pull_back, probe, job, settings)
             return torch.from_numpy(job.out[0]), job.status, pull_back
     if problem.device.type == "cuda" and not model.breaks.singular and cuda.covers(model, plan):
-        return cuda.solve(model, shared, problem, plan, settings)
+        with suppress(Untraceable):  # a large stiff system is factorised on the CPU alone
+            return cuda.solve(model, shared, problem, plan, settings)
     job = _make_job(model, problem, plan, shared, settings)
     _solve_forward(model, job, settings)
     return torch.from_numpy(job.out[0]), job.status, partial(_contract, job)

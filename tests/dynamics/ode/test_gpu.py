@@ -56,6 +56,15 @@ def test_the_kernel_agrees_with_the_cpu(rhs, monkeypatch):
     assert launched
 
 
+def test_a_stiff_system_too_dense_for_straight_code():
+    def solve(k):
+        dense = (torch.ones(23, 23) / 23 - 2 * torch.eye(23)).to(k)
+        start = torch.eye(23)[0].to(k)
+        return lw.solve_ode(lambda t, y, k: k * (dense @ y), start, [0, 1], args=(k,), stiff=True)
+
+    check(solve, 1 + torch.rand(3, dtype=torch.float64))
+
+
 def test_a_fractional_power_of_a_state_that_starts_at_zero():
     def chain(t, y, n):
         return [-y[0], *(y[:4] - y[1:5]), y[4] ** n / (0.1**n + y[4] ** n)]

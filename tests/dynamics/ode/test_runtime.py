@@ -15,7 +15,7 @@ from pyro_localw2.dynamics.ode import solve as ode
 
 SIMULATED = """
 import sys, warnings
-import numpy as np, pyro, torch
+import numpy as np, pyro, pytest, torch
 from pyro_localw2.dynamics import solve_ode
 from pyro_localw2.dynamics.solution import collecting
 assert not {"numba", "llvmlite", "torchdiffeq", "torchsde", "sympy"} & set(sys.modules)
@@ -52,6 +52,10 @@ check(found[0, :, 0], torch.exp(-a * times), a)
 def hill(t, y, n):  # of a state that starts at 0, below which the first stages dip
     return [-y[0], *(y[:4] - y[1:5]), y[4] ** n / (0.1**n + y[4] ** n)]
 assert abs(solve_ode(hill, torch.eye(6)[0], [0.0, 9.0], args=(2.3,))[-1, -1] - 4.196) < 1e-3
+
+dense = torch.ones(23, 23) / 23 - 2 * torch.eye(23)
+with pytest.raises(cuda_source.Untraceable):  # and so it is left to the CPU
+    solve_ode(lambda t, y: dense @ y, torch.eye(23)[0], [0.0, 1.0], stiff=True, max_steps=9)
 """
 
 
