@@ -54,6 +54,21 @@ def test_pharmpy_reads_our_phenobarbital_much_as_it_reads_nonmems(tmp_path):
     assert_allclose(np.sqrt(np.diag(found)), ours.standard_errors, 1e-4)
 
 
+@pytest.mark.parametrize("form", [{"sep": ";", "decimal": ","}, {"quoting": 2}])
+def test_pharmpy_reads_the_results_of_data_that_a_spreadsheet_saved(tmp_path, form):
+    rows = pd.DataFrame({"ID": [1, 1, 2, 2, 3, 3], "DV": [1.5, 2.5, 4.5, 5.0, 0.5, 1.0]})
+    rows.to_csv(tmp_path / "d.csv", index=False, **form)
+    (stream := tmp_path / "r.mod").write_text(
+        "$PROB\n$INPUT ID DV\n$DATA d.csv IGNORE=@\n$PRED\nY=THETA(1)+ETA(1)+EPS(1)\n"
+        "$THETA 2\n$OMEGA 1\n$SIGMA 1\n$ESTIMATION METHOD=1 INTER\n"
+    )
+    fit = lw.from_model(*lw.formats.read_nonmem(stream))
+    lw.formats.write_nonmem(stream, fit, tmp_path / "out")
+    results = read_modelfit_results(tmp_path / "out/r.mod")
+    assert_allclose(results.individual_estimates["ETA_1"], [0, 11 / 6, -5 / 6], atol=1e-3)
+    assert_allclose(np.loadtxt(tmp_path / "out/d.csv.plain", delimiter=","), rows)
+
+
 def fitted(folder, text, rows):
     pd.DataFrame(rows).to_csv(folder / "d.csv", index=False)
     head = f"$PROB\n$INPUT {' '.join(rows)}\n$DATA d.csv IGNORE=@\n"

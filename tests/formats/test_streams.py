@@ -146,6 +146,13 @@ def test_kinetics(read, body, expected):
     assert_allclose(predicted(read(body)), expected, 1e-4)
 
 
+def test_unfinished_code_is_named(read):
+    with pytest.raises(ValueError, match=r"MPAST\(2\) needs MTIME\(2\)"):
+        read(PLAIN.format("MTIME(1)=1\nS1=1+MPAST(2)"))
+    with pytest.raises(ValueError, match="Close each IF"):
+        read(PLAIN.format("IF (TIME.GT.1) THEN"))
+
+
 def test_an_additional_dose_comes_before_a_sample_at_its_time(read):
     rows = "1,0.1,0,5,0,0\n1,0.1,1,0,2,0.2\n1,0.3,0,5,0,0\n1,0.5,0,5,0,0"
     study = read(PLAIN.format(""), rows, "ID TIME AMT DV ADDL II")
@@ -170,6 +177,7 @@ def test_a_steady_state_without_a_dose_is_the_endogenous_one(read):
         ("$ABBR REPLACE THETA(A,B)=THETA(3,1) REPLACE PI='1+2'", "Z=THETA(A)*PI", [32] * 3),
         ("$ABBR PROTECT", "Z=SQRT(2-TIME)", [1, 0, 0]),
         ("$ABBR DECLARE INTEGER I, X(3)", "I=2.5\nX(I)=7\nZ=X(2)+I", [9] * 3),
+        ("$ABBR DECLARE INTEGER I, INTEGER J", "I=-2.5\nJ=-TIME/2\nZ=I+J", [-2, -3, -3]),
         ("$THETA ONE=(0,1) NAMES(U,V) (2)x2", "Z=THETA(ONE)+10*THETA( V )", [21] * 3),
         ("$THETA (0,,8)", "Z=THETA(1)", [4] * 3),
         ("$OMEGA BLOCK(2) EA=2 EB=.1 3", "Z=OMEGA(2)+ETA(EB)+OMEGA(1,3)", [3] * 3),
@@ -183,6 +191,14 @@ def test_a_steady_state_without_a_dose_is_the_endogenous_one(read):
 def test_code(read, before, code, expected):
     body = f"{before}\n$PRED\n{code}\nY=Z+EPS(1)\n$THETA 10 20 30\n$OMEGA 1\n$SIGMA 1"
     assert_allclose(predicted(read(body, "1,1,1\n1,2,1\n1,3,1", "ID TIME DV")), expected)
+
+
+def test_interaction_is_missed_only_where_there_is_an_eps(read):
+    rest = "\n$THETA 0.5\n$OMEGA 1\n$ESTIMATION METHOD=1 LAPLACE\n"
+    with pytest.warns(UserWarning, match="no INTERACTION"):
+        read("$PRED\nY=THETA(1)*EXP(ETA(1)+EPS(1))" + rest + "$SIGMA 1")
+    with warnings.catch_warnings(action="error"):
+        read("$PRED\nF_FLAG=1\nY=EXP(-THETA(1)*EXP(ETA(1)))" + rest)
 
 
 def test_the_errors_of_a_single_subject_are_its_etas(read):

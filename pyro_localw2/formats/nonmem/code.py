@@ -12,7 +12,7 @@ from pharmpy.model.external.nonmem.records.parsers import CodeRecordParser, gram
 
 from ...compiler.expression import ONE, ZERO, Expr, apply, as_expr, load, maximum, minimum, where
 from ...compiler.operations import ELEMENTWISE
-from ..formulas import simplified
+from ..formulas import expand, simplified
 from ..limits import DEEPEST
 from .abbreviations import Abbreviations
 from .stream import Record
@@ -186,9 +186,7 @@ class Program:
         name, self.is_random = self._name(target, scope), False
         value = self._evaluate(formula, scope, 0)
         if name.partition("(")[0] in self.names.integers:
-            value = (
-                as_expr(value.value // 1) if value.op == "constant" else ELEMENTWISE["trunc"](value)
-            )
+            (value,) = expand([ELEMENTWISE["trunc"](value)], {})
         scope[name], self.places[name] = value, (self.record, tree.meta.line)
         clock = name == "T" and self.record.name in ("PK", "DES")
         if clock or _RESERVED.fullmatch(name) or not re.fullmatch(r"\w+(\([\d,]+\))?", name):

@@ -44,6 +44,18 @@ class Dataset:
     synonyms: dict[str, str]
     """Each name that code may use, and its column."""
     ignored: int
+    cells: pd.DataFrame
+    """The text of every row but the comments."""
+
+    def plain_copy(self) -> str | None:
+        """The rows as NM-TRAN would split them. None if it splits the file itself so."""
+        text = self.path.read_text(encoding="utf-8-sig", errors="replace")
+        lines, rows = text.split("\n"), self.cells.to_numpy().tolist()
+        split = (_SEPARATOR.split(lines[number - 1].strip(" ")) for number in self.cells.index)
+        alike = (a[: len(b)] == b[: len(a)] for a, b in zip(split, rows, strict=True))
+        if '"' not in text and all(alike):
+            return None
+        return "".join(",".join(re.sub(r"[\s,]", "_", x) or "." for x in y) + "\n" for y in rows)
 
     def refuse(self, bad: Any, problem: str) -> None:
         if (bad := np.asarray(bad)).any():
@@ -95,7 +107,8 @@ def read_dataset(stream: Stream) -> Dataset:
         raise ValueError(f"{path.name}, line {line}: every row needs an ID. Fill it in.")
     blank = kept[used].isin([".", ""])
     synonyms = {name: column for name, column in synonyms.items() if column in rows}
-    return Dataset(path, pd.DataFrame(rows), blank, synonyms, comments + len(cells) - len(kept))
+    ignored = comments + len(cells) - len(kept)
+    return Dataset(path, pd.DataFrame(rows), blank, synonyms, ignored, cells)
 
 
 def _columns(stream: Stream) -> tuple[list[str], set[str], dict[str, str]]:

@@ -160,6 +160,9 @@ def _run(
     calls |= dict.fromkeys(assigned, equal(column("MDV"), 0)) if protocol is ZERO else {}
     if "Y" not in program.variables:
         raise last[-1].refusal("Y is never set, but in a simulation.")
+    for name in (x for x in program.places if x.startswith("MPAST(")):
+        if (time := name.replace("MPAST", "MTIME")) not in program.variables:
+            raise program.refusal(name, f"needs {time}, which is never set.")
     # What $DES has worked out is read at the record's time.
     variables = dict(program.variables)
     at_record = expand(variables.values(), program.model_times | {TIME: column("TIME")})

@@ -41,7 +41,11 @@ def write_results(path: Path, fit: Fit, folder: Path) -> list[Path]:
     texts = {"ext": estimates, "cov": covariance, "phi": conditional}
     files |= {f"{path.stem}.{suffix}": text for suffix, text in texts.items()}
     if folder.resolve() != path.parent.resolve():  # readers of results want the stream beside them
-        files[path.name] = _with_absolute_data(study)
+        data = study.dataset.path
+        if plain := study.dataset.plain_copy():  # they take no quotes, semicolons or decimal commas
+            data = folder / f"{data.name}.plain"
+            files[data.name] = plain
+        files[path.name] = _with_data_at(study, data.resolve())
     elif kept := {path.name, study.dataset.path.name} & {*files}:
         raise ValueError(f"The results would overwrite {min(kept)}. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -50,9 +54,9 @@ def write_results(path: Path, fit: Fit, folder: Path) -> list[Path]:
     return [folder / name for name in files]
 
 
-def _with_absolute_data(study: Study) -> str:
+def _with_data_at(study: Study, path: Path) -> str:
     data = study.stream.single("DATA")
-    name = f'"{study.dataset.path.resolve()}"'
+    name = f'"{path}"'
     moved = re.sub(r"""\A(\s*)("[^"]*"|'[^']*'|\S+)""", lambda x: x[1] + name, data.text)
     return study.stream.text.replace(data.text, moved, 1)
 

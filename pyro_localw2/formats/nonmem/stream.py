@@ -60,7 +60,9 @@ class Record(NamedTuple):
         except UnexpectedInput as error:
             line = max(error.line, 1)
             quoted = self.text.split("\n")[:line][-1].strip()[:80]
-            raise self.refusal(f"{quoted!r} is not supported, or is mistyped.", line) from None
+            problem = f"{quoted!r} is not supported, or is mistyped."
+            unclosed = "it ends too soon. Close each IF, DO WHILE and bracket."
+            raise self.refusal(problem if quoted else unclosed, line) from None
         except (ModelSyntaxError, NoSuchRuleException) as error:
             raise self.refusal(f"this cannot be read. {error}") from None
         except RecursionError:
@@ -138,7 +140,8 @@ class Stream:
                     likelihood = flag
         exact = r"\bINTER|\bMET\w*\s*=\s*(ITS|IMP|SAEM|BAYES|NUTS|DIRECT)"
         since = self.code("ESTIMATION").rpartition("NOINTER")[2]  # an option holds in later steps
-        if steps and not likelihood and not re.search(exact, since):
+        noisy = re.search(r"\b(EPS|ERR) *\(", self.code("PRED", "ERROR"))  # or nothing interacts
+        if steps and noisy and not likelihood and not re.search(exact, since):
             problem = (
                 "with no INTERACTION, NONMEM's objective is further from the likelihood that fit "
                 "maximises, so the estimates may differ."
