@@ -1,6 +1,6 @@
 """Refuse bad arguments before any work is done."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -17,6 +17,11 @@ def check_fit(fit: Any) -> None:
 def check_count(name: str, value: Any, least: int) -> None:
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name}={value!r} must be an integer of at least {least}.")
+
+
+def distinct_names(given: Iterable[str]) -> list[str]:
+    """A single name is not taken for its letters."""
+    return list(dict.fromkeys([given] if isinstance(given, str) else given))
 
 
 def choose(known: Sequence[Any], wanted: Any, argument: str) -> list[int]:

@@ -55,9 +55,8 @@ def identifiability(fit: Fit, data: Data, *, seed: int | None = 0) -> Identifiab
         fisher = _information(fitted)
     groups, spreads, notices, left = flat_directions(fisher)
     unknowns, count = fisher.unknowns, len(fisher.unknowns)
-    spread = np.pad(
-        left[count:][: fisher.varying], (0, count - fisher.varying), constant_values=np.nan
-    )
+    spread = np.full(count, np.nan)
+    spread[: fisher.varying] = left[count:][: fisher.varying]
     index = pd.Index([unknown.label for unknown in unknowns], name="site")
     table = pd.DataFrame({"centre": left[:count].numpy(), "spread": spread}, index=index)
     return Identifiability(groups, spreads, notices, table)

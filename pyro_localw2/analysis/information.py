@@ -34,9 +34,8 @@ def information(fitted: Fitted) -> Information:
     kept = [x["name"] for x in fitted.bound.plain.latent(True) if x["name"] not in values]
     run = _run_with_gradients(fitted, values, kept)
     model = _Linearised(run, standard, covariance, [run.nodes[name] for name in kept])
-    common = Shared(
-        populations, {k: x for k, x in run.nodes.items() if k in fitted.fit.learned.roles}
-    )
+    fitted_nodes = {k: x for k, x in run.nodes.items() if k in fitted.fit.learned.roles}
+    common = Shared(populations, fitted_nodes)
     leaves, units = common.leaves, torch.from_numpy(common.units)
     shared = [Unknown(*each) for each in zip(common.names, common.logs, common.scales, strict=True)]
     sites = [site for each in populations for site in each.varying]
@@ -156,9 +155,8 @@ def _typical(fitted: Fitted) -> tuple[Tensor, Tensor, Values]:
     conditional = any(population.encoding.width for population in populations)
     median = (draws if conditional else draws.flatten(0, 1)).median(0).values
     median = median.expand(subjects, -1).clone().requires_grad_()
-    for population, part in zip(
-        populations, median.split([x.width for x in populations], 1), strict=True
-    ):
+    pieces = median.split([x.width for x in populations], 1)
+    for population, part in zip(populations, pieces, strict=True):
         values |= population.constrain(part)
     return median, offsets.T @ offsets / len(offsets), values
 

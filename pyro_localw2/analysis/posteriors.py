@@ -149,9 +149,8 @@ def individuals(
         posteriors, study = checked_posterior(fitted, draws, sampler, True), fitted.study()
         means, parts = [], []
         for rows in torch.arange(len(study)).split(max(1, _AT_ONCE // draws // fitted.bound.size)):
-            parts.append(
-                _predicted(fitted.on(rows), {k: x[:, rows] for k, x in posteriors.values.items()})
-            )
+            drawn = {name: x[:, rows] for name, x in posteriors.values.items()}
+            parts.append(_predicted(fitted.on(rows), drawn))
             means.append(parts[-1].pop(_MEAN).nanmean(0)[..., study.channels[1]])
         values = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
         return Individuals(
@@ -169,34 +168,26 @@ def individuals(
         )
 
 
-def _posterior(fitted: Fitted, draws: int, sampler: Any, modes: bool) -> tuple[Sampled, bool]:
-    """The posteriors, and whether they had to do with draws from the population."""
-    joint = None
-    with suppress(OutOfReach):
-        joint = fitted.joint()
-    chunks = torch.arange(len(fitted.bound)).split(max(1, _AT_ONCE // 32 // draws))
-    if joint is None and sampler is not None:
-        raise ValueError(
-            f"sampler={sampler!r} needs each subject's likelihood, which this model does not give. "
-            "Leave it out."
-        )
-    if joint is None:
-        parts = [from_population(x.bound, x.shared, x.own, draws) for x in map(fitted.on, chunks)]
-    else:
-        with default_device("cpu"):
-            at = Parameters.fitted(joint, 16)
-            parts = [around_modes(at, rows.numpy(), draws, sampler, modes) for rows in chunks]
-    return joined(parts), joint is None
-
-
 def checked_posterior(
     fitted: Fitted, draws: int, sampler: Any = None, modes: bool = False
 ) -> Sampled:
     """The posteriors, with a warning that names the subjects for which they cannot be trusted."""
-    (posteriors, no_likelihood), ids = (
-        _posterior(fitted, draws, sampler, modes),
-        fitted.bound.subjects.ids,
-    )
+    joint = None
+    with suppress(OutOfReach):
+        joint = fitted.joint()
+    chunks = torch.arange(len(fitted.bound)).split(max(1, _AT_ONCE // 32 // draws))
+    if joint is not None:
+        with default_device("cpu"):
+            at = Parameters.fitted(joint, 16)
+            parts = [around_modes(at, rows.numpy(), draws, sampler, modes) for rows in chunks]
+    elif sampler is None:
+        parts = [from_population(x.bound, x.shared, x.own, draws) for x in map(fitted.on, chunks)]
+    else:
+        raise ValueError(
+            f"sampler={sampler!r} needs each subject's likelihood, which this model does not give. "
+            "Leave it out."
+        )
+    posteriors, ids = joined(parts), fitted.bound.subjects.ids
     impossible = posteriors.log_likelihood.isinf().cpu().numpy()
     if impossible.all():
         raise ValueError(
@@ -211,10 +202,8 @@ def checked_posterior(
             stacklevel=3,
         )
     if (poor := (posteriors.effective.cpu().numpy() < _TOO_FEW) & ~impossible).any():
-        cause = "the dynamics are random, and " * (no_likelihood and fitted.bound.plain.stochastic)
-        hint = ", or use individuals(sampler='leap_point')" * (
-            not no_likelihood and sampler is None
-        )
+        cause = "the dynamics are random, and " * (joint is None and fitted.bound.plain.stochastic)
+        hint = ", or use individuals(sampler='leap_point')" * (joint is not None and not sampler)
         warnings.warn(
             f"The posteriors of subject(s) {listed(ids[poor])} are rough, and their "
             f"log-likelihoods may be too low: {cause}they rest on under {_TOO_FEW} draws. Raise "

@@ -40,7 +40,7 @@ def whole(fit: Fit) -> Fit:
     return fit
 
 
-def portable(fit: Fit) -> Fit:
+def _portable(fit: Fit) -> Fit:
     """The fit without what it remembers of its data, to send to another process."""
     return replace(fit, guide=None, loss=None)
 
@@ -61,7 +61,7 @@ class Refit:
                 "This fit's guide has a part that is not a population guide, and so cannot be "
                 "made again. Let AutoSNN or AutoGaussianPopulation hold the shared sites too."
             )
-        return Refit(portable(fit), subjects, loss_of(fit, loss), torch.get_default_dtype())
+        return Refit(_portable(fit), subjects, loss_of(fit, loss), torch.get_default_dtype())
 
     def warm(self, rows: Tensor, steps: int, seed: int) -> Fit:
         """Start from the fitted population and params, and keep its shape."""
@@ -108,7 +108,7 @@ class Refit:
             plan = Plan(steps, refine, warm=warm, known=replace(known, stated=False))
             refit = run_stages(task, plan, None)
         memory = replace(self.fit.memory, measurements="")
-        return replace(portable(whole(refit)), model=None, memory=memory)
+        return replace(_portable(whole(refit)), model=None, memory=memory)
 
 
 @contextmanager

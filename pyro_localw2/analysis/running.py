@@ -72,6 +72,10 @@ class Fitted:
         """The data as a loss reads them."""
         return Study(self.bound.plain.sites, times, context, len(self.bound))
 
+    def as_fitted(self) -> Study:
+        """The data at the times that the fit's loss was given, if any."""
+        return self.study(getattr(self.fit.loss, "times", None))
+
     def is_the_study(self) -> bool:
         """Whether these are the fitted measurements and designs, as far as the fit knows them."""
         memory, table = self.fit.memory, self.bound.subjects.table
@@ -116,18 +120,12 @@ def running(fit: Any, data: Data, seed: int | None, *, design: bool = False) -> 
             f"The model was fitted with the keyword arguments {missing}, which a file does not "
             f"hold. Give them again, as in fit.kwargs[{missing[0]!r}] = ..."
         )
-    learned, subjects = (
-        fit.learned,
-        _as_the_study(fit, _from_the_studys_start(fit, subjects), design),
-    )
+    learned = fit.learned
+    subjects = _as_the_study(fit, _from_the_studys_start(fit, subjects), design)
     with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad():
         shared, own = learned.source(subjects.table)
-        _check_model(
-            fit,
-            Recorder(learned.plate, etas=learned.owned).record(
-                fit.model, subjects.args, fit.kwargs
-            ),
-        )
+        recorder = Recorder(learned.plate, etas=learned.owned)
+        _check_model(fit, recorder.record(fit.model, subjects.args, fit.kwargs))
         with holding_params(fit.params):
             bound = bind(fit.model, subjects, fit.kwargs, learned.plate, shared, own)
             if not bound.divisible:

@@ -134,11 +134,8 @@ class Cohort:
     def _within(
         self, start: float | None, end: float | None, channel: int, period: Tensor | None
     ) -> Exposure:
-        design, curves, known = (
-            self._design,
-            self._curves,
-            self.predictions[..., channel].cpu().double(),
-        )
+        design, curves = self._design, self._curves
+        known = self.predictions[..., channel].cpu().double()
         if design is None or design.times.shape[-1] != known.shape[1]:
             design, times, rows = None, self.times.cpu(), torch.arange(len(known))
         else:
@@ -147,28 +144,22 @@ class Cohort:
         first, last = times.where(chosen, inf).amin(1), times.where(chosen, -inf).amax(1)
         absent = ~chosen.any(1)
         first, last = (x.where(~absent, times[:, 0]) for x in (first, last))
-        origin = (
-            0 * first if design is None else origins(design, last[:, None].to(design.times))[:, 0]
-        )
-        low, high = (
-            default if x is None else origin + x for x, default in ((start, first), (end, last))
-        )
+        origin = torch.zeros_like(first)
+        if design is not None:
+            origin = origins(design, last[:, None].to(design.times))[:, 0]
+        low = first if start is None else origin + start
+        high = last if end is None else origin + end
         window = " ".join(f"{k} {x:g}" for k, x in (("from", start), ("to", end)) if x is not None)
         if (low > high).any():
             raise ValueError(f"The design has no time {window}. Give both ends, in order.")
         outside, exposure = ((low < first) | (high > last)).any(), None
-        if (
-            design
-            and curves
-            and not curves.fitted.bound.plain.stochastic
-            and (high > low).any() | (low != first).any()
-        ):
+        moves = (high > low).any() | (low != first).any()
+        if design and curves and moves and not curves.fitted.bound.plain.stochastic:
             column = curves.fitted.study().channels[1][channel]
             with suppress(OnlyAtItsTimes):
                 earlier = known.where((times <= last[:, None])[rows], torch.nan)
-                exposure = curves.exposure(
-                    without_later_periods(design, last), column, low, high, earlier
-                )
+                until_then = without_later_periods(design, last)
+                exposure = curves.exposure(until_then, column, low, high, earlier)
         if exposure is None and outside:
             raise ValueError(
                 f"The window {window} is not within the design's times, and this "
@@ -276,8 +267,8 @@ def _in_doubt(posterior: Any, design: Data, n: int | None, seed: int | None) -> 
     given = subjects_of(posterior.fits[0], design)
     check_count("n", n := given.count if n is None else n, 1)
     rows, count = torch.arange(n) % given.count, min(n, len(posterior.fits))
-    shares = zip(posterior.fits, rows.tensor_split(count), seeds(seed, count), strict=False)
-    parts = [_cohort(fit, given.take(some), None, draw_seed) for fit, some, draw_seed in shares]
+    runs = zip(posterior.fits, rows.tensor_split(count), seeds(seed, count), strict=False)
+    parts = [_cohort(fit, given.take(some), None, draw_seed) for fit, some, draw_seed in runs]
     names = "values", "predictions", "failed", "times"
     whole: dict[str, Any] = {k: torch.cat([getattr(x, k) for x in parts]) for k in names}
     sites = {k: torch.cat([x.parameters[k] for x in parts]) for k in parts[0].parameters}
@@ -319,9 +310,8 @@ def as_cohort(fitted: Fitted, outcomes: Values, rows: Tensor) -> Cohort:
     real = join([torch.ones_like(site.simulated[0, :1]) for site in study.sites]).bool()
     failed = outcomes["failed"] | (real & ~outcomes["values"].isfinite()).flatten(1).any(1)
     blank = failed[:, None, None] | ~real
-    values, means = (
-        outcomes[x].masked_fill(blank, torch.nan)[..., order] for x in ("values", "mean")
-    )
+    values = outcomes["values"].masked_fill(blank, torch.nan)[..., order]
+    means = outcomes["mean"].masked_fill(blank, torch.nan)[..., order]
     sites = {k.removeprefix("site "): x for k, x in outcomes.items() if k.startswith("site ")}
     times = reported_times(study)[..., 0][rows].to(values.device)
     latent = {x["name"]: sites[x["name"]] for x in fitted.bound.plain.latent(per_subject=True)}
@@ -335,9 +325,8 @@ def _dosed_at(design: Trajectories, end: Tensor, start: Tensor) -> bool:
         return False
     events = unroll(design.doses.to("cpu"), float(end.max()) * (1 + 1e-6))
     seen = (events.amounts > 0) & (events.rate == 0) & ~events.observed_first
-    return bool(
-        (seen & torch.isclose(events.times, end[:, None], 1e-6) & (end > start)[:, None]).any()
-    )
+    at_end = torch.isclose(events.times, end[:, None], 1e-6) & (end > start)[:, None]
+    return bool((seen & at_end).any())
 
 
 def _counts(cohort: Cohort, event: Callable[[Cohort], Tensor]) -> tuple[int, int]:

@@ -29,6 +29,7 @@ from ..population.covariates import Encoding, effect_of, measured_subjects
 from ..population.intervals import check_level
 from ..population.population import Population
 from ..population.shapes import Form, Shape
+from .arguments import distinct_names
 from .refitting import loss_of, whole
 from .running import Fitted, running
 
@@ -95,7 +96,7 @@ def select_covariates(
         fit, table = fitted.fit, fitted.bound.subjects.table
         base = _population_of(fit)
         links = _links(base, table, candidates)
-        wide = _widened(fitted, base, links, _names(log))
+        wide = _widened(fitted, base, links, distinct_names(log))
         with quietly():
             search = _search(fitted, wide, links)
             tests = search.run(min(0.01, level / len(links)))
@@ -112,10 +113,6 @@ def select_covariates(
         if (key := (row["site"], effect_of(row["covariate"], row["category"]))) in estimates.index:
             effects.loc[index, ["effect", "se"]] = estimates.loc[key, ["estimate", "se"]].to_numpy()
     return Selection(effects, final)
-
-
-def _names(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys([names] if isinstance(names, str) else names))
 
 
 def _population_of(fit: Fit) -> Population:
@@ -136,23 +133,19 @@ def _population_of(fit: Fit) -> Population:
 
 def _links(population: Population, data: Trajectories | None, candidates: Any) -> list[Link]:
     sites, known = population.labels, [] if data is None else list(data.covariates)
-    wanted = (
-        candidates if isinstance(candidates, Mapping) else dict.fromkeys(sites, _names(candidates))
-    )
+    wanted = candidates
+    if not isinstance(wanted, Mapping):
+        wanted = dict.fromkeys(sites, distinct_names(candidates))
     if unknown := [site for site in wanted if site not in sites]:
         raise ValueError(f"candidates names {unknown}, but the sites that vary are {sites}.")
-    links = [(site, name) for site, names in wanted.items() for name in _names(names)]
-    if missing := _names(name for _, name in links if name not in known):
+    links = [(site, name) for site, names in wanted.items() for name in distinct_names(names)]
+    if missing := distinct_names(name for _, name in links if name not in known):
         raise ValueError(
             f"The candidates {missing} are missing from the data's covariates, {known}. Name them "
             "in read_table(covariates=...). One that changes over time belongs in the model."
         )
-    columns = population.encoding.columns
-    links = [
-        (site, k)
-        for site, k in links
-        if site not in columns.get(k, {"sites": ()}).get("sites", sites)
-    ]
+    acts_on = {name: x.get("sites", sites) for name, x in population.encoding.columns.items()}
+    links = [(site, name) for site, name in links if site not in acts_on.get(name, ())]
     if not links:
         raise ValueError("There is no candidate that the fit does not use already. Name one.")
     return links
@@ -161,7 +154,7 @@ def _links(population: Population, data: Trajectories | None, candidates: Any) -
 def _widened(fitted: Fitted, base: Population, links: list[Link], log: list[str]) -> Population:
     """A Gaussian like the fitted population, with every candidate as an input."""
     data = cast(Trajectories, fitted.bound.subjects.table)
-    names = _names(name for _, name in links)
+    names = distinct_names(name for _, name in links)
     if odd := [name for name in log if name not in names or name in data.levels]:
         raise ValueError(f"log names {odd}, which are not among the numeric candidates.")
     roles = {name: {"sites": [], "log": name in log} for name in names}
@@ -198,8 +191,8 @@ def _check_inputs(encoding: Encoding, data: Trajectories) -> None:
         tied = [names[index] for index in pairs[:1].ravel()]
     if tied:
         raise ValueError(
-            f"The candidates {_names(tied)} are collinear: one follows from the rest, so their "
-            "effects cannot be told apart. Leave one out."
+            f"The candidates {distinct_names(tied)} are collinear: one follows from the rest, "
+            "so their effects cannot be told apart. Leave one out."
         )
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..data import Trajectories
 from ..data.clocks import own_times
 from ..data.stated import as_written
 from ..model.study import Study, join
@@ -16,3 +17,8 @@ def reported_times(study: Study) -> Tensor:
     single = study.times.float()
     times = single if torch.equal(single.double(), study.times) else study.times
     return as_written(times).expand(study.mask.shape)
+
+
+def at_times(data: Trajectories, times: Tensor) -> Trajectories:
+    """The design at other times, without the measurements and their limits."""
+    return data.replace(times=times, values=None, lower=None, upper=None)

@@ -150,16 +150,12 @@ def bootstrap(
         raise ValueError("The fit is of other measurements or designs than these. Fit them first.")
     refuse_upper_level(fit.model, "bootstrap")
     refit = Refit.of(fit, subjects, loss)
-    folder = (
-        None
-        if checkpoint is None
-        else Replicates(Path(checkpoint).expanduser(), refit, steps, seed)
-    )
+    folder = None
+    if checkpoint is not None:
+        folder = Replicates(Path(checkpoint).expanduser(), refit, steps, seed)
     done = {} if folder is None else folder.finished(n)
     numbered = enumerate(seeds(seed if folder is None else folder.seed, n))
-    tasks = [
-        delayed(_replicate)(refit, index, steps, x) for index, x in numbered if index not in done
-    ]
+    tasks = [delayed(_replicate)(refit, i, steps, x) for i, x in numbered if i not in done]
     for index, result in in_parallel(tasks, n_jobs, "Bootstrap", progress):
         done[index] = result
         if folder is not None:

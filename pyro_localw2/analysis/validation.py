@@ -92,10 +92,8 @@ def cross_validate(
     with running(fit, data, 0) as fitted:
         fit, subjects = fitted.fit, fitted.bound.subjects
         weights = [name for name in fit.params if belongs_to_module(name, pyro.param(name))]
-        weights, digest = (
-            [x for x in weights if x not in fit.memory.weights],
-            fitted.study().digest(),
-        )
+        weights = [name for name in weights if name not in fit.memory.weights]
+        digest = fitted.study().digest()
     if folds > subjects.count or subjects.count * (folds - 1) // folds < 2:
         raise ValueError(
             f"folds={folds} does not suit {subjects.count} subjects: each fold must hold one out "

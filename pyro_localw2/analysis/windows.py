@@ -22,6 +22,7 @@ from ..data.clocks import breaks_of, last_record
 from ..model.params import holding_params, scoped_params
 from ..model.run import Values
 from .running import Fitted
+from .times import at_times
 
 _NODES = torch.linspace(0, 1, 5, dtype=torch.float64, device="cpu")
 _BOOLE = _NODES.new_tensor([7, 32, 12, 32, 7]) / 90
@@ -127,10 +128,8 @@ class Curves:
             # The design's own times come along, to show that this is still the same curve.
             times, order = torch.cat([grid.expand(len(nodes), -1), nodes.to(grid)], 1).sort()
             try:
-                at = table.replace(times=times.squeeze(0), values=None, lower=None, upper=None)
-                run = replace(bound, subjects=subjects.with_table(at)).run(
-                    self.fitted.shared, latent
-                )
+                moved = subjects.with_table(at_times(table, times.squeeze(0)))
+                run = replace(bound, subjects=moved).run(self.fitted.shared, latent)
                 mean = run.moment("mean")[0, ..., column].masked_fill(run.failed().T, torch.nan)
                 mean = mean.gather(1, order.argsort().expand_as(mean)).cpu().double()
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
@@ -160,9 +159,8 @@ def _edges(design: Trajectories, start: Tensor, end: Tensor, shared: bool) -> Te
     if shared:
         return torch.cat([edges.unique(), end[0]])[None]
     repeated = torch.nn.functional.pad(edges.diff() == 0, (1, 0))
-    return (
-        torch.where(repeated, end, edges).sort().values[:, : max(2, int((~repeated).sum(1).max()))]
-    )
+    count = max(2, int((~repeated).sum(1).max()))
+    return torch.where(repeated, end, edges).sort().values[:, :count]
 
 
 def integrate(curve: Callable[[Tensor], Tensor], edges: Tensor, eps: float) -> Exposure:
@@ -171,19 +169,16 @@ def integrate(curve: Callable[[Tensor], Tensor], edges: Tensor, eps: float) -> E
     step = torch.minimum(4 * eps * torch.maximum(start.abs(), end.abs()), (end - start) / 2)
 
     def split(left: Tensor, width: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        left = (left[..., None] + width[..., None] * torch.arange(count).to(left) / count).flatten(
-            1
-        )
+        offsets = width[..., None] * torch.arange(count).to(left) / count
+        left = (left[..., None] + offsets).flatten(1)
         width = width.repeat_interleave(count, 1) / count
         inward = torch.minimum(step, width[..., None] / 8) * _NODES.new_tensor([1, 0, 0, 0, -1])
-        nodes = (left[..., None] + width[..., None] * _NODES + inward).clamp(
-            start + step, end - step
-        )
+        nodes = left[..., None] + width[..., None] * _NODES + inward
+        nodes = nodes.clamp(start + step, end - step)
         return left, width, curve(nodes.flatten(1)).unflatten(1, (-1, 5))
 
-    left, width, values = split(
-        edges[:, :-1], edges.diff(), max(2, _PANELS // edges[0, 1:].numel())
-    )
+    per_piece = max(2, _PANELS // edges[0, 1:].numel())
+    left, width, values = split(edges[:, :-1], edges.diff(), per_piece)
     for _ in range(_ROUNDS):
         rough = _rough(values, width) & (width > 32 * step[..., 0])
         rough = rough.any(0, keepdim=True) if len(left) == 1 else rough
@@ -193,11 +188,8 @@ def integrate(curve: Callable[[Tensor], Tensor], edges: Tensor, eps: float) -> E
         order = rough.byte().argsort(dim=1, descending=True)
         chosen, kept = order[:, :count], order[:, count:]
         finer = split(left.gather(1, chosen), width.gather(1, chosen), 4)
-        others = (
-            left.gather(1, kept),
-            width.gather(1, kept),
-            values.take_along_dim(kept[..., None], 1),
-        )
+        rest = values.take_along_dim(kept[..., None], 1)
+        others = left.gather(1, kept), width.gather(1, kept), rest
         left, width, values = (torch.cat(x, 1) for x in zip(others, finer, strict=True))
     smooth = values.diff(4).abs() <= _EXTREME * values.abs().amin(2, keepdim=True)
     between = torch.where(smooth, values @ _QUARTIC, values[..., :1])
@@ -209,11 +201,9 @@ def _rough(values: Tensor, width: Tensor) -> Tensor:
     """``(n, P)``: the panels that leave the area in doubt, or an extreme that they may hold."""
     error, largest = values.diff(4)[..., 0].abs(), values.abs().amax((1, 2))[:, None]
     rough = error * width / 12 > _AREA * (values.abs() @ _BOOLE * width).sum(1, keepdim=True)
-    for extremes in (values.amax(2), -values.amin(2)):
-        best = extremes.amax(1, keepdim=True)
-        rough |= (extremes + error >= best) & (
-            error > _EXTREME * best.abs().maximum(1e-6 * largest)
-        )
+    for peaks in (values.amax(2), -values.amin(2)):
+        best = peaks.amax(1, keepdim=True)
+        rough |= (peaks + error >= best) & (error > _EXTREME * best.abs().maximum(1e-6 * largest))
     return rough
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from ..analysis.arguments import distinct_names
 from ..data import Trajectories
 from .models import Model
 from .starts import Facts, facts_of, first_start
@@ -76,14 +77,16 @@ def pk(
         if value not in known:
             raise ValueError(f"{name}={value!r} must be one of {list(known)}.")
     plain = Structure("bolus", int(compartments), elimination, bool(lag), int(transits))
-    plain = replace(plain, noise=noise, response=response, occasions=tuple(names(occasions)))
-    varying, links = None if vary is None else names(vary), dict(covariates or {})
+    plain = replace(
+        plain, noise=noise, response=response, occasions=tuple(distinct_names(occasions))
+    )
+    varying, links = None if vary is None else distinct_names(vary), dict(covariates or {})
 
     def build(data: Trajectories | None) -> Model:
         facts = Facts(Facts.channels[: 1 + bool(response)])
         facts = facts if data is None else facts_of(data, channel, bool(response))
         route = {"infusion": "bolus", None: usual_route(facts)}.get(absorption, absorption)
-        direction = action or ACTIONS[not facts.falls]
+        direction = action or ("inhibits" if facts.falls else "stimulates")
         structure = replace(plain, absorption=str(route), mixed=len(facts.compartments) > 1)
         structure = replace(structure, action=direction)
         if reason := unsuited(structure, facts):
@@ -94,14 +97,14 @@ def pk(
                 raise ValueError(f"{name} names {unknown}, but this model's sites are {sites}.")
         if varying is not None:
             structure = replace(structure, shared=frozenset(sites) - {*varying})
-        groups = (effects_of(data, site, x) for site in links for x in names(links[site]))
+        groups = (effects_of(data, site, x) for site in links for x in distinct_names(links[site]))
         structure = replace(
             structure,
             allometry=None if allometry is None else size_of(data, allometry, 0.75, reference),
             effects=tuple(x for effects in groups for x in effects),
         )
         values = first_start(structure, facts, data)
-        signed = {"e0" * facts.signed, *(x.name for x in structure.effects)}
+        signed = {x.name for x in structure.effects} | ({"e0"} if facts.signed else set())
         for site, x in (start or {}).items():
             if site not in values or not (math.isfinite(x) and (x > 0 or site in signed)):
                 raise ValueError(f"start has {site}={x}. Give positive values for {list(values)}.")
@@ -131,10 +134,6 @@ class _Pending:
 
     def __repr__(self) -> str:
         return repr(self._model)
-
-
-def names(given: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys([given] if isinstance(given, str) else given))
 
 
 def usual_route(facts: Facts) -> str:

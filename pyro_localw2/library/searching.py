@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._files import atomically
 from .._process import progress_bar
+from ..analysis.arguments import distinct_names
 from ..analysis.refitting import whole
 from ..data import Trajectories
 from ..infer import Fit, fit
 from ..model.subjects import Subjects
 from ..population.shapes import Form
 from .models import Model
-from .ready import effects_of, names, size_of, unsuited, usual_route
+from .ready import effects_of, size_of, unsuited, usual_route
 from .screening import Screen, worth_of_spreads
 from .starts import Facts, facts_of, first_start, next_start
-from .structures import ACTIONS, ELIMINATIONS, Allometry, Effect, Structure
+from .structures import ELIMINATIONS, RESPONSES, Allometry, Effect, Structure
 from .trials import Outcome, attempt
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def search(
             f"search takes a concentration and at most one response, but the channels are "
             f"{list(data.channels)}. Keep one or two, with where= or value= of read_table."
         )
-    candidates = names(data.covariates if covariates is None else covariates)
+    candidates = distinct_names(data.covariates if covariates is None else covariates)
     for name in candidates:
         effects_of(data, "", name)
     weights = sorted((x for x in candidates if WEIGHT(x) and x not in data.levels), key=len)
@@ -163,9 +164,10 @@ class _Course:
 
     def run(self, route: str | None, covariates: list[str], sizes: list[Allometry]) -> None:
         facts = self.facts
-        self.routes = ROUTES[route or "iv"] + ROUTES["oral"] * (not route and not facts.infused)
-        if not route and len(facts.compartments) > 1:
-            self.routes = ROUTES["oral"]
+        if route or len(facts.compartments) > 1:
+            self.routes = ROUTES[route or "oral"]
+        else:
+            self.routes = ROUTES["iv"] + ([] if facts.infused else ROUTES["oral"])
         usual = usual_route(facts)
         first = Structure(usual if usual in self.routes else self.routes[0])
         first = replace(first, mixed=len(facts.compartments) > 1)
@@ -192,12 +194,11 @@ class _Course:
             self.settle([("structure", self.simplifications)])
 
     def add_response(self, data: Trajectories, facts: Facts) -> None:
-        self.data, self.facts, falls = data, facts, facts.falls
-        kinds = [(x, ACTIONS[not falls]) for x in ("direct", "effect-compartment", "turnover")]
-        kinds.append(("turnover", ACTIONS[2 + falls]))
-        self.begin(
-            "response", [replace(self.best.structure, response=x, action=y) for x, y in kinds]
-        )
+        self.data, self.facts = data, facts
+        action, on_loss = ("inhibits", "stimulates") if facts.falls else ("stimulates", "inhibits")
+        kinds = [(kind, action) for kind in RESPONSES] + [("turnover", f"{on_loss} loss")]
+        parent = self.best.structure
+        self.begin("response", [replace(parent, response=x, action=y) for x, y in kinds])
         self.settle(self.pruning)
 
     def begin(self, stage: str, structures: list[Structure]) -> None:
@@ -206,10 +207,8 @@ class _Course:
         if all(reasons):
             raise ValueError(f"The route does not suit the data: {reasons[0]}.")
         self.best = self.best._replace(outcome=replace(self.best.outcome, bic=math.inf))
-        self.step(
-            stage,
-            [(str(x).rpartition(", ")[2] if x.response else str(x), vars(x)) for x in structures],
-        )
+        texts = [str(x).rpartition(", ")[2] if x.response else str(x) for x in structures]
+        self.step(stage, zip(texts, map(vars, structures), strict=True))
         if self.best.outcome.bic == math.inf:
             raise ValueError(f"No model could be fitted. The first {self.rows[-1]['verdict']}")
 
@@ -229,8 +228,9 @@ class _Course:
             structure = replace(parent.structure, **{} if "correlated" in fields else fields)
             structure = _tidied(structure)
             key = structure, correlated and len(structure.varying) > 1
-            if key not in self.trials and not unsuited(structure, self.facts):
-                wanted |= {key: (text, fields)} if self.deficit(fields) < _FAR_BEHIND else {}
+            possible = key not in self.trials and not unsuited(structure, self.facts)
+            if possible and self.deficit(fields) < _FAR_BEHIND:
+                wanted[key] = text, fields
         self.bar.set_description_str(stage.capitalize(), refresh=False)
         outcomes = self.outcomes(list(wanted))
         for (key, (text, _)), outcome in zip(wanted.items(), outcomes, strict=True):
@@ -245,7 +245,8 @@ class _Course:
                     self.losers[repr(change)] = loser.outcome.bic, self.best.outcome.bic
             outcome, gap = trial.outcome, trial.outcome.bic - self.best.outcome.bic
             verdict = "kept" if trial is self.best else f"lost to {self.best.row} by {gap:.1f}"
-            verdict = ", ".join(filter(None, [verdict * (gap < math.inf), outcome.note]))
+            if outcome.note:
+                verdict = f"{verdict}, {outcome.note}" if gap < math.inf else outcome.note
             self.rows[trial.row - 1] |= {
                 "model": _described(trial.structure, trial.correlated),
                 "parameters": outcome.parameters or None,
@@ -290,7 +291,7 @@ class _Course:
         for route in self.routes[: 2 if now.absorption == "bolus" else None]:
             # A lag before a chain of transits only repeats it.
             delayed = route in ("first-order", "zero-order") and now.absorption != "bolus"
-            for lag in (False, True)[: 1 + delayed]:
+            for lag in (False, True) if delayed else (False,):
                 text = "intravenous" if route == "bolus" else f"{route} absorption"
                 yield text + " with a lag" * lag, {"absorption": route, "lag": lag}
 
@@ -312,10 +313,13 @@ class _Course:
             if len(sites) < len(worth):
                 yield f"no spread of {', '.join(sites)}", {"shared": structure.shared | {*sites}}
 
+    def structures(self) -> list[_Change]:
+        return [*self.absorption(), *self.compartments(), *self.elimination()]
+
     def near_misses(self) -> Iterator[_Change]:
         """Structures that lost by little more than their new sites' spreads cost, without those."""
         now = self.best.structure
-        for text, fields in (*self.absorption(), *self.compartments(), *self.elimination()):
+        for text, fields in self.structures():
             sites = replace(now, **fields).parameters
             heirs = {x for x, y in _HEIRS if y in now.parameters and y not in sites}
             new = {*sites} - {*now.parameters} - heirs
@@ -325,12 +329,7 @@ class _Course:
 
     def simplifications(self) -> Iterator[_Change]:
         now = self.best.structure
-        for text, fields in (
-            *self.absorption(),
-            *self.compartments(),
-            *self.elimination(),
-            *self.noise(),
-        ):
+        for text, fields in (*self.structures(), *self.noise()):
             new = replace(now, **fields)
             fewer = len(new.parameters + new.noises) < len(now.parameters + now.noises)
             if fewer and self.deficit(fields) < self.cost:
@@ -436,13 +435,8 @@ def _polished(
     later, seconds = outcome, outcome.seconds
     for structure in replace(wanted, shared=wanted.shared - {"km"}), wanted:
         start = next_start(wanted, model.facts, data, wanted, later.values or model.start)
-        later = attempt(
-            Model(structure, model.facts, start),
-            data,
-            correlated,
-            later,
-            bar + _FAR_BEHIND * (structure is not wanted),
-        )
+        room = 0 if structure is wanted else _FAR_BEHIND
+        later = attempt(Model(structure, model.facts, start), data, correlated, later, bar + room)
         seconds += later.seconds
     return replace(min(outcome, later, key=lambda x: x.bic), seconds=seconds)
 

@@ -123,7 +123,8 @@ def _pooled(data: Trajectories, level: Tensor, facts: Facts) -> dict[str, Any]:
     span = float(since[seen].max())
     k = torch.logspace(-1.5, 2, 29, dtype=torch.float64)[:, None, None] / span
     gains = torch.tensor([1e6, 2, 4, 8, 16, 32, 64, 128], dtype=torch.float64)[:, None]
-    doses, into = data.doses, data.doses.compartment * (len(facts.compartments) > 1)
+    doses, into = data.doses, data.doses.compartment
+    into = into if len(facts.compartments) > 1 else torch.zeros_like(into)
     doses = replace(doses, rate=doses.rate.clamp(min=0), switch=0 * into, compartment=into)
     direct = replace(doses, compartment=torch.ones_like(into))
     with warnings.catch_warnings():
@@ -137,10 +138,8 @@ def _pooled(data: Trajectories, level: Tensor, facts: Facts) -> dict[str, Any]:
     scale = facts.level / 20  # below which an error counts as an absolute one
     misfit = ((curves / volumes[..., None] / scale).asinh() - (level[seen] / scale).asinh()).abs()
     misfit = misfit.mean(-1).nan_to_num(torch.inf)
-    bolus, (row, column) = (
-        misfit[:, 0].argmin(),
-        divmod(int(misfit[:, 1:].argmin()), len(gains) - 1),
-    )
+    bolus = misfit[:, 0].argmin()
+    row, column = divmod(int(misfit[:, 1:].argmin()), len(gains) - 1)
     rises = bool(misfit[row, column + 1] < 0.97 * misfit[bolus, 0])
     return {
         "absorbed": len(facts.compartments) > 1 or (facts.absorbed and rises),
@@ -195,7 +194,7 @@ def next_start(
         # The mean time of absorption is shared out anew.
         mean = 1 / start.get("ka", math.inf) + start.get("duration", 0) / 2
         mean = (mean + start.get("mtt", 0) + start.get("lag", 0)) or 1 / (facts.gain * facts.k)
-        lag = start.get("lag", mean / 4) * structure.lag
+        lag = start.get("lag", mean / 4) if structure.lag else 0.0
         rest = max(mean - lag, mean / 10)
         ka = (2 if structure.absorption == "transit" else 1) / rest
         start |= {"lag": lag, "ka": ka, "mtt": rest / 2, "duration": 1.7 * rest}

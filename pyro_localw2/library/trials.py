@@ -83,17 +83,14 @@ def _start(model: Model, data: Trajectories, correlated: bool, parent: Outcome) 
     population = guide.population
     sites = population.labels
     covariance = np.eye(len(sites)) * _NEW_SPREAD**2
-    inherited = [i for i, site in enumerate(sites) if site in parent.sites]
-    in_parent = [parent.sites.index(sites[i]) for i in inherited]
-    if inherited:
-        covariance[np.ix_(inherited, inherited)] = np.array(parent.covariance)[
-            np.ix_(in_parent, in_parent)
-        ]
-    variances = covariance.diagonal()
-    covariance = 0.97 * correlated * (covariance - np.diag(variances))
-    root = torch.from_numpy(
-        np.linalg.cholesky(covariance + np.diag(variances.clip(_LEAST_SPREAD**2)))
-    )
+    here = [i for i, site in enumerate(sites) if site in parent.sites]
+    there = [parent.sites.index(sites[i]) for i in here]
+    if here:
+        covariance[np.ix_(here, here)] = np.array(parent.covariance)[np.ix_(there, there)]
+    variances = covariance.diagonal().clip(_LEAST_SPREAD**2)
+    covariance *= 0.97 if correlated else 0  # just under 1, so that it has a root
+    np.fill_diagonal(covariance, variances)
+    root = torch.from_numpy(np.linalg.cholesky(covariance))
     shape = Shape(len(sites), 0, Form(correlated)).double()
     weights = shape.unpack(shape.weights.data)
     weights["log_sd"].copy_(root.diagonal().log())

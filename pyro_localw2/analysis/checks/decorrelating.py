@@ -21,9 +21,8 @@ def whitened(variance: Tensor, loadings: Tensor, residual: Tensor) -> Tensor:
         t = (low + node * _STEP).exp()[:, None]
         inverse = 1 / (variance + t * t)
         scaled = loadings * inverse[..., None]
-        inner = torch.linalg.solve_ex(eye + loadings.mT @ scaled, scaled.mT @ residual[..., None])[
-            0
-        ]
+        capacitance = eye + loadings.mT @ scaled
+        inner = torch.linalg.solve_ex(capacitance, scaled.mT @ residual[..., None])[0]
         total += t * (inverse * residual - (scaled @ inner)[..., 0])
     return 2 / torch.pi * _STEP * total
 

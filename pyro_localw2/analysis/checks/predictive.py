@@ -107,7 +107,7 @@ def predictive_check(
     check_level(level)
     levels, tables, shares, points = [(1 - level) / 2, 0.5, (1 + level) / 2], [], [], []
     with running(fit, data, seed) as fitted:
-        study = fitted.study(getattr(fitted.fit.loss, "times", None))
+        study = fitted.as_fitted()
         labels, clock, table = strata(study, by), reported_times(study), study.data
         if after_dose and (table is None or table.doses is None):
             raise ValueError("after_dose=True needs doses, and these data have none.")
@@ -151,10 +151,10 @@ def predictive_check(
         if column in intervals:
             categories = dict(_intervals(values, intervals[column]))
         period = periods(study, column, bins if isinstance(bins, int) else 0)[mask]
-        period = period * (not after_dose and not np.ndim(bins))
-        rank = (values < values[0]).sum(0) + (values == values[0]).sum(0) * chances[..., column][
-            mask
-        ]
+        if after_dose or np.ndim(bins):
+            period = np.zeros_like(period)
+        ties = (values == values[0]).sum(0) * chances[..., column][mask]
+        rank = (values < values[0]).sum(0) + ties
         inside = abs(rank / np.isfinite(values).sum(0).clip(1) - 0.5) <= level / 2
         member = np.zeros(len(times), int)
         for within in (stratum == label for label in np.unique(stratum)):
@@ -191,7 +191,7 @@ def predictive_check(
 def _categories(
     values: np.ndarray, limits: list[np.ndarray], classes: int
 ) -> Iterator[tuple[str, np.ndarray]]:
-    for grade in range(classes == 2, classes):
+    for grade in [1] if classes == 2 else range(classes):
         yield f"class {grade}", values == grade
     for name, sign, limit in zip(("below", "above"), (1, -1), limits, strict=False):
         if np.isfinite(limit).any():

@@ -67,11 +67,9 @@ def residuals(fit: Fit, data: Data, *, n: int = 1000, seed: int | None = 0) -> "
 
     check_count("n", n, 100)
     with running(fit, data, seed) as fitted:
-        study = fitted.study(getattr(fitted.fit.loss, "times", None))
-        n, seen = (
-            max(n, 2 * min(int(study.measured.any(0).sum()), 2 * BLOCK + FACTORS)),
-            study.measured.cpu(),
-        )
+        study = fitted.as_fitted()
+        seen = study.measured.cpu()
+        n = max(n, 2 * min(int(seen.any(0).sum()), 2 * BLOCK + FACTORS))
         try:
             # A mistyped value should stand out, and not pull its subject along.
             joint = replace(fitted.joint(), broad=WHILE_SEARCHING)
@@ -178,41 +176,33 @@ def _sd_per_scale(site: Observation) -> Tensor:
 def _linearised(
     at: Parameters, modes: Patches, moved: Tensor, compared: Tensor, widening: Tensor
 ) -> Values:
-    """The residuals, and the predictions less the values, which have ``moved`` if censored."""
+    """The residuals, and the predictions less the values, which have ``moved`` if censored.
+
+    With the slopes ``J`` of the prediction ``f`` at the mode ``η``, and the noise's variance ``Σ``,
+    ``cwres = (J Ω J' + Σ)^(-1/2) (y - f(η) + J η)``. ``widening`` is the noise's SD over its scale.
+    """
 
     def read(points: np.ndarray) -> list[Tensor]:
-        described = at.joint.read(modes.unit, points, at.shared, described=True)
-        return [
-            torch.from_numpy(described[x][..., : moved.shape[2]]).flatten(2)
-            for x in ("gap", "scale")
-        ]
+        columns = at.joint.read(modes.unit, points, at.shared, described=True)
+        arrays = (columns[name][..., : moved.shape[2]] for name in ("gap", "scale"))
+        return [torch.from_numpy(x).flatten(2) for x in arrays]
 
     size, seen = modes.mean.shape[1], compared.flatten(1)
     moves, prior = SETTINGS.difference * flipped(modes.root), at.gaussians(modes.unit).merged()
-    (gap, scales), offset = (
-        read(around(modes.mean, moves)),
-        torch.from_numpy(modes.mean)[:, None] - prior.mean,
-    )
-    slopes = torch.from_numpy(np.linalg.inv(2 * moves)) @ (
-        gap[:, 1 : 1 + size] - gap[:, 1 + size :]
-    )
-    slopes, individual, scale = (
-        slopes.nan_to_num(0, 0, 0) * seen[:, None],
-        gap[:, 0],
-        scales[:, 0] * widening.flatten(1),
-    )
-    typical = read(modes.mean[:, None] - offset.numpy())[0][:, 0]
-    residual, spread = moved.flatten(1) - individual, slopes.mT @ prior.root[:, 0]
-    variance = torch.where(seen, scale.square(), 1.0).nan_to_num(1, 1)
-    marginal_residual = torch.where(seen, residual + (offset @ slopes)[:, 0], 0.0)
-    cwres = whitened(variance, spread, marginal_residual)
-    columns = (
-        typical,
-        individual,
-        residual / scale.where(~widening.flatten(1).isnan(), 1.0),
-        cwres.masked_fill(~seen, torch.nan),
-    )
-    return {k: x.reshape(moved.shape) for k, x in zip(_COLUMNS[1:], columns, strict=False)}
+    gap, scales = read(around(modes.mean, moves))
+    eta = torch.from_numpy(modes.mean)[:, None] - prior.mean
+    differences = gap[:, 1 : 1 + size] - gap[:, 1 + size :]
+    slopes = torch.from_numpy(np.linalg.inv(2 * moves)) @ differences
+    slopes = slopes.nan_to_num(0, 0, 0) * seen[:, None]
+    ipred, sd = gap[:, 0], scales[:, 0] * widening.flatten(1)
+    pred = read(modes.mean[:, None] - eta.numpy())[0][:, 0]
+    residual = moved.flatten(1) - ipred
+    iwres = residual / sd.where(~widening.flatten(1).isnan(), 1.0)
+    variance = torch.where(seen, sd.square(), 1.0).nan_to_num(1, 1)
+    marginal = torch.where(seen, residual + (eta @ slopes)[:, 0], 0.0)
+    cwres = whitened(variance, slopes.mT @ prior.root[:, 0], marginal).masked_fill(~seen, torch.nan)
+    columns = {"pred": pred, "ipred": ipred, "iwres": iwres, "cwres": cwres}
+    return {name: x.reshape(moved.shape) for name, x in columns.items()}
 
 
 def _normal_scores(values: Tensor, seen: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from ...model.observations import Observation
 from ...model.outcomes import Hazard
 from ...model.run import Run, Values
 from ..running import Fitted
+from ..times import at_times
 
 _POINTS, _FINER = 41, 4
 _PEERS, _GROUPS = 30, 12
@@ -78,11 +79,8 @@ def survival_curves(
             )
         for name in (x for x in ending if x != site.name):
             until = np.minimum(until, times[name][:, rows])
-        pairs = zip(
-            np.minimum(times[site.name][:, rows], until),
-            times[site.name][:, rows] <= until,
-            strict=True,
-        )
+        events = times[site.name][:, rows]
+        pairs = zip(np.minimum(events, until), events <= until, strict=True)
         yield label, grid, np.array([_kaplan_meier(entry[rows], *x, grid) for x in pairs])
 
 
@@ -90,9 +88,7 @@ def _entry(fitted: Fitted, site: Observation) -> np.ndarray:
     """Each subject's start, or time 0 where the model has it at risk before that."""
     data = cast(Trajectories, site.data)
     start = data.start.to(data.times)
-    design = data.replace(
-        times=start[..., None].expand(*start.shape, 2), values=None, lower=None, upper=None
-    )
+    design = at_times(data, start[..., None].expand(*start.shape, 2))
     run = fitted.under(fitted.bound.subjects.with_table(design)).bound.plain
     early = (_cumulative(run, site.name)[0, :, 0] > 1e-9).cpu().numpy()
     written = as_written(start).expand(len(data)).numpy()
@@ -113,7 +109,7 @@ def _event_times(
     Each kind also has a ``risk``: the mean logarithm of each subject's last cumulative hazard.
     """
     times = torch.tensor(grid[0] if (grid == grid[0]).all() else grid).to(data.times)
-    design = data.replace(times=times, values=None, lower=None, upper=None)
+    design = at_times(data, times)
 
     def read(run: Run) -> Values:
         draws, clock = {}, torch.from_numpy(grid).expand(run.copies, -1, -1)
@@ -124,9 +120,8 @@ def _event_times(
             ends = (torch.from_numpy(x).expand_as(level) for x in (records.before, records.event))
             left, right = ((-_through(x, clock, hazard)).exp() for x in ends)
             draws[name] = time.masked_fill(run.failed().cpu(), torch.nan)
-            draws[f"{name} within"] = _through(
-                -left.lerp(right, torch.rand_like(level)).log(), hazard, clock
-            )
+            reached = -left.lerp(right, torch.rand_like(level)).log()
+            draws[f"{name} within"] = _through(reached, hazard, clock)
             draws[f"{name} risk"] = hazard[..., -1].clamp(min=1e-30).log()
             draws[f"{name} chance"] = (left - right).masked_fill(run.failed().cpu(), 0)
         return draws
@@ -137,9 +132,8 @@ def _event_times(
         chosen = (drawn[f"{name} chance"].T.relu() + 1e-300).multinomial(1).T
         within = drawn[f"{name} within"].gather(0, chosen)[0].numpy()
         within = np.where(before < event, within.clip(np.nextafter(before, np.inf), event), event)
-        times_of[name] = np.vstack(
-            [np.where(np.isfinite(event), within, np.inf), drawn[name].numpy()]
-        )
+        observed = np.where(np.isfinite(event), within, np.inf)
+        times_of[name] = np.vstack([observed, drawn[name].numpy()])
     return times_of
 
 
