@@ -120,10 +120,10 @@ def fit(file: Path, out: Path, force: bool, quiet: bool, debug: bool, **options:
         written = results.write(analysis, file, kind, out, report)
     if not quiet:
         table = analysis.fit.modellers_table().to_string(na_rep="", float_format="{:.4g}".format)
-        lines = [repr(x.model) for x in [analysis.searched] if x] + analysis.fit.headlines()
-        click.echo(
-            "\n".join([*lines, table, f"Wrote {', '.join(x.name for x in written)} in {out}"])
-        )
+        if searched := analysis.searched:  # the estimates hold at its reference covariates
+            click.echo("\n  ".join([repr(searched.model), *searched.model.equations]))
+        click.echo("\n".join([*analysis.fit.headlines(), table]))
+        click.echo(f"Wrote {', '.join(x.name for x in written)} in {out}")
     if not analysis.fit.converged:
         click.echo("Warning: The fit did not converge, so its estimates are not final.", err=True)
         sys.exit(NOT_CONVERGED)
@@ -144,8 +144,9 @@ def _table(
     wanted = None if wanted is None else [x for x in wanted if x != "none"]
     reading = reading_of(file, given, wanted, weight)
     data = reading.read()
-    notes = [*reading.left_out, *said]
-    for line in reading.left_out:
+    left_out = [_as_options(line) for line in reading.left_out]
+    notes = [*left_out, *said]
+    for line in left_out:
         click.echo(f"Left out: {line}", err=True)
     weight = weight and next(x for x in data.covariates if x.casefold() == weight.casefold())
     if len(data.channels) == 2 and channel is None:

@@ -59,17 +59,13 @@ def reading_of(
         options = options | {"occasion": table.names[column]}
     taken = [table.require(x, "occasion") for x in [options.get("occasion")] if x]
     columns = layout.find_layout(table, get("id"), get("time"), get("value"), None, taken)
-    table, taken = (
-        columns.table,
-        [*taken, columns.id, columns.time, *columns.values, *table.roles.values()],
-    )
+    table = columns.table
+    taken += [columns.id, columns.time, *columns.values, *table.roles.values()]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         data = read_table(path, **options)
-    doubts, left_out = (
-        " ".join(str(x.message) for x in caught),
-        _rows(whole, columns, data, options),
-    )
+    doubts = " ".join(str(x.message) for x in caught)
+    left_out = _rows(whole, columns, data, options)
     (subject, ids), used, changing = table.labels(columns.id), [], []
     asked = [table.require(x, "--covariate") for x in wanted or ()]
     asked += [table.require(weight, "--weight")] if weight else []
@@ -89,7 +85,7 @@ def reading_of(
             raise ValueError(f"Column {name!r} cannot be a covariate: {reason}.")
         else:
             left_out.append(f"Column {name!r} is not tried as a covariate: {reason}.")
-    if used and not (weight or any(map(WEIGHT, used + changing))):
+    if used and not (weight or any(map(WEIGHT, table.names))):
         left_out.append("Allometry, since no column is named like a weight. --weight names one.")
     read_as = {key: x for key, x in (("covariates", used), ("varying", changing)) if x}
     return Reading(path, options | read_as, changing, left_out)

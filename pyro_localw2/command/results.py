@@ -55,12 +55,11 @@ class Analysis:
 
 def of_table(reading: Reading, data: Trajectories, folder: Path, **options: Any) -> Analysis:
     searched = search(data, checkpoint=folder / TRIALS, **options)
-    ending = (
-        f'if __name__ == "__main__":\n    print(lw.fit(model, read(), seed={options["seed"]}))\n'
-    )
+    seed = options["seed"]
+    ending = f'if __name__ == "__main__":\n    print(lw.fit(model, read(), seed={seed}))\n'
     script = "\n\n".join([searched.model.source, reading.source + "\n", ending])
     texts = {"model.py": script, "search.csv": as_csv(searched.table.reset_index())}
-    return Analysis(searched.fit, data, searched, None, texts, reading.left_out)
+    return Analysis(searched.fit, data, searched, texts=texts)
 
 
 def of_model(path: Path, kind: str, seed: int, progress: bool) -> Analysis:
@@ -75,7 +74,7 @@ def of_model(path: Path, kind: str, seed: int, progress: bool) -> Analysis:
     result = whole(fit(model, data, seed=seed, progress=progress, priors=priors))
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     summary = f"The stream: {repr(model).partition('(')[2][:-1]}."
-    return Analysis(result, data, None, text, left_out=[summary] * stream)
+    return Analysis(result, data, None, text, left_out=[summary] if stream else [])
 
 
 def write(

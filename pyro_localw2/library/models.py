@@ -79,7 +79,7 @@ class Model:
             factors = [f"{site}_pop"]
             factors += self._size(site, f"({size.covariate} / {size.reference:g})") if size else []
             effects = (x for x in structure.effects if x.site == site)
-            factors += [x.factor(x.name, x.covariate, str(x.reference)) for x in effects]
+            factors += [x.factor(f"β[{x.name}]", x.covariate, str(x.reference)) for x in effects]
             factors += [f"exp(η_{site})"] * (site in structure.varying)
             factors += [f"exp(κ_{site})"] * (site in structure.occasions)
             if site == "e0" and self.facts.signed:
@@ -88,10 +88,9 @@ class Model:
         rates = [f"d {state}/dt = {rate}" for state, rate in structure.rates.items()]
         dosing = f"A dose enters {next(iter(structure.rates))}" + " after lag" * structure.lag
         dosing += ", evenly over duration" * (structure.absorption == "zero-order")
+        dosing += ", at the table's rate if it has one" * self.facts.infused
         dosing += ", times f. One with CMT 2 enters central" * structure.mixed
-        scale = _SCALES[structure.noise].replace(
-            _SCALES["combined"], "√(additive² + (proportional * c)²)"
-        )
+        scale = (_SCALES | {"combined": "√(additive² + (proportional * c)²)"})[structure.noise]
         scale = f"max({scale}, {self._floor:g})" if self._floor else scale
         noise = "c * exp(log_noise * ε)" if structure.noise == "log-normal" else f"c + {scale} * ε"
         rates += [dosing + ".", "c = central / v", f"measured c = {noise}"]
@@ -135,7 +134,7 @@ class Model:
 
     def _size(self, site: str, size: str) -> list[str]:
         power = self.structure.power_of(site)
-        return [size if power == 1 else f"{size}**{power:g}"] * bool(power)
+        return [size if power == 1 else f"{size}**{power:g}"] if power else []
 
     @property
     def _arguments(self) -> list[str]:
@@ -153,7 +152,7 @@ class Model:
         """Of the noise. Without it, a 0 where 0 is predicted has an infinite likelihood."""
         noise, facts = self.structure.noise, self.facts
         vanishing = noise in ("proportional", "power") or (noise == "combined" and facts.zeros)
-        return float(f"{facts.least / (10 if facts.zeros else 1000):.1g}") * vanishing
+        return float(f"{facts.least / (10 if facts.zeros else 1000):.1g}") if vanishing else 0.0
 
     def _sample(self, site: str) -> str:
         value = self.start[site]
@@ -175,11 +174,8 @@ class Model:
             prior = f"dist.Normal({start:.3g}, {PRIOR_SD})"
             yield f"effect{index} = pyro.sample({_quoted(effect.name)}, {prior})"
             level = _quoted(effect.reference)
-            level = (
-                f"data.levels[{_quoted(name)}].index({level})"
-                if name in self.facts.texts
-                else level
-            )
+            if name in self.facts.texts:
+                level = f"data.levels[{_quoted(name)}].index({level})"
             factor = effect.factor(f"effect{index}", f"data.covariates[{_quoted(name)}]", level)
             factors.setdefault(effect.site, []).append("torch." * (factor[0] == "e") + factor)
 

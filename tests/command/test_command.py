@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import pyro_localw2 as lw
+from pyro_localw2.analysis.figures.subjects import subject_panels
 from pyro_localw2.analysis.figures.tables import dose_groups, unit_of
 from pyro_localw2.command.main import main
 from pyro_localw2.library import searching
@@ -117,6 +118,24 @@ def test_bad_input_gets_a_sentence(tmp_path, text, words, code, message):
     result = run(tmp_path / "bad.txt", "--out", tmp_path / "out", *words)
     assert result.exit_code == code and message in result.output
     assert isinstance(result.exception, SystemExit) and not [*tmp_path.glob("out/*")]
+
+
+def test_a_weight_that_cannot_be_read_is_not_said_to_be_absent(tmp_path):
+    rows = "ID,TIME,AMT,DV,WT,AGE", "1,0,5,.,70,30", "1,1,0,2,70,30", "2,0,5,.,inf,40"
+    (tmp_path / "study.csv").write_text("\n".join([*rows, "2,1,0,2,inf,40"]))
+    said = run(tmp_path / "study.csv", "--out", tmp_path / "out").output
+    assert "column 'WT' holds 'inf'" in said and "--missing" in said and "Allometry" not in said
+
+
+def test_each_period_has_its_colour_and_a_washout_leaves_the_frame():
+    rows = pd.DataFrame({"time": [1.0, 9, 50, 101, 109], "occasion": [1, 1, 1, 2, 2]})
+    rows["ipred"] = rows["pred"] = [100, 1, 1e-9, 100, 1]
+    rows = rows.assign(id=1, dv=[100, 1, 0, 100, 1], censored=False)
+    (panel,) = subject_panels(rows, np.array([1]), None, 0)
+    paths = dict(panel.paths)
+    assert [paths[x].count("M") for x in ("dv p0", "dv p1")] == [3, 2]
+    line, dot = (int(paths[x].removesuffix("h0").split()[-1]) for x in ("own p0", "dv p0"))
+    assert dot < 256 < line  # the frame's lower edge
 
 
 def test_subjects_are_grouped_by_dose_or_by_thirds_of_many():

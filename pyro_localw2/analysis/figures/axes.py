@@ -44,6 +44,16 @@ def decades(values: Any) -> float | None:
     return float(positive.min()) if positive.max() >= 50 * np.quantile(positive, 0.02) else None
 
 
+def stretch_early_times(ax: "Axes", times: Any) -> None:
+    """Where a few late samples would squeeze the others against the axis, as after a last dose."""
+    times = np.asarray(times, float)
+    if len(times) and times.min() >= 0 and 0 < np.quantile(times, 0.75) < times.max() / 10:
+        step = 10 ** np.floor(np.log10(np.quantile(times, 0.75)) - 0.5)
+        ax.set_xscale("symlog", linthresh=step, linscale=0.5)
+        ax.set_xlim(-step / 4, 1.2 * times.max())
+        ax.xaxis.set_major_formatter("{x:g}")
+
+
 def logarithmic(ax: "Axes", measured: Any, axes: str = "y") -> None:
     """If the measurements span decades. Below the least it is linear, so that a 0 still shows."""
     if (least := decades(measured)) is None:

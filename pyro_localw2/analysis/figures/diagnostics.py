@@ -11,7 +11,7 @@ from ..arguments import choose
 from ..checks.predictive import PredictiveCheck
 from ..posteriors import Individuals
 from ..selection import Selection
-from .axes import decades, label, logarithmic, panels
+from .axes import decades, label, logarithmic, panels, stretch_early_times
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,20 +42,26 @@ def plot_predictive_check(
     strata = table[table["channel"] == name].groupby("stratum")
     if not len(strata):
         raise ValueError(f"Channel {name!r} has no limit, so there is no share to plot.")
-    above = ax is None and len(strata) > 1
+    above = ax is None
     size = {1: (6.5, 3.8), 2: (4.6, 3.4), 4: (4.6, 3.2)}.get(len(strata), (3.4, 3.0))
     axes, ordered = panels(ax, len(strata), size, 3), sorted(strata, key=lambda x: _natural(x[0]))
     for ax, (stratum, rows) in zip(axes, ordered, strict=True):
         points = check.points.query("channel == @name and stratum == @stratum")
-        _shares(ax, rows) if shares else _percentiles(ax, rows, points)
-        logarithmic(ax, [] if shares else points["value"])
+        if shares:
+            _shares(ax, rows)
+        else:
+            _percentiles(ax, rows, points)
+            logarithmic(ax, points["value"])
+        if check.after_dose:
+            stretch_early_times(ax, points["time"])
         ylabel = f"{name}, prediction-corrected" if check.corrected else name
         label(ax, ylabel=f"{name}: share" if shares else ylabel, title=stratum * (len(axes) > 1))
         label(ax, xlabel="time after dose" if check.after_dose else "time")
     style: Any = {"fontsize": "small", "frameon": False}
     if above:
         handles = axes[0].get_legend_handles_labels()[0]
-        axes[0].figure.legend(handles=handles, loc="outside upper center", ncols=5, **style)
+        style["ncols"] = 5 if len(axes) > 1 else 3
+        axes[0].figure.legend(handles=handles, loc="outside upper center", **style)
     else:
         axes[0].legend(**style)
     return axes[0] if len(axes) == 1 else axes
@@ -113,6 +119,8 @@ def plot_residuals(
         else:
             ax.axhline(0, color="black", linewidth=0.8)
         logarithmic(ax, rows["dv"], "x" * ("pred" in x and len(shown) > 0) + "y" * (y == "dv"))
+        if x == "tad":
+            stretch_early_times(ax, shown[x])
         xlabel = {"time": "time", "tad": "time after dose"}.get(x, x.upper())
         label(ax, xlabel=xlabel, ylabel=name if y == "dv" else y.upper())
     scores = np.sort(rows["npde"].dropna())
@@ -135,6 +143,8 @@ def plot_data(table: "DataFrame") -> np.ndarray:
     for ax, (name, rows, log) in zip(axes, shown, strict=True):
         points = rows[["time", "dv"]].to_numpy()
         ends = (rows["id"] != rows["id"].shift()) | (rows["time"].diff() < 0)
+        if "occasion" in rows:
+            ends |= rows["occasion"] != rows["occasion"].shift()
         lines = np.split(points, np.flatnonzero(ends)[1:])
         faint = float(np.clip(20 / len(lines), 0.05, 0.5))
         ax.add_collection(LineCollection(lines, color="C0", linewidth=0.6, alpha=faint))
@@ -175,7 +185,9 @@ def plot_covariates(
     names = [[*data.covariates][i] for i in choose([*data.covariates], covariates, "covariates")]
     roles = individuals.fit.learned.roles
     sites = columns({k: x for k, x in individuals.draws.items() if roles.get(k) == "population"}, 2)
-    axes = panels(axes, len(sites) * len(names), (2.5, 1.8), len(names)).reshape(len(sites), -1)
+    across = 4 if len(names) == 1 or (len(names) == 2 and len(sites) % 2 == 0) else len(names)
+    axes = panels(axes, len(sites) * len(names), (2.5, 1.9), across)
+    axes = axes.reshape(len(sites), -1)
     count = max(64, 2**15 // len(data))
     drawn = individuals.fit.sample(count * len(data), covariates=data, seed=0) if random else {}
     typical = columns(drawn)
@@ -193,10 +205,10 @@ def plot_covariates(
             if name in data.levels:
                 texts = list(map(str, data.levels[name]))
                 ax.set_xticks(range(len(texts)), texts, parse_math=False, usetex=False)
+                ax.set_xlim(-0.5, len(texts) - 0.5)
             label(ax, xlabel=name)
-        label(
-            row[0], ylabel=f"{'η of ' * random}{site}\nshrinkage {individuals.shrinkage[site]:.0%}"
-        )
+        what = f"η of {site}" if random else site
+        label(row[0], ylabel=f"{what}\nshrinkage {individuals.shrinkage[site]:.0%}")
     return axes
 
 
@@ -210,7 +222,12 @@ def plot_effects(selection: Selection, *, level: float = 0.95, ax: "Axes | None"
         colour, reach = "C3" if row.selected else _GREY, ndtri((1 + level) / 2) * row.se * row.span
         style = {"color": colour, "mfc": colour if row.selected else "white", "fmt": "o"}
         ax.errorbar(row.effect * row.span, y, xerr=reach, **style)
-    texts = table["site"] + " ~ " + table["covariate"] + table["category"].map(_category)
+    texts = (
+        table["site"]
+        + " ~ "
+        + table["covariate"]
+        + table["category"].map(lambda x: "" if x is None else f"={x}")
+    )
     ax.set_yticks(table.index, texts, parse_math=False, usetex=False)
     ax.set_ylim(len(table) - 0.4, -0.6)
     ax.axvline(0, color="black", linewidth=0.8)
@@ -236,7 +253,3 @@ def plot_ratios(rows: Sequence[tuple[str, float, float, float]]) -> "Axes":
     ax.set_ylim(len(rows) - 0.4, -0.6)
     label(ax, xlabel="ratio to the typical value")
     return ax
-
-
-def _category(name: Any) -> str:
-    return "" if name is None else f"={name}"

@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 
 from ..._files import atomically
+from ...data import Trajectories
+from ...data.clocks import own_occasions
 from ...infer.notices import listed
 from ...infer.result import Fit
 from ...model.study import Study
@@ -76,7 +78,7 @@ def report(
         raise FileNotFoundError(f"The report's folder {path.parent} does not exist. Make it.")
     steps = fit if hasattr(fit, "table") and isinstance(getattr(fit, "fit", None), Fit) else None
     with running(steps.fit if steps else fit, data, seed) as fitted:
-        fit, study = fitted.fit, fitted.study(getattr(fitted.fit.loss, "times", None))
+        fit, study = fitted.fit, fitted.as_fitted()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         table = residuals(fit, data, seed=seed)
@@ -129,6 +131,14 @@ def _search(steps: Any) -> Iterator[Block]:
         yield "table", cells(steps.table.drop(columns=["model", "chosen"])), caption
 
 
+def _strata(data: Trajectories | None) -> Any:
+    """The dose groups, or else a few occasions."""
+    groups = dose_groups(data)
+    occasions = None if data is None else own_occasions(data)
+    few = occasions is not None and 1 < len(np.unique(occasions)) <= 6
+    return "occasion" if groups is None and few else groups
+
+
 @dataclass(frozen=True)
 class _Parts:
     """Each method gives the blocks of a section."""
@@ -164,16 +174,12 @@ class _Parts:
             label(ax, **{k: f"{x} ({units[x]})" for k, x in texts.items() if units.get(x)})
         figure.savefig(buffer, format="png", dpi=110)
         plt.close(figure)
-        return (
-            "figure",
-            (base64.b64encode(buffer.getvalue()).decode(), figure.get_figwidth()),
-            caption,
-        )
+        image = base64.b64encode(buffer.getvalue()).decode()
+        return "figure", (image, figure.get_figwidth()), caption
 
     def the_data(self, left_out: list[str]) -> Iterator[Block]:
-        yield from (
-            ("table", cells(x), "") for x in data_tables(self.study, self.units, self.channel_units)
-        )
+        for table in data_tables(self.study, self.units, self.channel_units):
+            yield "table", cells(table), ""
         empty = (~self.study.measured.any(2).any(1)).nonzero()[:, 0].tolist()
         if empty:
             names = listed(map(self.study.subject, empty))
@@ -189,7 +195,7 @@ class _Parts:
         if source is None and hasattr(model, "equations"):
             caption = (
                 "A state is an amount, and starts at 0. η is a subject's random effect, κ an "
-                "occasion's, and ε is standard Normal. x_pop is the estimate of x."
+                "occasion's, and ε is standard Normal. x_pop and β[x] are the estimates of x."
             )
             yield "code", "\n".join(model.equations), caption
         else:
@@ -206,7 +212,11 @@ class _Parts:
                 "its probability. A standard error is the larger of the information's and the "
                 "sandwich's. The BIC counts subjects."
             )
-            yield "text", method + " The priors count too." * bool(self.fit.known.priors), ""
+            if self.fit.known.priors:
+                method += " The priors count too."
+            if share := self.fit.learned.broad:
+                method += f" A share of {share:.2g} of the noise is broad, for outlying values."
+            yield "text", method, ""
 
     def estimates(self) -> Iterator[Block]:
         shrinkage = self.people.shrinkage if self.people else {}
@@ -262,11 +272,12 @@ class _Parts:
 
     def checks(self, by: Any) -> Iterator[Block]:
         data, draw = self.study.data, diagnostics.plot_predictive_check
-        options: list[dict[str, Any]] = [{"by": dose_groups(data) if by is None else by}]
+        options: list[dict[str, Any]] = [{"by": _strata(data) if by is None else by}]
         if data is not None and data.doses is not None:
             options.append({"by": by, "after_dose": True, "corrected": True})
+        bins = int(np.clip(len(self.table) // (80 * max(len(self.channels), 1)), 10, 25))
         for option in options:
-            check = predictive_check(self.fit, self.data, seed=self.seed, **option)
+            check = predictive_check(self.fit, self.data, bins=bins, seed=self.seed, **option)
             for name in check.table["channel"].unique():
                 inside = check.points["inside"][check.points["channel"] == name].mean()
                 caption = (
@@ -282,17 +293,17 @@ class _Parts:
     def subjects(self) -> Iterator[Block]:
         subjects, channels = subjects_of(self.fit, self.data), self.study.channels[0]
         curves = smooth_curves(self.people, subjects) if self.people else None
-        most = MOST_PANELS // max(len(self.channels), 1)
+        most, units = MOST_PANELS // max(len(self.channels), 1), self.channel_units
         for name in self.channels:
-            rows, column = self.table[self.table["channel"] == name], channels.index(name)
-            of_channel = curves and (curves[0], curves[1][..., column], curves[2][..., column])
-            caption = f"{name} against time" + ", on log axes" * bool(decades(rows["dv"]))
+            rows = self.table[self.table["channel"] == name]
+            y, x = (
+                f"{text} ({unit})" if unit and unit not in text else text
+                for text, unit in ((name, units.get(name)), ("time", self.units.get("time")))
+            )
+            caption = f"{y} against {x}" + ", on log axes" * bool(decades(rows["dv"]))
             caption += ". Dots are measurements, and pale ones are censored. The solid line is "
             caption += "IPRED, and the dashed one PRED."
             caption += " Each period has a colour." * ("occasion" in rows)
             caption += f" These are the first {most} subjects." * (rows["id"].nunique() > most)
-            yield (
-                "panels",
-                list(islice(subject_panels(rows, subjects.ids, of_channel), most)),
-                caption,
-            )
+            panels = subject_panels(rows, subjects.ids, curves, channels.index(name))
+            yield "panels", list(islice(panels, most)), caption

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from ...data.clocks import breaks_of, own_times
+from ...data.clocks import breaks_of, own_occasions, own_times
 from ...model.subjects import Subjects
 from ..checks.typical import typical_predictions
 from ..posteriors import Individuals
 from ..running import running
+from ..times import at_times
 from .axes import decades
 
 if TYPE_CHECKING:
@@ -24,8 +25,14 @@ _VERTICES = 250_000
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 388, 36, 256
 """The frame, in a panel of 400 by 290."""
 
-Curves = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""``(N, G)`` times, and the ``(N, G, D)`` individual and typical predictions."""
+
+class Curves(NamedTuple):
+    """``(N, G)`` times and their occasions, and ``(N, G, D)`` predictions."""
+
+    time: np.ndarray
+    occasion: np.ndarray | None
+    ipred: np.ndarray
+    pred: np.ndarray
 
 
 class Panel(NamedTuple):
@@ -51,41 +58,46 @@ def smooth_curves(people: Individuals, subjects: Subjects) -> Curves | None:
     shares = torch.linspace(0.002, 0.998, parts, dtype=torch.float64)
     grid = knots[:, :-1, None].lerp(knots[:, 1:, None], shares).flatten(1).cummax(1).values
     with suppress(ValueError, KeyError, RuntimeError):  # a model may read the values themselves
-        design = data.replace(times=grid.to(data.times), values=None, lower=None, upper=None)
+        design = at_times(data, grid.to(data.times))
         args = subjects.with_table(design).args
         central = {name: x[None] for name, x in people.modes.items()}
         individual = replace(people, draws=central).predict(args)[0]
         with running(people.fit, args, 0, design=True) as fitted:
             typical = typical_predictions(fitted)[..., fitted.study().channels[1]]
-        return own_times(design).numpy(), individual.cpu().numpy(), typical.cpu().numpy()
+        clock = own_times(design).numpy(), own_occasions(design)
+        return Curves(*clock, individual.cpu().numpy(), typical.cpu().numpy())
     return None
 
 
-def subject_panels(rows: "DataFrame", ids: Any, curves: Curves | None) -> Iterator[Panel]:
-    """Of one channel's residuals. The ``curves`` are that channel's too."""
+def subject_panels(
+    rows: "DataFrame", ids: Any, curves: Curves | None, channel: int
+) -> Iterator[Panel]:
+    """Of one channel's residuals, with a colour for each occasion."""
     least, place = decades(rows["dv"]), {subject: row for row, subject in enumerate(ids.tolist())}
     most = max(20, _VERTICES // max(rows["id"].nunique(), 1))
+    rows = rows if "occasion" in rows else rows.assign(occasion=1)
+    colours = {label: f"p{i % 4}" for i, label in enumerate(sorted(rows["occasion"].unique()))}
     for subject, records in rows.groupby("id", sort=False):
         time, dv, censored = (records[x].to_numpy() for x in ("time", "dv", "censored"))
-        lines = [records[x].to_numpy() for x in ("time", "ipred", "pred")]
-        lines = lines if curves is None else [x[place[subject]] for x in curves]
-        grid, *lines = (x[:: -(-len(x) // most)] for x in lines)
-        shown = np.concatenate([dv, *lines])
+        lines = [records[x].to_numpy() for x in Curves._fields]
+        if curves is not None:
+            grid, occasion, ipred, pred = (x if x is None else x[place[subject]] for x in curves)
+            occasion = np.ones_like(grid) if occasion is None else occasion
+            lines = [grid, occasion, ipred[:, channel], pred[:, channel]]
+        grid, occasion, ipred, pred = (x[:: -(-len(x) // most)] for x in lines)
+        shown = np.concatenate([dv, ipred, pred])
         low, high = np.nanmin(shown), np.nanmax(shown)
         if least:
             low = max(low, dv[dv > 0].min(initial=high) / 3, least / 3)
         x = _Axis(min(time.min(), grid.min()), max(time.max(), grid.max()), _LEFT, _RIGHT, False)
         y = _Axis(low, high, _BOTTOM, _TOP, bool(least))
-        # A colour for each run of the clock.
-        runs, run = (np.cumsum(np.diff(t, prepend=-np.inf) < 0) for t in (time, grid))
         paths = []
-        for period in range(1 + max(runs[-1], run[-1])):
-            colour = f"p{period % 4}"
-            for kind, line in zip(("own", "typical"), lines, strict=True):
-                vertices = _vertices(x, y, grid[run == period], line[run == period])
-                paths.append((f"{kind} {colour}", "M" + " ".join(vertices) if vertices else ""))
-            for kind, flags in ("dv", ~censored), ("dv limit", censored):
-                dots = _vertices(x, y, *(z[flags & (runs == period)] for z in (time, dv)))
+        for label, colour in colours.items():
+            for kind, line in ("own", ipred), ("typical", pred):
+                paths.append((f"{kind} {colour}", _line(x, y, grid, line, occasion == label)))
+            within = records["occasion"].to_numpy() == label
+            for kind, flags in ("dv", within & ~censored), ("dv limit", within & censored):
+                dots = _vertices(x, y, time[flags], dv[flags].clip(low))  # a 0 lies on the edge
                 paths.append((f"{kind} {colour}", "".join(f"M{dot}h0" for dot in dots)))
         yield Panel(str(subject), [path for path in paths if path[1]], x.ticks(), y.ticks())
 
@@ -98,8 +110,7 @@ class _Axis(NamedTuple):
     log: bool
 
     def place(self, values: Any) -> np.ndarray:
-        """A value below a log axis lies on its edge."""
-        scale: Any = (lambda x: np.log(np.maximum(x, self.low))) if self.log else np.asarray
+        scale: Any = (lambda x: np.log(np.maximum(x, self.low / 1000))) if self.log else np.asarray
         share = (scale(values) - scale(self.low)) / ((scale(self.high) - scale(self.low)) or 1)
         return np.rint(self.first + (0.04 + 0.92 * share) * (self.last - self.first)).astype(int)
 
@@ -114,6 +125,14 @@ class _Axis(NamedTuple):
         values = values[(values >= self.low) & (values <= self.high)]
         values = values[:: 1 + len(values) // 6]
         return [(int(at), f"{x:g}") for at, x in zip(self.place(values), values, strict=True)]
+
+
+def _line(x: _Axis, y: _Axis, times: np.ndarray, values: np.ndarray, within: np.ndarray) -> str:
+    """The frame cuts it off below a log axis, where a washout would else look like a plateau."""
+    drawn = np.flatnonzero(within)
+    apart = np.flatnonzero((np.diff(drawn) > 1) | (np.diff(times[drawn]) < 0))
+    pieces = (_vertices(x, y, times[i], values[i]) for i in np.split(drawn, apart + 1))
+    return "".join("M" + " ".join(piece) for piece in pieces if piece)
 
 
 def _vertices(x: _Axis, y: _Axis, times: np.ndarray, values: np.ndarray) -> list[str]:

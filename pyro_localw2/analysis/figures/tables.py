@@ -14,18 +14,8 @@ from ..times import reported_times
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_PREFIXES = {
-    "": 0,
-    "k": 3,
-    "d": -1,
-    "m": -3,
-    "u": -6,
-    "µ": -6,
-    "μ": -6,
-    "mc": -6,
-    "n": -9,
-    "p": -12,
-}
+_PREFIXES = {"": 0, "k": 3, "d": -1, "m": -3, "n": -9, "p": -12}
+_PREFIXES |= dict.fromkeys(["u", "µ", "μ", "mc"], -6)
 _AMOUNT = rf"({'|'.join(_PREFIXES)})(g|mol|IU|U)"
 _STATISTICS = {"sd_log": "SD of the log", "sd": "SD", "sd_unexplained": "SD, unexplained"}
 
@@ -39,28 +29,21 @@ def data_tables(
     values = join([site.recorded for site in study.sites])
     for name, column in zip(*study.channels, strict=True):
         seen = study.measured[..., column]
-        recorded, sampled, per_subject = (
-            values[..., column][seen],
-            times[..., column][seen],
-            seen.sum(1),
-        )
+        recorded, per_subject = values[..., column][seen], seen.sum(1)
+        censored = sum(int((recorded == x[..., column][seen]).sum()) for x in study.limits or ())
         if seen.any():
             rows[name] = {
                 "subjects": int(seen.any(1).sum()),
                 "values": len(recorded),
                 "for each subject": _span(per_subject[per_subject > 0]),
-                "censored": sum(
-                    int((recorded == x[..., column][seen]).sum()) for x in study.limits or ()
-                ),
-                "times": _span(sampled, units.get("time")),
+                "censored": censored,
+                "times": _span(times[..., column][seen], units.get("time")),
                 "range": _span(recorded, of_channels.get(name)),
             }
     facts = {}
     if data is not None and data.doses is not None:
-        given, repeats = (
-            x.expand(len(data), -1) for x in (data.doses.amounts, data.doses.additional)
-        )
-        count = int((1 + repeats)[given > 0].sum())
+        given = data.doses.amounts.expand(len(data), -1)
+        count = int((1 + data.doses.additional.expand_as(given))[given > 0].sum())
         if len(given := given[given > 0]):
             facts["doses"] = f"{count}, of {_span(given, units.get('dose'))}"
     covariates, levels = ({}, {}) if data is None else (data.covariates, data.levels)
@@ -88,10 +71,9 @@ def dose_groups(data: Trajectories | None) -> np.ndarray | None:
     largest = data.doses.amounts.expand(len(data), -1).amax(1).cpu().numpy()
     doses, counts = np.unique(largest, return_counts=True)
     if len(doses) > 6 or counts.min() < 3:
-        parts = min(3, len(data) // 10) * (
-            np.quantile(largest, 0.9) > 1.5 * np.quantile(largest, 0.1)
-        )
-        edges = np.quantile(largest, np.linspace(0, 1, max(parts, 1) + 1)[1:-1])
+        low, high = np.quantile(largest, [0.1, 0.9])
+        parts = np.clip(len(data) // 10, 1, 3) if high > 1.5 * low else 1
+        edges = np.quantile(largest, np.linspace(0, 1, parts + 1)[1:-1])
         groups = np.searchsorted(edges, largest)
     else:
         groups = np.searchsorted(doses, largest)
