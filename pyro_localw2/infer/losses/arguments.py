@@ -1,6 +1,8 @@
 """The design of subjects that come as plain tensors: covariates, doses and times."""
 
-from contextlib import suppress
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,18 +14,22 @@ from torch import Tensor
 from ..._process import seeded
 from ...model.bound import BoundModel
 from ...model.run import Run, Source, Values
+from ..native.surroundings import Surroundings
 
 _MOST_COLUMNS = 32
 
 
 class Place(NamedTuple):
-    """An argument, by its position or keyword, or one of its columns."""
+    """An argument by its position or keyword, or a tensor that the model holds; or one column."""
 
-    key: int | str
+    key: int | str | Tensor
     column: int | None = None
 
+    def is_gone(self, bound: BoundModel) -> bool:
+        return isinstance(self.key, Tensor) and all(self.key is not x for x in _reached(bound))
+
     def read(self, bound: BoundModel) -> Tensor:
-        given = _given(bound)[self.key]
+        given = self.key if isinstance(self.key, Tensor) else _given(bound)[self.key]
         given = torch.as_tensor(given.copy() if isinstance(given, np.ndarray) else given)
         given = given if self.column is None else given[:, self.column]
         return given.detach().double().nan_to_num(0, 0, 0)
@@ -31,26 +37,26 @@ class Place(NamedTuple):
 
 @torch.no_grad()
 def design_places(bound: BoundModel, shared: Values, own: Source | None, run: Run) -> list[Place]:
-    """The arguments whose rows, when shuffled, change the simulations and not what is observed.
+    """The inputs whose rows, when shuffled, change the simulations and not what is observed.
 
     Neighbourhoods that knew anything of the outcome would hide the spread between subjects.
     """
     count, observed = run.nodes[run.plate]["fn"].size, [x["value"] for x in run.measurements]
     given = {
         key: x
-        for key, x in _given(bound).items()
+        for key, x in [*_given(bound).items(), *((x, x) for x in _held(bound, run))]
         if (isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.dtype.kind in "biuf"))
         and x.shape[:1] == (count,)
-        and key not in bound.subjects.common
+        and not (isinstance(key, int) and key in bound.subjects.common)
         and not any(x is value for value in observed)
     }
     if not given:
         return []
 
-    def outcome(changed: dict[int | str, Any]) -> tuple[Tensor, Tensor]:
+    def outcome(changed: dict[Any, Any]) -> tuple[Tensor, Tensor]:
         args = tuple(changed.get(i, x) for i, x in enumerate(bound.subjects.args))
         kwargs = {key: changed.get(key, x) for key, x in bound.kwargs.items()}
-        with seeded(0), poutine.block():
+        with seeded(0), poutine.block(), _standing_in(changed):
             other = replace(bound, subjects=replace(bound.subjects, args=args), kwargs=kwargs)
             sites = other.run(shared, own, like=run).sites
             seen = [torch.where(x.measured, x.recorded, 0).flatten() for x in sites]
@@ -77,3 +83,33 @@ def design_places(bound: BoundModel, shared: Values, own: Source | None, run: Ru
 
 def _given(bound: BoundModel) -> dict[int | str, Any]:
     return dict([*enumerate(bound.subjects.args), *bound.kwargs.items()])
+
+
+def _reached(bound: BoundModel) -> list[Tensor]:
+    return _tensors_in(*bound.subjects.args, bound.kwargs, bound.model)
+
+
+def _held(bound: BoundModel, run: Run) -> list[Tensor]:
+    """The tensors in a closure, a global, an attribute or a dict, but in no `Trajectories`."""
+    if str(getattr(inspect.unwrap(bound.model), "__module__", "")).startswith("pyro_localw2."):
+        return []
+    tables = [bound.subjects.table, *(site.data for site in run.sites)]
+    known = {*map(id, _given(bound).values()), *map(id, _tensors_in(*tables))}
+    return [x for x in _reached(bound) if id(x) not in known and not x.requires_grad]
+
+
+def _tensors_in(*roots: Any) -> list[Tensor]:
+    return [x for x in Surroundings(*roots).objects if isinstance(x, Tensor)]
+
+
+@contextmanager
+def _standing_in(changed: dict[Any, Any]) -> Iterator[None]:
+    """Point each key that is a tensor at other values, without writing to its own memory."""
+    before = {x: x.data for x in changed if isinstance(x, Tensor)}
+    try:
+        for x in before:
+            x.data = changed[x]
+        yield
+    finally:
+        for x, values in before.items():
+            x.data = values

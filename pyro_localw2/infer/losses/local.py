@@ -118,7 +118,7 @@ class LocalW2Loss(_LocalLoss):
 
     Args:
         context: ``(N, S)``, what "local" means. By default it is the subjects' designs: those
-            in `Trajectories`, and each tensor argument that changes only their simulations.
+            in `Trajectories`, and each of the model's tensors that changes only their simulations.
         times: ``(T,)`` or ``(N, T)``, for such a model.
         plate: The name of the subject plate. By default the guide's, or the outermost one.
         radius: Make neighbourhoods of this radius in the context, in place of nearest neighbours.

@@ -96,7 +96,7 @@ class LossState:
     read: tuple[tuple[Any, ...], Run] | None = None
     """Where workers simulate: the last arguments, and a run of them in this process."""
     places: list[Place] | None = None
-    """The model's arguments that are part of the design."""
+    """The model's inputs that are part of the design."""
     subjects: int = 0
     held: list[str] = field(default_factory=list)
     """The sites that the data do not pin down, which are drawn back to their start."""
@@ -281,7 +281,7 @@ class SimulationLoss(ELBO):
         simulation, step = self._simulate(state, bound, shared, own)
         run = simulation.runs[0]
         pilots = torch.no_grad()(partial(bound.simulate, shared, own, like=run))
-        if state.places is None:
+        if state.places is None or any(x.is_gone(bound) for x in state.places):
             state.places = []
             if self.finds_design and self.context is None and state.direct:
                 scalars = shared_scalars(state.populations, run.nodes)

@@ -21,7 +21,9 @@ def plain_svi(model, *args, steps=300, **kwargs):
     return guide, loss, " ".join(str(x.message) for x in caught)
 
 
-def test_the_slope_of_a_tensor_covariate():
+@pytest.mark.parametrize("passed", ["as an argument", "in a closure"])
+def test_the_slope_of_a_tensor_covariate(passed):
+    torch.manual_seed(1)  # without the design, this slope runs off to -6
     u = torch.randn(80)
     y = (1.5 + 0.7 * u + 0.2 * torch.randn(80))[:, None] + 0.5 * torch.randn(80, 5)
 
@@ -34,7 +36,8 @@ def test_the_slope_of_a_tensor_covariate():
                 "y", dist.Normal(a[..., None].expand(*a.shape, 5), noise).to_event(1), obs=y
             )
 
-    slope = float(plain_svi(model, u, y, steps=200)[0].median()["g1"])
+    call = (model, u, y) if passed == "as an argument" else (lambda: model(u, y),)
+    slope = float(plain_svi(*call, steps=200)[0].median()["g1"])
     assert slope == pytest.approx(np.polyfit(u, y.mean(1), 1)[0], abs=0.12)
 
 
@@ -47,6 +50,20 @@ def test_the_design_is_what_changes_simulations_and_not_observations():
 
     loss = plain_svi(model, torch.rand(20, 2), torch.rand(20), dose=np.arange(20.0), steps=1)[1]
     assert loss._state.places == [(0, 0), ("dose", None)]
+
+
+def test_a_design_in_a_dict_is_left_intact_and_follows_the_next_dict():
+    def model(table):
+        with pyro.plate("subjects", len(table["y"])):
+            mean = pyro.sample("a", dist.Normal(0.0, 1.0)) + table["u"]
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=table["y"].log())
+
+    guide, loss = lw.AutoSNN(model), lw.LocalW2Loss()
+    for count in (20, 30):
+        table = {"unused": torch.rand(count), "u": torch.arange(count), "y": torch.rand(count)}
+        loss.loss_and_grads(model, guide, table)
+        assert [x.key is table["u"] for x in loss._state.places] == [True]
+        assert table["u"].tolist() == [*range(count)]
 
 
 def test_a_constant_noise_is_the_likelihoods_where_the_real_one_grows():
