@@ -104,7 +104,7 @@ class Study:
     """The number of subjects in the whole study, of which these may be a minibatch."""
     indices: Tensor | None = field(default=None, repr=False)
     arguments: Sequence[Tensor] = field(default=(), repr=False)
-    """Those of the model's that are part of the design."""
+    """The model's inputs that are part of the design."""
 
     def __len__(self) -> int:
         return len(self.sites[0].observed)
@@ -257,7 +257,7 @@ class Study:
         return f"The value of site {site.name!r} for subject {self.subject(row)} at {when}{where}"
 
     def digest(self) -> str:
-        """Of all that a likelihood is of: the values, their censoring and weights, events' times.
+        """A checksum of the values, their censoring and weights, and the times of events.
 
         The order of subjects and channels does not count, nor any digit past single precision.
         """

@@ -99,7 +99,7 @@ class Subjects:
 
 
 def matching_rows(given: np.ndarray, wanted: np.ndarray) -> Tensor:
-    """Of a design for these subjects: by id if it names the very same ones, and else in turn."""
+    """A design's row for each subject: by id if it names the very same ones, else in turn."""
     places = {label: row for row, label in enumerate(given.tolist())}
     named = list(places) != list(range(len(given))) and len(places) == len(given)
     if named and places.keys() == set(wanted.tolist()):

@@ -43,7 +43,7 @@ class Gaussians:
         return self.log_weight - volume - self.mean.shape[-1] * math.log(2 * math.pi) / 2
 
     def log_prob(self, points: Tensor) -> Tensor:
-        """``(U, K)``, of ``(U, K, d)`` points."""
+        """The ``(U, K)`` log densities of ``(U, K, d)`` points."""
         white = self.whitener @ (points.mT[:, None] - self.mean[..., None])
         terms = self.log_peak[..., None] - white.square().sum(-2) / 2
         return terms[:, 0] if terms.shape[1] == 1 else terms.logsumexp(1)

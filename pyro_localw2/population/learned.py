@@ -123,7 +123,7 @@ class Learned:
                 typical = columns(part.sample(_AT_REFERENCE, inputs, Even(_AT_REFERENCE)))
             for label in (x for x in typical if (x, "sd_unexplained") in effects):
                 effects[label, "median"] = median(typical[label])
-        statistics, continuous = {}, {}
+        statistics, continuous = dict[Statistic, float](), dict[str, np.ndarray]()
         with np.errstate(all="ignore"):
             for name, values in draws.items():
                 if self.roles[name] == "shared":

@@ -128,7 +128,7 @@ class Population(nn.Module):
     def standard(
         self, count: int, inputs: Tensor | None = None, even: Even | None = None
     ) -> Standard:
-        """By default for stand-ins of the study's covariates. A generator's are never ``even``."""
+        """Draws at these inputs, or at stand-ins for the study's. Only a shape's are ``even``."""
         inputs = self.encoding.typical(count) if inputs is None else inputs
         centred = plain = self.loc.new_zeros(count, 0) if inputs is None else inputs.to(self.loc)
         classes, weights, choosers = {}, [], iter(self.odds)
@@ -179,7 +179,7 @@ class Population(nn.Module):
 
     @torch.no_grad()
     def log_prob(self, points: Tensor, inputs: Tensor | None = None) -> Tensor:
-        """Of ``(count, width)`` points, given the `Standard` inputs of each. See `parametric`."""
+        """The log density of ``(count, width)`` points at their inputs, by `parametric`."""
         inputs = points[:, :0] if inputs is None else inputs
         part = self.parametric(inputs[:, : self.encoding.width])
         density = part.density(inputs.cpu().double(), part.weights[None])

@@ -77,7 +77,7 @@ class Parametric(Packed):
     """The groups of weights that move it and stretch it."""
 
     def density(self, inputs: Tensor, weights: Tensor) -> Density:
-        """At ``(U, inputs)``, for ``(1 or U, size)`` weights."""
+        """Its density at ``(U, inputs)``, for ``(1 or U, size)`` weights."""
         raise NotImplementedError
 
     def free(self, covariates: Tensor, classes: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ _RETUNE_EVERY = 5
 
 @dataclass
 class Blind:
-    """The sites that the model is given without a gradient, and how their differences stand."""
+    """The sites that the model gets without a gradient, and the state of their differences."""
 
     sites: list[str]
     remote: bool = False
@@ -58,7 +58,7 @@ class Blind:
     allowed: dict[str, float] = field(default_factory=dict)
     """The last shared values on which the model ran."""
     refusal: str = ""
-    """What it raised on others."""
+    """The error that it raised on other values."""
 
     def step_back(self, scalars: list[Scalar]) -> None:
         for x in (x for x in scalars if x.label in self.allowed):
@@ -293,7 +293,7 @@ class Step:
     def terms(
         self, potential: Tensor, values: Sequence[float], measure: Callable
     ) -> Iterator[Tensor]:
-        """They add nothing to the loss but a gradient. ``values`` are those of its pairs."""
+        """Terms that are 0, with the blind sites' gradient. ``values`` are each pair's loss."""
         blind, simulator = self.blind, self.simulator
         potential = potential[self.rows].flatten()
         for index, population in enumerate(simulator.populations):

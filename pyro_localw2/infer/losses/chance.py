@@ -60,7 +60,8 @@ def check_seeding(bound: BoundModel) -> None:
     fixed = False
     with suppress(Exception):
         first = centres(0)
-        alike = torch.allclose(*first.chunk(2), rtol=1e-3, atol=1e-4 * float(first.abs().max()))
+        one, copy = first.chunk(2)
+        alike = torch.allclose(one, copy, rtol=1e-3, atol=1e-4 * float(first.abs().max()))
         fixed = not alike and first.equal(centres(1))
     if fixed:
         raise ValueError(

@@ -102,7 +102,7 @@ class LossState:
     """The sites that the data do not pin down, which are drawn back to their start."""
     arms: list["LossState"] = field(default_factory=list)
     summaries: Summaries | None = None
-    """Those of an arm, whose subjects are then their stand-ins."""
+    """What was published of this arm. Its subjects are then stand-ins."""
     latest: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
     route: Route = field(default_factory=Route)
     watch: Any = None
@@ -129,6 +129,7 @@ class LossState:
         return all(x.compiled for x in solves) and (bool(solves) or values <= 10 * _SMALL)
 
     def holding(self) -> list[Tensor]:
+        """The terms that draw the ``held`` sites to their start."""
         if not (self.held and torch.is_grad_enabled()):
             return []
         pull = SIMULATED.holding / self.subjects
@@ -326,7 +327,7 @@ class SimulationLoss(ELBO):
     def _simulate(
         self, state: LossState, bound: BoundModel, shared: Values, own: Source | None
     ) -> tuple[Simulation, Step | None]:
-        """With a `Step`, if there are sites that no gradient reaches."""
+        """The step's simulations, with a `Step` if there are sites that no gradient reaches."""
         count = self.simulations * self.num_particles
         if not torch.is_grad_enabled():
             return bound.simulate(shared, own, count), None

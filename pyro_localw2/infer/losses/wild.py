@@ -22,7 +22,7 @@ class WildValues:
     """How far out a whole simulated subject has been."""
 
     def calibrate(self, simulated: Tensor, mask: Tensor) -> None:
-        """A wild value stands out twice as far as any of these simulated residuals."""
+        """Set the threshold at twice the highest spike of these simulated residuals."""
         size, counts = simulated.abs().mul_(mask), mask.sum(1)
         # Medians are slow, and only those few matter that could pass the widest subjects'.
         widest = size.sum(2).amax(2).amax(0).topk(min(16, len(mask))).indices

@@ -77,7 +77,7 @@ def _blank_failed(run: Run, values: Tensor) -> Tensor:
 
 
 def differs(one: Tensor, other: Tensor, tolerance: float = 3e-3) -> Tensor:
-    """Of ``(N, anything)`` values, wherever both are numbers."""
+    """Where ``(N, anything)`` values differ by over this share of their size. No NaN does."""
     size = one.abs().nan_to_num(0, 0, 0)
     return (one - other).abs() > tolerance * (size + 0.1 * size.amax(1, keepdim=True))
 

@@ -48,7 +48,7 @@ def sample(
             f"of the {n} draws."
         )
     memory.check(given or {}, linked, strict=True)
-    # A fit of format 2 is sampled as it always was, since it has nothing to make subjects of.
+    # A file of format 2 has no memory to make subjects from, so its table has to do.
     if not tabled or (given is None and (n <= len(learned.table[tabled[0]]) or not memory.kept)):
         return learned.sample(n, covariates, seed, even)
     if isinstance(covariates, Mapping):

@@ -42,7 +42,7 @@ class Features:
         self.sizes = sizes.mean(0), (sizes - sizes.mean(0)).square().mean(0).sqrt() + 0.1
 
     def of_data(self, rows: Tensor) -> Tensor:
-        """``(1, n, F)``."""
+        """``(1, n, F)``, for these rows of the data."""
         last = None if self.study.last is None else self.study.last[rows]
         return self._crossed(hold_after(self.study.observed[rows], last)[None], rows)
 
@@ -51,7 +51,7 @@ class Features:
         return self._crossed(self._recorded(simulation, rows), rows)
 
     def means(self, simulation: Simulation, rows: Tensor) -> Tensor:
-        """``(K, F)``: the same, over the subjects."""
+        """``(K, F)``: the mean of `of` over the subjects."""
         features, crossed = self._of(self._recorded(simulation, rows), rows)
         sums = [features.sum(1), (crossed.mT @ self.basis[rows]).flatten(1)]
         return torch.cat(sums, 1) / len(rows)

@@ -62,7 +62,7 @@ class Linearised:
     moves: Moves
     information: Information
     root: Tensor
-    """Of the covariance of the best estimate."""
+    """The Cholesky factor of the best estimate's covariance, ``inverse(information + I)``."""
     step: Tensor
     """From the fit to that estimate."""
     subjects: int
@@ -144,7 +144,7 @@ def _positive(matrix: Tensor) -> Tensor:
 def _simulate(
     arm: Arm, shared: Values, source: Source, count: int, rows: Tensor | slice = slice(None)
 ) -> Simulation:
-    """Of an arm whose model is bound to these ``rows`` of its study."""
+    """``count`` simulations of an arm whose model is bound to these ``rows`` of its study."""
     bound, draws = arm.bound, list[Values]()
 
     def kept(subjects: Tensor, copies: int) -> Draw:

@@ -47,12 +47,12 @@ class Moves:
         self.sizes = torch.cat([by_kind[0], torch.full((len(shared),), 0.2), *by_kind[1:], shares])
         """The step in each that changes the population by about its own width."""
         self.widest = (2 * self.sizes).clamp(max=0.5)
-        """The longest that stays about linear, if the data say nothing of it."""
+        """The longest step in each that stays about linear, if the data say nothing of it."""
         self.widest[: len(self.unknowns)] = 0.5
 
     @torch.no_grad()
     def take(self, step: Tensor, populations: list[Population], shared: list[Scalar]) -> None:
-        """Move the centres, shared values and variances of these twins of its own for good."""
+        """Apply a step in the centres, shared values and variances to these populations."""
         centres, values, variances = step.split(self.lengths[:3])
         by_label = dict(zip((x.label for x in self.scalars), values.tolist(), strict=False))
         for x in shared:

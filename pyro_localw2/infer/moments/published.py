@@ -10,7 +10,7 @@ from .settings import SIMULATED
 
 
 class Statistics:
-    """Of the ``S`` numbers that were published. Simulations are of the arm's stand-ins."""
+    """The ``S`` numbers that were published, as functions of the arm's simulated stand-ins."""
 
     def __init__(self, summaries: Summaries, study: Study) -> None:
         self.summaries, self.study, self.columns = summaries, study, study.channels[1]
@@ -53,7 +53,7 @@ class Statistics:
         return torch.cat(parts, 1).flatten(1)[:, self.given]
 
     def whitening(self, covariance: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:
-        """From that of the influences: the SD of each, and the matrix that then whitens them."""
+        """From the influences' covariance: their SDs, and the inverse root of their correlation."""
         rounding = (SIMULATED.rounding * self.published).square() * min(len(self.summaries), 1000)
         floor = 1e-12 * self.published.square().mean() + 1e-60
         scale = (covariance.diagonal() + rounding + floor).sqrt()

@@ -44,7 +44,7 @@ class Route:
     populations: list[Population] = field(default_factory=list)
     bound: BoundModel | None = None
     seen: Surroundings | None = None
-    """As the last step left them, if it ran the model and could have replayed it."""
+    """The surroundings after the last step, if it ran the model and could have replayed it."""
     calm: int = 0
     """The steps since the surroundings last changed."""
     recordings: int = 0

@@ -20,7 +20,7 @@ class Surroundings:
 
     Attributes:
         objects, numbers: Those that count by their identity, and by their value.
-        contents: Of tensors and arrays. An optimiser's are followed anyway.
+        contents: The bytes of tensors and arrays, but of no weight, which a replay reads afresh.
     """
 
     def __init__(self, *roots: Any) -> None:

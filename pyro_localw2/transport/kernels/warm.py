@@ -148,11 +148,11 @@ def _resume(w: Workspace) -> None:
 
 @subroutine
 def _add_gradients(
-    found: _Solution, x: np.ndarray, y: np.ndarray, dx: np.ndarray, dy: np.ndarray, weight: float
+    solution: _Solution, x: np.ndarray, y: np.ndarray, dx: np.ndarray, dy: np.ndarray, weight: float
 ) -> float:
     total = 0.0
-    for k in range(found.n):
-        i, j = found.members[k], found.members[found.partner[k]]
+    for k in range(solution.n):
+        i, j = solution.members[k], solution.members[solution.partner[k]]
         for d in range(x.shape[1]):
             gap = x[i, d] - y[j, d]
             total += gap * gap
@@ -190,19 +190,19 @@ def _solve_slice(
         for k in range(start, starts[g + 1]):
             present[start + n] = members[k]
             n += chosen[members[k]]
-        found = _Solution(n, at(present, start), at(partners, start), at(duals, start))
+        solution = _Solution(n, at(present, start), at(partners, start), at(duals, start))
         w = carve(reals, integers, n, x.shape[1])
-        unit = normalise(w, gather(w, pointer(x), pointer(y), found.members))
+        unit = normalise(w, gather(w, pointer(x), pointer(y), solution.members))
         wild = w.channels > 1 and (is_wild(w, w.x) or is_wild(w, w.y))
         tame = unit == 1 and not wild
         k, size = starts[parents[g]], passes_on[parents[g]]
         parent = _Solution(size, at(present, k), at(partners, k), at(duals, k))
-        if tame and 0 < size <= 2 * n and 4 * _inherit(w, parent, found.members) >= 3 * n:
+        if tame and 0 < size <= 2 * n and 4 * _inherit(w, parent, solution.members) >= 3 * n:
             _resume(w)
         else:
             match(w, wild)
         for i in range(n):
-            found.partner[i], found.potential[i] = w.partner[i], w.potential[i]
+            solution.partner[i], solution.potential[i] = w.partner[i], w.potential[i]
         passes_on[g] = n if tame else 0
-        total += _add_gradients(found, x, y, x_gradient, y_gradient, centres[g] / n)
+        total += _add_gradients(solution, x, y, x_gradient, y_gradient, centres[g] / n)
     return total
