@@ -110,10 +110,10 @@ class Stream:
                 raise record.refusal(f"this record is not supported{cause}.")
             self.records[name].append(record)
             line += body.count("\n")
-        written = [name for name in self.records if name in _OF_THE_RUN]
+        steering = [name for name in self.records if name in _OF_THE_RUN]
         self.optional("PROBLEM")
         self.likelihood = self._read_estimation()
-        self.unread = [f"${x}" for x in written if x != "ESTIMATION" or not self.likelihood]
+        self.unread = [f"${x}" for x in steering if x != "ESTIMATION" or not self.likelihood]
 
     def optional(self, name: str) -> Record | None:
         for record in self.records[name][1:]:
