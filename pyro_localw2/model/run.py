@@ -86,9 +86,8 @@ class Recorder(Messenger):
         if site_is_subsample(msg):
             self._keep_subjects(msg)
         elif msg["value"] is not None:
-            if _is_masked_point(msg["fn"]) or (
-                not msg["cond_indep_stack"] and _is_conditioned(name)
-            ):
+            conditioned = not msg["cond_indep_stack"] and _is_conditioned(name)
+            if conditioned or _is_masked_point(msg["fn"]):
                 msg["infer"] = {**msg["infer"], "_deterministic": True}  # held, and not measured
         elif name in self.shared or name in self.draw.values:
             msg["infer"] = {**msg["infer"], "learned": True}

@@ -96,10 +96,6 @@ class Population(nn.Module):
         return list(self.classes.parameters())
 
     @property
-    def source(self) -> Generator | None:
-        return self.generator if self.shape is None else self.shape
-
-    @property
     def labels(self) -> list[str]:
         """Of the ``width`` coordinates."""
         return [x for site in self.varying for x in labels_of(site.name, site.free_shape)]
@@ -120,9 +116,8 @@ class Population(nn.Module):
             effects[label, "sd_unexplained"] = float(drawn.points[:, column].std() * scale[column])
             effects[label, effect_of(name, category)] = float(slopes[row, column]) * unit
         for (i, one), (j, other) in combinations(enumerate(self.labels), 2):
-            effects[f"{one}, {other}", "correlation"] = float(
-                drawn.points.T[[i, j]].corrcoef()[0, 1]
-            )
+            correlation = drawn.points.T[[i, j]].corrcoef()[0, 1]
+            effects[f"{one}, {other}", "correlation"] = float(correlation)
         return effects
 
     def standard(

@@ -44,9 +44,8 @@ def _with_kernels(points: Tensor, blocks: np.ndarray, weight: float) -> Debiased
     gradient = np.zeros(rows.shape)
     divergence = compare(rows, gradient[1:], 0, clouds, features, blocks, weight)
     pull = torch.from_numpy(gradient).view(3, subjects, clouds, features).transpose(1, 2)
-    return divergence._replace(
-        gradient=pull.to(points.dtype), potential=divergence.potential.sum(0)
-    )
+    potential = divergence.potential.sum(0)
+    return divergence._replace(gradient=pull.to(points.dtype), potential=potential)
 
 
 def compare(

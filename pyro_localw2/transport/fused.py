@@ -62,12 +62,11 @@ def divergences(
     places += ((AXES, lines.count if axes > 1 else 1, 1),)  # type: ignore[assignment]
     for view, place in zip((slices, paths, lines), places, strict=True):
         blocks = given.blocks(view.neighbours)
-        weight = view.weight / pairs / sum(block.size for block in blocks)
+        weight = view.weight / pairs / sum(x.size for x in blocks)
         for pair in range(0, count, 2):
             triple = points if pairs == 1 else points[[0, pair + 1, pair + 2]]
-            parts += [
-                (pair, compare(triple, pulls[pair : pair + 2], *place, x, weight)) for x in blocks
-            ]
+            for block in blocks:
+                parts.append((pair, compare(triple, pulls[pair : pair + 2], *place, block, weight)))
     gradient = np.empty_like(job.values)
     arrays = points, pulls, gradient
     run_in_chunks(lambda *x: from_points(job, *arrays, np.empty(room), *x), subjects, grain=grain)

@@ -87,9 +87,8 @@ class Residuals:
         """Where the simulation hardly varies, rounding and misfit must not pass for signal."""
         precision = max(1e-7, 100 * torch.finfo(observed.dtype).eps)
         misfit = ((observed - self.centre).abs() * mask).flatten(0, 1)
-        floor = torch.maximum(
-            1e-3 * self.scale.median(1, keepdim=True).values, precision * self.centre.abs()
-        )
+        usual = self.scale.median(1, keepdim=True).values
+        floor = torch.maximum(1e-3 * usual, precision * self.centre.abs())
         floor = floor.maximum(self.resolution).maximum(1e-3 * misfit.median(0).values)
         scale = self.scale.maximum(floor)
         least = 1e-6 * scale.mean((0, 1))

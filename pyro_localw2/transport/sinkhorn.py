@@ -61,9 +61,8 @@ def _divergence(
     # A shift adds its square to the cost of every plan, so it need not pass through exp.
     shift = x.mean(0) - y.mean(0)
     x, y, pull = x - x.mean(0), y - y.mean(0), 2 * shift / len(x)
-    (across, plan), (in_x, x_plan), (in_y, y_plan) = map(
-        partial(_transport, settings), (x, x, y), (y, x, y)
-    )
+    across, plan = _transport(settings, x, y)
+    (in_x, x_plan), (in_y, y_plan) = _transport(settings, x, x), _transport(settings, y, y)
     value = shift @ shift + across - (in_x + in_y) / 2
     return value, 2 * (x_plan @ x - plan @ y) + pull, 2 * (y_plan @ y - plan.T @ x) - pull
 

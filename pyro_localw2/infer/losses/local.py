@@ -79,9 +79,8 @@ class _LocalLoss(SimulationLoss):
         if self.radius is not None and not known:
             check_radius(study.context, self.radius)
         affordable = max(4, _PILOT_VALUES // study.mask.numel())
-        simulation = (known and _shared_pilots(study, pilots)) or pilots(
-            min(SETTINGS.pilots // (2 if known else 1), affordable)
-        )
+        count = min(SETTINGS.pilots // (2 if known else 1), affordable)
+        simulation = (known and _shared_pilots(study, pilots)) or pilots(count)
         if not known and torch.is_grad_enabled():
             check_noise(study, simulation.runs)
         views = self._default_views(simulation) if self.views is None else self.views

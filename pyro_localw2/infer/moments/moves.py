@@ -133,9 +133,8 @@ class _Moments:
         return partial(self._apply, linear, shifts, bends)
 
     def _apply(self, linear: Tensor, shifts: Tensor, bends: Tensor, drawn: Standard) -> Tensor:
-        points, inputs = (
-            x.cpu().double().unflatten(0, (len(linear), -1)) for x in (drawn.points, drawn.inputs)
-        )
+        points = drawn.points.cpu().double().unflatten(0, (len(linear), -1))
+        inputs = drawn.inputs.cpu().double().unflatten(0, (len(linear), -1))
         typical = self.mean + inputs @ self.slope
         offsets, sd = points - typical, self.covariance.diagonal().sqrt()
         if self.bends:  # the middle moves, or narrows, and a Gaussian keeps its mean and SD

@@ -91,9 +91,8 @@ class Recorded:
         parameters, status = self.parameters(draws, moves)
         given = iter(parameters)
         sites = [Redrawn(x, [next(given) for _ in parameters_of(x)]) for x in self.run.sites]
-        run = replace(
-            self.run, outer=parameters[0].shape[:1], solutions=[Solution(parameters[0], status)]
-        )
+        like = parameters[0]
+        run = replace(self.run, outer=like.shape[:1], solutions=[Solution(like, status)])
         vars(run)["sites"] = sites
         cost = parameters[-1][:, :, 0, 0].mean() if self.hierarchical else None
         return Simulation.of(run.outcomes(), [run]), cost
@@ -115,9 +114,8 @@ class Recorded:
         status = reduce(np.maximum, [x for _, x in solved], np.zeros(count, np.int64))
         states = stacked([x for x, _ in solved]) if solved else given.state
         given = given._replace(value=self.data.value, state=states[:1])
-        groups = Mapped((), self.groups)(given)[1].reshape(
-            len(self.groups), -1, subjects, times, len(self.groups[0])
-        )
+        shape = len(self.groups), -1, subjects, times, len(self.groups[0])
+        groups = Mapped((), self.groups)(given)[1].reshape(shape)
         parameters = [torch.from_numpy(x).to(y) for x, y in zip(groups, self.dtypes, strict=True)]
         if not wanted:
             return parameters, status

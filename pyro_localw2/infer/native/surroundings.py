@@ -98,9 +98,9 @@ def _contents(x: Tensor | np.ndarray) -> Any:
         return (x if x.size <= _MOST_ELEMENTS else x.flat[:: x.size // 1024]).tobytes()
     if x.requires_grad:
         return None
-    with suppress(TypeError, RuntimeError):  # NumPy has no such dtype, layout or device
-        if (array := x.numpy()).size <= _MOST_ELEMENTS:
-            return array.tobytes()
+    with suppress(TypeError, RuntimeError):  # NumPy has no such dtype or layout
+        if x.is_cpu and x.numel() <= _MOST_ELEMENTS:
+            return x.numpy().tobytes()
     return x.is_inference() or x._version  # noqa: SLF001
 
 
