@@ -6,7 +6,7 @@ import pyro
 import torch
 
 from ..model.bound import BoundModel, as_far_as
-from ..model.decentring import is_gaussian
+from ..model.decentring import has_eta
 from ..model.observations import unwrapped
 from ..model.outcomes import class_probabilities
 from ..model.params import belongs_to_module
@@ -104,7 +104,7 @@ def tabulate(
     if isinstance(own, list):
         owned = [name for population in own for name in population.sites]
         kept = [x for x in names if roles[x] == "population" and x not in owned]
-        own = even_values(own, bound, count, [x for x in kept if is_gaussian(nodes[x]["fn"])])
+        own = even_values(own, bound, count, [x for x in kept if has_eta(nodes[x]["fn"])])
         spoken = {*names, *(x["name"] for x in bound.plain.latent(False))} & {*roles}
         bound = as_far_as(bound, [*spoken])
     drawn = {name: x.flatten(0, 1) for name, x in bound.map(read, shared, own, count).items()}

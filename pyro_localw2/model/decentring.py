@@ -7,9 +7,10 @@ the location and the scale that the model gives, whatever covariates or shared v
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, LogNormal, MultivariateNormal, Normal
+from torch.distributions import Bernoulli, Distribution, LogNormal, MultivariateNormal, Normal
 
 from .observations import unwrapped
+from .outcomes import class_probabilities
 from .plates import Message
 
 
@@ -20,6 +21,11 @@ def eta_of(name: str) -> str:
 def is_gaussian(fn: Distribution) -> bool:
     """In unconstrained space."""
     return isinstance(unwrapped(fn), Normal | LogNormal | MultivariateNormal)
+
+
+def has_eta(fn: Distribution) -> bool:
+    """Whether it can follow from a standard Normal, as a class does by its quantiles."""
+    return is_gaussian(fn) or class_probabilities(unwrapped(fn)) is not None
 
 
 def standard_site(site: Message) -> Message:
@@ -33,7 +39,10 @@ def standard_site(site: Message) -> Message:
 def follow(site: Message, eta: Tensor) -> None:
     """Make the site a deterministic function of its ``eta``."""
     base = unwrapped(site["fn"])
-    if isinstance(base, MultivariateNormal):
+    if (shares := class_probabilities(base)) is not None:
+        value = (torch.special.ndtr(eta)[..., None] > shares.cumsum(-1)[..., :-1]).sum(-1)
+        value = value.to(shares) if isinstance(base, Bernoulli) else value
+    elif isinstance(base, MultivariateNormal):
         value = base.loc + (base.scale_tril * eta[..., None, :]).sum(-1)
     else:
         assert isinstance(base, Normal | LogNormal)

@@ -14,6 +14,7 @@ from ..data import Trajectories
 from ..model.bound import BoundModel
 from ..model.columns import columns
 from ..model.decentring import eta_of
+from ..model.observations import unwrapped
 from ..model.run import Source, Values
 from ..model.supports import Support, is_positive
 from .even import Even
@@ -54,7 +55,7 @@ def even_values(
         inputs = inputs if inputs is None else inputs.repeat(copies, 1)
         values |= population.rsample(even.count, inputs, even=even).values
     for name in kept:
-        like = run.value_of(run.nodes[name])[0, 0]
+        like = run.value_of(run.nodes[name])[0, 0].to(unwrapped(run.nodes[name]["fn"]).mean)
         values[eta_of(name)] = even.normal(like.numel(), like).view(-1, *like.shape)
     return {name: x.unflatten(0, (copies, len(bound))) for name, x in values.items()}
 

@@ -69,9 +69,11 @@ def test_an_interrupted_run_resumes(lines, tmp_path, monkeypatch):
     resumed = lw.bootstrap(lines.fit, lines.data, 4, checkpoint=tmp_path, **QUICK)
     assert len(steps) == 3 + 2
     assert fingerprints(resumed) == fingerprints(whole) and len(set(fingerprints(whole))) == 4
-    for data, seed in ((lines.data.replace(times=2 * lines.data.times), 1), (lines.data, 2)):
-        with pytest.raises(ValueError, match="bootstrap of another"):
-            lw.bootstrap(lines.fit, data, 4, seed=seed, checkpoint=tmp_path, **QUICK)
+    with pytest.raises(ValueError, match="bootstrap of another"):
+        lw.bootstrap(lines.fit, lines.data, 4, seed=2, checkpoint=tmp_path, **QUICK)
+    slower = lines.data.replace(times=2 * lines.data.times)
+    with pytest.raises(ValueError, match="other measurements or designs"):
+        lw.bootstrap(lines.fit, slower, 4, seed=1, checkpoint=tmp_path, **QUICK)
 
 
 @pytest.fixture

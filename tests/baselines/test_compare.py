@@ -121,7 +121,7 @@ def test_every_named_method_runs_and_exports(line, lines):
         options[name] |= {"chains": 2, "warmup": 3, "draws": 4}
     result = compare(line, lines(12), "all", held_out=0, tuning=1, options=options, progress=False)
     table = result.summary()
-    assert list(table.status) == ["ok"] * 12, result
+    assert list(table.status) == ["ok"] * len(METHODS), result
     assert list(table.index[table.r_hat.notna()]) == ["pooled_nuts", "hierarchical_nuts"]
     assert "score" not in table
     pytest.importorskip("arviz")

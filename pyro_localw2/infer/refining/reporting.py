@@ -12,7 +12,7 @@ from ..._process import seeded
 from ...likelihood.joint import Joint
 from ...likelihood.parameters import Parameters
 from ...model.columns import columns
-from ...model.decentring import is_gaussian
+from ...model.decentring import has_eta
 from ...model.study import Study, join
 from ...population.intervals import SCALES, SLOPES
 from ...population.learned import Statistic
@@ -149,7 +149,7 @@ def _sampling_errors(statistics: Rows, joint: Joint) -> tuple[Array, Array]:
     drawn = [
         k for k in learned.table if learned.roles[k] == "population" and k not in learned.owned
     ]
-    drawn = [*columns({k: draws[k] for k in drawn if not is_gaussian(nodes[k]["fn"])})]
+    drawn = [*columns({k: draws[k] for k in drawn if not has_eta(nodes[k]["fn"])})]
     rough = np.array([any(x in drawn for x in label.split(", ")) for label, _ in keys], bool)
     return least, np.nan_to_num(least) * rough / DRAWS**0.5
 

@@ -303,3 +303,23 @@ def test_a_spread_has_its_information_on_sobols_points_though_it_is_not_known_as
     found = lw.fit(model, lw.Trajectories(torch.arange(5.0), values), seed=0, progress=False)
     estimate, error = found.estimates().loc[("sd", "value"), ["estimate", "se"]]
     assert (estimate, error) == pytest.approx((0.96**0.5, (2 * 145 * 0.96) ** -0.5), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["Bernoulli", "Categorical"])
+def test_a_kept_class_has_the_share_and_the_error_of_a_proportion(kind):
+    def model(data):
+        p = pyro.sample("p", dist.Beta(2.0, 2.0))
+        law = (
+            dist.Bernoulli(p)
+            if kind == "Bernoulli"
+            else dist.Categorical(torch.stack([1 - p, p], -1))
+        )
+        with pyro.plate("subjects", len(data)):
+            fast = pyro.sample("fast", law, infer={"keep_prior": True})
+            lw.observe("y", dist.Normal(3.0 * fast[..., None], 0.3), data)
+
+    values = 3.0 * (torch.arange(40) < 15) + 0.3 * torch.randn(40)
+    table = lw.fit(model, lw.Trajectories([0.0], values[:, None, None]), progress=False).estimates()
+    for estimate, error in table[["estimate", "se"]].to_numpy()[[0, -1]]:
+        assert estimate == pytest.approx(0.375, abs=1e-3)
+        assert error == pytest.approx((0.375 * 0.625 / 39) ** 0.5, rel=0.03)
