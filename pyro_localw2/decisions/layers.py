@@ -3,17 +3,22 @@
 The method of Cui, Dolgov and Scheichl, arXiv:2209.01941. Here each layer's event is a quantile of
 the margin. A Gaussian train moves the draws most of the way, along the axes that they favour, and a
 cross approximation takes up what is left.
+
+Layers only lead downhill from where they begin, so each separate mode of the density has its own.
+They also have a Normal's tails, and narrow by chance, which starves a skewed target and hides that
+in the error. So a Student's t is fitted to the event beside them. A draw of any of these is weighed
+against the mixture of all (Veach and Guibas, 1995).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_expit, logsumexp, ndtri, softmax
 from scipy.stats import qmc
 
-from .trains import Train
+from .trains import Student, Train
 
 Evaluate = Callable[[np.ndarray, bool], tuple[np.ndarray, np.ndarray]]
 """From ``(M, d)`` points to their margins and their log density over a standard Normal's.
@@ -24,6 +29,8 @@ If it is told to be steady, it holds still whatever else is random.
 _STEP, _SOFTNESS = 0.04, 0.25
 """Each layer's event has this probability under the last, and an edge so much of its own depth."""
 _MOST_LAYERS = 14
+_REFITS = 3
+"""Of a Student's t, each of which may reach about twice as far as the last."""
 
 
 class Draws(NamedTuple):
@@ -32,6 +39,14 @@ class Draws(NamedTuple):
     margin: np.ndarray
     log_weight: np.ndarray
 
+    @staticmethod
+    def joined(parts: "list[Draws]") -> "Draws":
+        return Draws(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def log_mass(self, event: np.ndarray | slice = slice(None)) -> float:
+        """The log of the density's integral over the event."""
+        return float(np.logaddexp.reduce(self.log_weight[event]) - np.log(len(self.margin)))
+
 
 class NeverReached(ValueError):
     """The layers did not arrive at the event."""
@@ -39,12 +54,28 @@ class NeverReached(ValueError):
 
 @dataclass(eq=False)
 class Sampler:
+    """Draws are ``centre + root @ u``, where ``u`` is a standard Normal after the layers."""
+
     evaluate: Evaluate
-    size: int
+    centre: np.ndarray
+    root: np.ndarray
     budget: int
     random: np.random.Generator
-    layers: list[Train] = field(default_factory=list)
+    layers: list[Train | Student] = field(default_factory=list)
     used: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.centre)
+
+    def log_prob(self, points: np.ndarray) -> np.ndarray:
+        """The density of the draws, less the Normal's constant."""
+        normal = np.linalg.solve(self.root, (points - self.centre).T).T
+        log_prob = _log_normal(normal) - np.linalg.slogdet(self.root)[1]
+        for layer in self.layers:
+            normal, log_ratio = layer.inverse(normal)
+            log_prob += log_ratio
+        return log_prob
 
     def pilot(self) -> Draws:
         return self._at(self.random.normal(size=(self.budget // 60, self.size)), True)
@@ -56,13 +87,33 @@ class Sampler:
             ndtri(engine.random_base2(int(np.log2(count))).clip(1e-15, 1 - 1e-15)), False
         )
 
+    def student(self, centre: np.ndarray, root: np.ndarray) -> "Sampler":
+        return replace(self, centre=centre, root=root, layers=[Student()], used=0)
+
+    def student_of_event(self) -> "Sampler":
+        """With the event's mean and covariance, by population Monte Carlo from these layers."""
+        sampler, parts = self, []
+        for _ in range(_REFITS):
+            parts.append(sampler.stratified(self.budget // 32))
+            self.used += 0 if sampler is self else sampler.used
+            draws = Draws.joined(parts)
+            failing = (draws.margin < 0) & np.isfinite(draws.log_weight)
+            if failing.sum() < 4 * self.size:
+                continue
+            points, log_weight = draws.points[failing], draws.log_weight[failing]
+            # The heaviest are levelled, so that a few draws cannot make the covariance singular.
+            weights = softmax(log_weight.clip(max=np.sort(log_weight)[-2 * self.size - 1]))
+            covariance = np.atleast_2d(np.cov(points.T, aweights=weights))
+            sampler = self.student(weights @ points, np.linalg.cholesky(covariance))
+        return replace(sampler, used=0)
+
     def descend(self) -> None:
         """Add layers until the event is common among the draws."""
-        level, width, found = np.inf, 1.0, self.pilot()
+        level, width, draws = np.inf, 1.0, self.pilot()
         for _ in range(_MOST_LAYERS):
-            weights = _smoothed(found, level, width) if self.layers else found.log_weight
-            order = np.argsort(found.margin)
-            ordered, shares = found.margin[order], softmax(weights)[order].cumsum()
+            weights = _smoothed(draws, level, width) if self.layers else draws.log_weight
+            order = np.argsort(draws.margin)
+            ordered, shares = draws.margin[order], softmax(weights)[order].cumsum()
             if np.interp(0, ordered, shares, left=0) > 0.25 and ordered[0] < 0:
                 return
             low, high = ordered[
@@ -74,7 +125,7 @@ class Sampler:
             level = (
                 max(low, 0.0) if low < high else max(np.nextafter(low, np.inf), 0.0) * (1 + 1e-6)
             )
-            found = self._add(found, level, width)
+            draws = self._add(draws, level, width)
             if level == 0:
                 return
         rarity = np.exp(logsumexp(weights) - np.log(len(weights)))
@@ -84,18 +135,18 @@ class Sampler:
             "not fall steadily towards it. Give a margin that measures the distance from failure."
         )
 
-    def _add(self, found: Draws, level: float, width: float) -> Draws:
+    def _add(self, draws: Draws, level: float, width: float) -> Draws:
         """Add a layer towards this level, and return draws through it."""
 
         def log_ratio(normal: np.ndarray) -> np.ndarray:
             return _smoothed(self._at(normal, True), level, width) - mean
 
-        log_weight = _smoothed(found, level, width)
+        log_weight = _smoothed(draws, level, width)
         mean = logsumexp(log_weight) - np.log(len(log_weight))
         weights = softmax(log_weight)
-        moments, axes = np.linalg.eigh((found.normal.T * weights) @ found.normal)
+        moments, axes = np.linalg.eigh((draws.normal.T * weights) @ draws.normal)
         axes = axes[:, np.argsort(-moments)]
-        turned = found.normal @ axes
+        turned = draws.normal @ axes
         centre = weights @ turned
         # The lesser axes were sorted by chance, so their variances are pooled. Along the first, the
         # target keeps the Normal's far tail, which a narrower layer would starve.
@@ -116,9 +167,38 @@ class Sampler:
         for layer in reversed(self.layers):
             points, log_ratio = layer(points)
             log_weight -= log_ratio
+        log_weight += np.linalg.slogdet(self.root)[1] - _log_normal(points)
+        points = self.centre + points @ self.root.T
         margin, log_density = self.evaluate(points, steady)
         self.used += len(points)
-        return Draws(normal, points, margin, log_weight + log_density)
+        return Draws(normal, points, margin, log_weight + log_density + _log_normal(points))
+
+
+def descend(samplers: list[Sampler]) -> list[Sampler]:
+    """Lead each to the event, and return their Student's t. Some may be out of its reach."""
+    students, failures = [], []
+    for sampler in samplers:
+        try:
+            sampler.descend()
+            students.append(sampler.student_of_event())
+        except NeverReached as failure:
+            failures.append(failure)
+    if not students:
+        raise failures[0]
+    return students
+
+
+def pooled_draws(samplers: list[Sampler], count: int) -> Draws:
+    """At most so many of each sampler, weighed as draws of their even mixture."""
+    parts = [sampler.stratified(count) for sampler in samplers]
+    for index, draws in enumerate(parts):
+        log_probs = np.stack([sampler.log_prob(draws.points) for sampler in samplers])
+        draws.log_weight[:] += log_probs[index] - logsumexp(log_probs, 0) + np.log(len(parts))
+    return Draws.joined(parts)
+
+
+def _log_normal(points: np.ndarray) -> np.ndarray:
+    return -np.square(points).sum(1) / 2
 
 
 def _smoothed(draws: Draws, level: float, width: float) -> np.ndarray:

@@ -20,13 +20,15 @@ from ..likelihood.applicability import OutOfReach
 from ..model.subjects import Data
 from ..population.gaussians import root_of
 from .designs import continued
-from .subjects import Subject
+from .subjects import UNSOLVED, Subject
 
 if TYPE_CHECKING:
     from .layers import Draws
 
 _REPEATS, _POPULATIONS, _REWEIGHED = 8, 100, 4000
 _FINE, _ROUGH, _USELESS = 0.01, 0.1, 0.5
+_LEAST_BUDGET = 3000
+"""The points that the layers from one mode need."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def rare_probability(
         solves: The most subjects to solve.
         seed: Makes the result repeatable.
     """
-    from .layers import Sampler  # imports scipy.stats
+    from .layers import Draws, Sampler, descend, pooled_draws  # imports scipy.stats
 
     check_count("solves", solves, 20_000)
     with running(fit, design if given is None else given, seed, design=given is None) as fitted:
@@ -94,34 +96,53 @@ def rare_probability(
             subject = Subject(ahead, past, margin)
         except OutOfReach as cause:
             raise ValueError(f"This model's failures cannot be searched for: {cause}.") from None
-        budget = solves if past is None else solves // 2  # its past is solved too
-        sampler = Sampler(subject, subject.size, budget, np.random.default_rng(seeds(None, 1)))
-        everyone = None if past is None else sampler.stratified(budget // 8)
-        sampler.descend()
-        share = max(min((budget - sampler.used) // _REPEATS, budget // 32), 64)
-        runs: list[Draws] = []
-        each, unsolved, estimate, error = [], [], 0.0, math.inf
-        while len(runs) < _REPEATS or (error > _FINE * estimate and sampler.used + share <= budget):
-            runs.append(run := sampler.stratified(share))
-            each.append(_mean(run, run.margin < 0, everyone))
-            unsolved.append(_mean(run, subject.unsolved, everyone))
-            estimate = float(np.mean(each))
-            error = float(np.std(each)) / max(len(each) - 1, 1) ** 0.5
-        _judge(estimate, error, float(np.mean(unsolved)))
-        ratios = _other_populations(subject, fitted.fit, runs, everyone)
+        cost = 1 if past is None else 2  # its past is solved too
+        budget, random = solves // cost, np.random.default_rng(seeds(None, 1))
+        starts = subject.starts()
+        count = min(len(starts), budget // _LEAST_BUDGET)
+        samplers = [
+            Sampler(subject, x.centre, x.root, budget // count, random) for x in starts[:count]
+        ]
+        # Given a subject's data, the weights lack a constant: the density of those data.
+        everyone, log_total, total_error = None, 0.0, 0.0
+        if past is not None:
+            students = [x.student(x.centre, x.root) for x in samplers]
+            parts = [pooled_draws(students, budget // count // 32) for _ in range(_REPEATS // 2)]
+            log_total = (everyone := Draws.joined(parts)).log_mass()
+            total_error = _mean_and_error([math.exp(x.log_mass() - log_total) for x in parts])[1]
+            for sampler, student in zip(samplers, students, strict=True):
+                sampler.used += student.used
+        samplers += descend(samplers)
+
+        def left() -> int:
+            return (budget - sum(sampler.used for sampler in samplers)) // len(samplers)
+
+        batch = max(min(left() // _REPEATS, budget // 32 // len(samplers)), 16)
+        runs, estimates, estimate, error = list[Draws](), [], 0.0, math.inf
+        while len(runs) < _REPEATS or (error > _FINE * estimate and batch <= left()):
+            runs.append(run := pooled_draws(samplers, batch))
+            estimates.append(math.exp(run.log_mass(run.margin < 0) - log_total))
+            estimate, error = _mean_and_error(estimates)
+        draws, error = Draws.joined(runs), math.hypot(error, total_error * estimate)
+        if sum(x.share for x in starts[count:]) > _FINE * estimate:
+            raise ValueError(
+                f"This subject's data have {len(starts) - 1} separate solutions, any of which may "
+                f"hold the event. Use solves >= {cost * _LEAST_BUDGET * len(starts):,}."
+            )
+        _judge(estimate, error, math.exp(draws.log_mass(draws.margin == UNSOLVED) - log_total))
+        ratios = _other_populations(subject, fitted.fit, draws, everyone)
     low, high = np.quantile(ratios[1:], [0.05, 0.95]) * estimate
-    tails = (float(low), min(float(high), 1.0)), min(float(ratios[0]) * estimate, 1.0)
-    return RareProbability(min(estimate, 1.0), error, sampler.used * (solves // budget), *tails)
-
-
-def _mean(draws: "Draws", event: np.ndarray, everyone: "Draws | None") -> float:
-    """Given a subject's data, the weights lack a constant, which ``everyone`` shows."""
-    from scipy.special import logsumexp
-
-    total = (
-        0 if everyone is None else logsumexp(everyone.log_weight) - math.log(len(everyone.margin))
+    return RareProbability(
+        estimate=min(estimate, 1.0),
+        error=error,
+        solves=cost * sum(sampler.used for sampler in samplers),
+        tail=(float(low), min(float(high), 1.0)),
+        heavy_tail=min(float(ratios[0]) * estimate, 1.0),
     )
-    return float(np.exp(draws.log_weight[event] - total).sum()) / len(event)
+
+
+def _mean_and_error(repeats: list[float]) -> tuple[float, float]:
+    return float(np.mean(repeats)), float(np.std(repeats)) / max(len(repeats) - 1, 1) ** 0.5
 
 
 def _judge(estimate: float, error: float, unsolved: float) -> None:
@@ -144,7 +165,7 @@ def _judge(estimate: float, error: float, unsolved: float) -> None:
 
 
 def _other_populations(
-    subject: Subject, fit: Fit, runs: list["Draws"], everyone: "Draws | None"
+    subject: Subject, fit: Fit, draws: "Draws", everyone: "Draws | None"
 ) -> np.ndarray:
     """The probability over the fitted one: under Student's t, and then under refitted populations.
 
@@ -174,8 +195,8 @@ def _other_populations(
         heavy = student.log_prob(white) + whole.whitener[:, 0].logdet()[:, None]
         return (torch.cat([heavy, others], 1) - prior.log_prob(placed)).exp().mean(0)
 
-    failing = [(run.points[run.margin < 0], run.log_weight[run.margin < 0]) for run in runs]
-    ratios = gains(*map(np.concatenate, zip(*failing, strict=True)))
-    return (
-        ratios if everyone is None else ratios / gains(everyone.points, everyone.log_weight)
-    ).numpy()
+    failing = draws.margin < 0
+    ratios = gains(draws.points[failing], draws.log_weight[failing])
+    if everyone is not None:
+        ratios = ratios / gains(everyone.points, everyone.log_weight)
+    return ratios.numpy()

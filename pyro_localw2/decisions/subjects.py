@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from ..data import Trajectories
 from ..likelihood.filters.filtering import Filter
 from ..likelihood.filters.sensing import Sensor
 from ..likelihood.joint import Joint
+from ..likelihood.modes import Patches, distinct, search
 from ..likelihood.parameters import Parameters
 from ..likelihood.posterior import draw_points, solutions, weighed
 from ..model.run import Values
@@ -27,14 +28,25 @@ from .forecasting import present
 _WAVES = 6
 """Of an SDE's noise that are steered, over all its Brownian motions. The rest is only drawn."""
 _AT_ONCE = 4096
+_SCOUTS, _CLIMBS, _REMOTE = 1024, 24, 35.0
+"""Of the search for a subject's lesser modes, and the nats behind the best at which they matter."""
+_APART = 5.0
+"""SDs of a heavier mode within which the layers from that one cover another."""
+UNSOLVED = -1e300
+"""The margin of a subject that cannot be solved, and so counts as having the event."""
+
+
+class Start(NamedTuple):
+    """A Gaussian in a `Subject`'s coordinates, with its share of the posterior."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    share: float
 
 
 class Subject:
     """The coordinates are those of `Joint`, then an SDE's present state and slowest noise, and then
     one that picks a unit: a row of the design and a combination of classes.
-
-    Attributes:
-        unsolved: Whether each of the last points failed, and so counted as having the event.
     """
 
     def __init__(
@@ -56,11 +68,36 @@ class Subject:
         self.size = max(
             1, joint.layout.size + self.states + self.waves * self.noises + (len(self.order) > 1)
         )
+        self.modes = None
+        if past is not None and joint.layout.size:
+            self.modes = solutions(self.at, np.arange(1))
         self.frame = self._frame()
         if len(self.order) > 1:  # so that the margin falls along the coordinate that picks
             centres = np.zeros((len(self.order), self.size))
             centres[:, -1] = torch.special.ndtri((self.order + 0.5) / len(self.order))
             self.order = torch.tensor(self(centres, True)[0]).argsort()
+
+    def starts(self) -> list[Start]:
+        """The frame, and then the posterior's separate modes, from the heaviest.
+
+        A mode that is negligible among all outcomes may still hold most of a rare one.
+        """
+        starts = [Start(np.zeros(self.size), np.eye(self.size), 1.0)]
+        if self.modes is None:
+            return starts
+        lesser = search(self.at, np.arange(1), _SCOUTS, _CLIMBS)
+        modes = _separate(distinct(Patches.joined(self.modes, lesser), _REMOTE))
+        shares, size = torch.from_numpy(modes.log_mass).softmax(0).tolist(), modes.mean.shape[1]
+        origin, whitener = self.frame.mean[0, 0].numpy(), self.frame.whitener[0, 0].numpy()
+        for mean, spread, share in zip(modes.mean, modes.root, shares, strict=True):
+            if share < 0.999:  # or else the frame is that mode's
+                centre, root = np.zeros(self.size), np.eye(self.size)
+                centre[:size], root[:size, :size] = (
+                    whitener @ (mean - origin),
+                    1.1 * whitener @ spread,
+                )
+                starts.append(Start(centre, root, share))
+        return starts
 
     def place(self, normal: np.ndarray) -> tuple[Tensor, Tensor]:
         """The points of `Joint`, and their units."""
@@ -75,12 +112,10 @@ class Subject:
                 self._evaluate(normal[i : i + _AT_ONCE], steady)
                 for i in range(0, len(normal), _AT_ONCE)
             ]
-        margin, log_density, self.unsolved = (
-            torch.cat(x).numpy() for x in zip(*parts, strict=True)
-        )
+        margin, log_density = (torch.cat(x).numpy() for x in zip(*parts, strict=True))
         return margin, log_density
 
-    def _evaluate(self, normal: np.ndarray, steady: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _evaluate(self, normal: np.ndarray, steady: bool) -> tuple[Tensor, Tensor]:
         joint, (points, units) = self.joint, self.place(normal)
         rows, given = units // joint.classes, (units.numpy(), points[:, None].numpy())
         own, volume = joint.layout.values(points[None], given[0][None] % joint.classes)
@@ -112,8 +147,8 @@ class Subject:
         else:
             density += torch.from_numpy(joint.density(*given, self.at.shared))[:, 0]
         unsolved = cohort.failed.cpu() | margin.flatten().isnan().cpu()
-        margin = margin.flatten().cpu().double().masked_fill(unsolved, -1e300)
-        return margin, density.nan_to_num(-math.inf, -math.inf, -math.inf), unsolved
+        margin = margin.flatten().cpu().double().masked_fill(unsolved, UNSOLVED)
+        return margin, density.nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def _paths(self, sensor: Sensor, own: Values, normal: Tensor) -> Tensor:
         plan, sde = cast(Filter, self.plan), sensor.posed[0]
@@ -131,13 +166,27 @@ class Subject:
 
     def _frame(self) -> Gaussians:
         """The Gaussian of each unit whose standard coordinates these are."""
-        if self.past is None or not self.joint.layout.size:
+        if self.modes is None:
             return self.at.gaussians(self.order.numpy()).merged()
-        (found,) = weighed(self.at, solutions(self.at, np.arange(1)), 2048)
-        points = torch.from_numpy(draw_points(found, 512)[0][0])
+        (integral,) = weighed(self.at, self.modes, 2048)
+        points = torch.from_numpy(draw_points(integral, 512)[0][0])
         return Gaussians.one(
             points.mean(0)[None], 1.1 * root_of(torch.atleast_2d(points.T.cov()))[None]
         )
+
+
+def _separate(modes: Patches) -> Patches:
+    """From the heaviest, whatever their classes. Each takes in the mass of those near it."""
+    modes, kept = modes.take(np.argsort(-modes.log_mass)), list[int]()
+    for index in np.flatnonzero(modes.log_mass > modes.log_mass[0] - _REMOTE):
+        away = modes.mean[index] - modes.mean[kept]
+        distances = np.linalg.norm(np.linalg.solve(modes.root[kept], away[..., None]), axis=(1, 2))
+        if (distances > _APART).all():
+            kept.append(int(index))
+        else:
+            nearest = kept[distances.argmin()]
+            modes.log_mass[nearest] = np.logaddexp(*modes.log_mass[[nearest, index]])
+    return modes.take(np.array(kept))
 
 
 def of_units(base: Gaussians, units: Tensor) -> Gaussians:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import betainc, betaincinv, betaln, chdtrc, chdtri, gammaln, ndtr, ndtri
 
 _NODES = np.linspace(-4.2, 4.2, 15)
 _EDGES = np.concatenate([[0], ndtr(np.linspace(-4.4, 4.4, 45)), [1]])
@@ -16,6 +16,26 @@ _BETWEEN = np.stack([np.interp(_CENTRES, _NODES, unit) for unit in np.eye(len(_N
 _ROOT = np.exp(-(_NODES**2) / 4)
 _DEFENCE = 0.03
 """The share of the Normal itself, which bounds every weight."""
+_DEGREES = 5.0
+
+
+class Student:
+    """Stretches the radius so that a standard Normal becomes a Student's t."""
+
+    def __call__(self, normal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        size, squares = normal.shape[1], np.square(normal).sum(1)
+        stretched = _DEGREES * (1 / betaincinv(_DEGREES / 2, size / 2, chdtrc(size, squares)) - 1)
+        return normal * np.sqrt(stretched / squares)[:, None], self._log_ratio(stretched, size)
+
+    def inverse(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        size, stretched = points.shape[1], np.square(points).sum(1)
+        squares = chdtri(size, betainc(_DEGREES / 2, size / 2, _DEGREES / (_DEGREES + stretched)))
+        return points * np.sqrt(squares / stretched)[:, None], self._log_ratio(stretched, size)
+
+    @staticmethod
+    def _log_ratio(squares: np.ndarray, size: int) -> np.ndarray:
+        peak = gammaln(size / 2) - betaln(_DEGREES / 2, size / 2) - size / 2 * np.log(_DEGREES / 2)
+        return peak - (_DEGREES + size) / 2 * np.log1p(squares / _DEGREES) + squares / 2
 
 
 @dataclass(frozen=True)
@@ -69,16 +89,32 @@ class Train:
 
     def __call__(self, normal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points that ``(M, d)`` Normal ones go to, and their log density over the Normal's."""
-        left, rows = np.ones((len(normal), 1)), np.arange(len(normal))
-        points, log_ratio = np.empty_like(normal), np.zeros(len(normal))
-        for axis, core in enumerate(self.cores):
-            each = (left @ core.reshape(len(core), -1)).reshape(len(left), *core.shape[1:])
-            shares = ((each**2).sum(2) + _DEFENCE) * _MASS
-            shares /= shares.sum(1, keepdims=True)
-            level, cumulative = ndtr(normal[:, axis]), shares.cumsum(1)
-            cell = (cumulative < level[:, None]).sum(1).clip(max=len(_MASS) - 1)
-            below = (cumulative[rows, cell] - level) / shares[rows, cell]
-            points[:, axis] = ndtri((_EDGES[cell + 1] - below * _MASS[cell]).clip(1e-16, 1 - 1e-16))
-            log_ratio += np.log(shares[rows, cell] / _MASS[cell])
-            left = each[rows, cell]
+        points, log_ratio = self._carry(normal, forwards=True)
         return points @ self.rotation.T, log_ratio
+
+    def inverse(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The Normal points that go to these, and the same log ratio."""
+        return self._carry(points @ self.rotation, forwards=False)
+
+    def _carry(self, points: np.ndarray, forwards: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Match quantiles along each axis in turn, given the cells of the axes before."""
+        left, rows = np.ones((len(points), 1)), np.arange(len(points))
+        carried, log_ratio = np.empty_like(points), np.zeros(len(points))
+        for axis, core in enumerate(self.cores):
+            products = (left @ core.reshape(len(core), -1)).reshape(len(left), *core.shape[1:])
+            shares = ((products**2).sum(2) + _DEFENCE) * _MASS
+            shares /= shares.sum(1, keepdims=True)
+            # The upper tail is mirrored, since a probability near 1 ends at 8 SDs.
+            upper, level = points[:, axis] > 0, ndtr(-abs(points[:, axis])).clip(1e-300)
+            shares = np.where(upper[:, None], shares[:, ::-1], shares)
+            edges = np.pad(shares.cumsum(1), ((0, 0), (1, 0)))
+            cell = ((edges if forwards else _EDGES)[..., 1:-1] < level[:, None]).sum(1)
+            ratio = shares[rows, cell] / _MASS[cell]
+            if forwards:
+                level = _EDGES[cell] + (level - edges[rows, cell]) / ratio
+            else:
+                level = edges[rows, cell] + (level - _EDGES[cell]) * ratio
+            carried[:, axis] = np.where(upper, -1, 1) * ndtri(level.clip(max=1 - 1e-16))
+            log_ratio += np.log(ratio)
+            left = products[rows, np.where(upper, -1 - cell, cell)]
+        return carried, log_ratio

@@ -1,3 +1,6 @@
+import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from scipy import stats
@@ -6,6 +9,7 @@ import pyro_localw2 as lw
 from benchmarks import epidemic
 from benchmarks.stochastic import limit_state, normal_sites
 from benchmarks.stochastic_models import as_written, kalman, panel, relaxing
+from pyro_localw2.decisions.trains import Train
 
 
 def sites(size):
@@ -41,6 +45,62 @@ def test_an_epidemics_rare_peak_given_its_data_has_the_probability_that_quadratu
     density, peak = epidemic.evaluate(1, torch.cartesian_prod(*axes).double())
     exact, found = float(density.softmax(0)[peak > 78].sum()), epidemic.by_trains(1, 78, 0, 40_000)
     assert exact < 1e-4 and found["estimate"] == pytest.approx(exact, rel=0.05)
+
+
+def measured_once(data, noise):
+    with pyro.plate("subjects", len(data)):
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        return lw.observe("y", noise(x[..., None, None]), data)
+
+
+@pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
+@pytest.mark.parametrize(
+    ("noise", "value", "failure"),
+    [
+        (lambda x: dist.StudentT(8.0, x, 0.02), 0.0, lambda x: 0.35 - x),
+        (lambda x: dist.Normal((x - 2) ** 2, 0.3), 16.0, lambda x: 5.9 - x.abs()),
+        (lambda x: dist.Normal((x - 2) ** 2, 0.3), 16.0, lambda x: (x + 2.2).minimum(5.9 - x)),
+        (lambda x: dist.Normal((x - 0.1) ** 2, 0.02), 4.0, lambda x: 2.125 - x),
+    ],
+    ids=["17 SDs out", "in a negligible mode", "in both modes", "beside one of two modes"],
+)
+def test_an_event_far_from_the_bulk_of_the_posterior(noise, value, failure):
+    data = lw.Trajectories([0.0], torch.full((8, 1, 1), value))
+    fit = as_written(measured_once, data, ["x"], noise=noise)
+    x = torch.linspace(-8, 8, 400_001).double()
+    weights = (noise(x).log_prob(torch.tensor(value)) - x**2 / 2).softmax(0)
+    exact = float(weights[failure(x) < 0].sum())
+    result = lw.rare_probability(
+        fit, [0.0], lambda c: failure(c.parameters["x"]), given=data[0], solves=60_000
+    )
+    print(exact, result)
+    assert exact < 1e-6 and close(result, exact)
+
+
+def test_skewed_sites_beside_the_event_are_not_starved():
+    """Only the first of ten sites matters. The others have a narrow peak and a long shoulder."""
+
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            x = pyro.sample("x", dist.Normal(torch.zeros(10), 1.0).to_event(1))
+            return lw.observe("y", dist.StudentT(3.0, x[..., None, :], 0.1), data)
+
+    data = lw.Trajectories([0.0], torch.zeros(8, 1, 10))
+    x = torch.linspace(-8, 8, 400_001).double()
+    exact = float((dist.StudentT(3.0, 0.0, 0.1).log_prob(x) - x**2 / 2).softmax(0)[x > 3].sum())
+    fit = as_written(model, data, ["x"])
+    result = lw.rare_probability(fit, [0.0], lambda c: 3 - c.predictions[:, 0, 0], given=data[0])
+    print(exact, result)
+    assert abs(result.estimate - exact) < min(0.25 * exact, 4 * result.error)
+
+
+def test_a_layer_is_inverted_far_into_both_tails():
+    turn = np.array([[0.6, -0.8], [0.8, 0.6]])
+    layer = Train.gaussian(np.array([2.0, -1.0]), np.array([1.0, 0.5]), turn)
+    normal = 7 * np.random.default_rng(0).normal(size=(500, 2))
+    points, log_ratio = layer(normal)
+    back, same = layer.inverse(points)
+    assert np.allclose(back, normal, atol=1e-6) and np.allclose(same, log_ratio)
 
 
 def test_the_noise_of_an_sde_is_steered_too():
