@@ -24,27 +24,27 @@ VISITS, FINE = torch.linspace(0, 5, 7)[1:], torch.linspace(0.02, 1.5, 75)
 RARE, SOLVES, BATCH, SEEDS = 88.0, 150_000, 3000, range(3)
 
 
-def rates(t, x, *own):
+def rates(t, x, *parameters):
     size = len(x) // 2
-    (healthy, infected), infection, recovery = x.view(2, size), own[:size], own[size:]
+    (healthy, infected), infection, recovery = x.view(2, size), parameters[:size], parameters[size:]
     cases = torch.stack(infection) * healthy * infected
     mixing = [(y.roll(1) + y.roll(-1)) / 2 - y for y in (healthy, infected)]
     return torch.cat([mixing[0] - cases, mixing[1] + cases - torch.stack(recovery) * infected])
 
 
-def infected(own, times):
-    size = own.shape[-1] // 2
+def infected(parameters, times):
+    size = parameters.shape[-1] // 2
     first = torch.arange(size, 0, -1.0)
     states = lw.solve_ode(
-        rates, torch.cat([100 - first, first]), times, args=own.unbind(-1), t0=0.0
+        rates, torch.cat([100 - first, first]), times, args=parameters.unbind(-1), t0=0.0
     )
     return states[..., size:]
 
 
 def ring(data, size):
     with pyro.plate("regions", len(data)):
-        own = pyro.sample("rates", dist.Uniform(torch.zeros(2 * size), 2.0).to_event(1))
-        return lw.observe("infected", dist.Normal(infected(own, data.times), 1.0), data)
+        parameters = pyro.sample("rates", dist.Uniform(torch.zeros(2 * size), 2.0).to_event(1))
+        return lw.observe("infected", dist.Normal(infected(parameters, data.times), 1.0), data)
 
 
 @cache
@@ -104,12 +104,15 @@ def by_smc(size, limit, seed):
 
     study(size)  # so that it is not made inside the model
     pyro.set_rng_seed(seed)
-    smc, found = lw.samplers.SMC(model, 400), []
+    smc, log_evidences = lw.samplers.SMC(model, 400), []
     for steepness in (0.0, 10.0):  # the first halves the evidence
         smc.run(steepness)
-        found.append(smc.log_evidence)
-    own = 2 * torch.special.ndtr(smc.get_samples()["free"])
-    return {"estimate": math.exp(found[1] - found[0]) / 2, "rates": own.median(0).values.tolist()}
+        log_evidences.append(smc.log_evidence)
+    parameters = 2 * torch.special.ndtr(smc.get_samples()["free"])
+    return {
+        "estimate": math.exp(log_evidences[1] - log_evidences[0]) / 2,
+        "rates": parameters.median(0).values.tolist(),
+    }
 
 
 def by_trains(size, limit, seed, solves=SOLVES):
@@ -118,10 +121,10 @@ def by_trains(size, limit, seed, solves=SOLVES):
 
     data, fit = study(size)
     try:
-        found = lw.rare_probability(fit, FINE, margin, given=data, solves=solves, seed=seed)
+        result = lw.rare_probability(fit, FINE, margin, given=data, solves=solves, seed=seed)
     except ValueError as error:
         return {"estimate": math.nan, "refused": str(error)}
-    return {"estimate": found.estimate, "error": found.error, "solves": found.solves}
+    return {"estimate": result.estimate, "error": result.error, "solves": result.solves}
 
 
 def by_cross_entropy(size, limit, seed):
@@ -157,11 +160,13 @@ def main(sizes=(3, 5)):
     for size in sizes:
         plain = remembered("epidemic", f"plain {size}", partial(monte_carlo, size))
         for limit, seeds in ((plain["mild"], [0]), (RARE, SEEDS)):
-            known = f"{plain['share']:.4f} ± {plain['error']:.4f}" * (limit == plain["mild"])
-            known = known or f"{shown(by_smc, size, limit, [0])} by `SMC`"
+            if limit == RARE:
+                known = f"{shown(by_smc, size, limit, [0])} by `SMC`"
+            else:
+                known = f"{plain['share']:.4f} ± {plain['error']:.4f}"
             both = (shown(x, size, limit, seeds) for x in (by_trains, by_cross_entropy))
             rows.append([size, f"{limit:g}", known, *both])
-    header = ["Compartments", "Peak above", "Reference", "Tensor trains", "Cross-entropy"]
+    header = ["Compartments", "Peak above", "Reference", "`rare_probability`", "Cross-entropy"]
     write_section("epidemic", table(header, rows))
 
 

@@ -49,7 +49,15 @@ class Draws(NamedTuple):
 
 
 class NeverReached(ValueError):
-    """The layers did not arrive at the event."""
+    """No draw arrived at the event."""
+
+
+def _never_reached(least: float) -> NeverReached:
+    return NeverReached(
+        f"The event was never reached: the least margin was {least:.3g}. Either it is too rare "
+        "for so few solves, or impossible, or the margin does not fall steadily towards it. "
+        "Raise solves, or give a margin that measures the distance from failure."
+    )
 
 
 @dataclass(eq=False)
@@ -90,50 +98,60 @@ class Sampler:
     def student(self, centre: np.ndarray, root: np.ndarray) -> "Sampler":
         return replace(self, centre=centre, root=root, layers=[Student()], used=0)
 
-    def student_of_event(self) -> "Sampler":
-        """With the event's mean and covariance, by population Monte Carlo from these layers."""
-        sampler, parts = self, []
-        for _ in range(_REFITS):
-            parts.append(sampler.stratified(self.budget // 32))
-            self.used += 0 if sampler is self else sampler.used
-            draws = Draws.joined(parts)
-            failing = (draws.margin < 0) & np.isfinite(draws.log_weight)
-            if failing.sum() < 4 * self.size:
-                continue
-            points, log_weight = draws.points[failing], draws.log_weight[failing]
-            # The heaviest are levelled, so that a few draws cannot make the covariance singular.
-            weights = softmax(log_weight.clip(max=np.sort(log_weight)[-2 * self.size - 1]))
-            covariance = np.atleast_2d(np.cov(points.T, aweights=weights))
-            sampler = self.student(weights @ points, np.linalg.cholesky(covariance))
-        return replace(sampler, used=0)
+    def proposals(self) -> list["Sampler"]:
+        """The layers and a Student's t of the event; or the t alone, if the layers degenerate."""
+        if self._descend():
+            return [self, self._student_of_event(self)]
+        return [self._student_of_event(self.student(self.centre, self.root))]
 
-    def descend(self) -> None:
-        """Add layers until the event is common among the draws."""
+    def _student_of_event(self, sampler: "Sampler") -> "Sampler":
+        """By cross-entropy: refit it to its own draws of ever smaller margins, and then of all."""
+        arrived, least, stepwise = list[Draws](), np.inf, sampler is not self
+        while len(arrived) < _REFITS and self.used < 0.85 * self.budget:
+            draws = sampler.stratified(self.budget // 32)
+            self.used += 0 if sampler is self else len(draws.margin)
+            margins = np.sort(draws.margin[np.isfinite(draws.log_weight)])
+            if len(margins) < 4 * self.size:
+                break
+            least, level = (
+                min(least, margins[0]),
+                margins[max(len(margins) // 10, 4 * self.size - 1)],
+            )
+            if level < 0 or not stepwise:
+                arrived.append(draws)
+                draws, level = Draws.joined(arrived), 0.0
+            chosen = (draws.margin <= level) & np.isfinite(draws.log_weight)
+            if chosen.sum() >= 4 * self.size:
+                centre, root = _moments(draws.points[chosen], draws.log_weight[chosen])
+                if not arrived:  # no narrower than at the start, or it would stall on the way
+                    axes, sds, _ = np.linalg.svd(np.linalg.solve(self.root, root))
+                    root = self.root @ (axes * sds.clip(min=1))
+                sampler = self.student(centre, root)
+        if stepwise and not least < 0:
+            raise _never_reached(least)
+        return sampler
+
+    def _descend(self) -> bool:
+        """Add layers until the event is common among the draws. False if too few are effective."""
         level, width, draws = np.inf, 1.0, self.pilot()
         for _ in range(_MOST_LAYERS):
-            weights = _smoothed(draws, level, width) if self.layers else draws.log_weight
+            weights = softmax(_smoothed(draws, level, width) if self.layers else draws.log_weight)
+            if 1 / np.square(weights).sum() < min(2 * self.size, len(weights) / 20):
+                return False
             order = np.argsort(draws.margin)
-            ordered, shares = draws.margin[order], softmax(weights)[order].cumsum()
+            ordered, shares = draws.margin[order], weights[order].cumsum()
             if np.interp(0, ordered, shares, left=0) > 0.25 and ordered[0] < 0:
-                return
-            low, high = ordered[
-                np.searchsorted(shares, [_STEP, 3 * _STEP]).clip(max=len(order) - 1)
-            ]
+                return True
+            places = np.searchsorted(shares, [_STEP, 3 * _STEP]).clip(max=len(order) - 1)
+            low, high = ordered[places]
             if not (low < level or low < 0) or self.used > 0.75 * self.budget or low == np.inf:
                 break
             width = _SOFTNESS * (high - low if np.isfinite(high - low) else 0.0) or 1e-300
-            level = (
-                max(low, 0.0) if low < high else max(np.nextafter(low, np.inf), 0.0) * (1 + 1e-6)
-            )
+            level = max(low if low < high else np.nextafter(low, np.inf) * (1 + 1e-6), 0.0)
             draws = self._add(draws, level, width)
             if level == 0:
-                return
-        rarity = np.exp(logsumexp(weights) - np.log(len(weights)))
-        raise NeverReached(
-            f"The event was never reached: the least margin was {ordered[0]:.3g}, among subjects "
-            f"as rare as {rarity:.0e}. Either it is rarer still, or impossible, or the margin does "
-            "not fall steadily towards it. Give a margin that measures the distance from failure."
-        )
+                return True
+        raise _never_reached(ordered[0])
 
     def _add(self, draws: Draws, level: float, width: float) -> Draws:
         """Add a layer towards this level, and return draws through it."""
@@ -174,18 +192,17 @@ class Sampler:
         return Draws(normal, points, margin, log_weight + log_density + _log_normal(points))
 
 
-def descend(samplers: list[Sampler]) -> list[Sampler]:
-    """Lead each to the event, and return their Student's t. Some may be out of its reach."""
-    students, failures = [], []
+def proposals(samplers: list[Sampler]) -> list[Sampler]:
+    """Those of each mode from which the event can be reached."""
+    reached, failures = [], []
     for sampler in samplers:
         try:
-            sampler.descend()
-            students.append(sampler.student_of_event())
+            reached += sampler.proposals()
         except NeverReached as failure:
             failures.append(failure)
-    if not students:
+    if not reached:
         raise failures[0]
-    return students
+    return reached
 
 
 def pooled_draws(samplers: list[Sampler], count: int) -> Draws:
@@ -195,6 +212,12 @@ def pooled_draws(samplers: list[Sampler], count: int) -> Draws:
         log_probs = np.stack([sampler.log_prob(draws.points) for sampler in samplers])
         draws.log_weight[:] += log_probs[index] - logsumexp(log_probs, 0) + np.log(len(parts))
     return Draws.joined(parts)
+
+
+def _moments(points: np.ndarray, log_weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the covariance's root. The heaviest draws are levelled, to keep its rank."""
+    weights = softmax(log_weight.clip(max=np.sort(log_weight)[-2 * points.shape[1] - 1]))
+    return weights @ points, np.linalg.cholesky(np.atleast_2d(np.cov(points.T, aweights=weights)))
 
 
 def _log_normal(points: np.ndarray) -> np.ndarray:

@@ -81,7 +81,7 @@ def rare_probability(
         solves: The most subjects to solve.
         seed: Makes the result repeatable.
     """
-    from .layers import Draws, Sampler, descend, pooled_draws  # imports scipy.stats
+    from .layers import Draws, Sampler, pooled_draws, proposals  # imports scipy.stats
 
     check_count("solves", solves, 20_000)
     with running(fit, design if given is None else given, seed, design=given is None) as fitted:
@@ -112,10 +112,10 @@ def rare_probability(
             total_error = _mean_and_error([math.exp(x.log_mass() - log_total) for x in parts])[1]
             for sampler, student in zip(samplers, students, strict=True):
                 sampler.used += student.used
-        samplers += descend(samplers)
+        samplers = proposals(samplers)
 
         def left() -> int:
-            return (budget - sum(sampler.used for sampler in samplers)) // len(samplers)
+            return (budget - subject.solved) // len(samplers)
 
         batch = max(min(left() // _REPEATS, budget // 32 // len(samplers)), 16)
         runs, estimates, estimate, error = list[Draws](), [], 0.0, math.inf
@@ -135,7 +135,7 @@ def rare_probability(
     return RareProbability(
         estimate=min(estimate, 1.0),
         error=error,
-        solves=cost * sum(sampler.used for sampler in samplers),
+        solves=cost * subject.solved,
         tail=(float(low), min(float(high), 1.0)),
         heavy_tail=min(float(ratios[0]) * estimate, 1.0),
     )

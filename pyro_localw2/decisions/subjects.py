@@ -68,7 +68,7 @@ class Subject:
         self.size = max(
             1, joint.layout.size + self.states + self.waves * self.noises + (len(self.order) > 1)
         )
-        self.modes = None
+        self.modes, self.solved = None, 0
         if past is not None and joint.layout.size:
             self.modes = solutions(self.at, np.arange(1))
         self.frame = self._frame()
@@ -92,10 +92,8 @@ class Subject:
         for mean, spread, share in zip(modes.mean, modes.root, shares, strict=True):
             if share < 0.999:  # or else the frame is that mode's
                 centre, root = np.zeros(self.size), np.eye(self.size)
-                centre[:size], root[:size, :size] = (
-                    whitener @ (mean - origin),
-                    1.1 * whitener @ spread,
-                )
+                centre[:size] = whitener @ (mean - origin)
+                root[:size, :size] = 1.1 * whitener @ spread
                 starts.append(Start(centre, root, share))
         return starts
 
@@ -107,6 +105,7 @@ class Subject:
         return frame.mean[:, 0] + (frame.root[:, 0] @ own)[..., 0], units
 
     def __call__(self, normal: np.ndarray, steady: bool) -> tuple[np.ndarray, np.ndarray]:
+        self.solved += len(normal)
         with seeded(0 if steady else None):
             parts = [
                 self._evaluate(normal[i : i + _AT_ONCE], steady)

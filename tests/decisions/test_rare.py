@@ -73,12 +73,11 @@ def test_an_event_far_from_the_bulk_of_the_posterior(noise, value, failure):
     result = lw.rare_probability(
         fit, [0.0], lambda c: failure(c.parameters["x"]), given=data[0], solves=60_000
     )
-    print(exact, result)
     assert exact < 1e-6 and close(result, exact)
 
 
 def test_skewed_sites_beside_the_event_are_not_starved():
-    """Only the first of ten sites matters. The others have a narrow peak and a long shoulder."""
+    """Only the first of ten sites matters. All have a narrow peak and a long shoulder."""
 
     def model(data):
         with pyro.plate("subjects", len(data)):
@@ -90,7 +89,6 @@ def test_skewed_sites_beside_the_event_are_not_starved():
     exact = float((dist.StudentT(3.0, 0.0, 0.1).log_prob(x) - x**2 / 2).softmax(0)[x > 3].sum())
     fit = as_written(model, data, ["x"])
     result = lw.rare_probability(fit, [0.0], lambda c: 3 - c.predictions[:, 0, 0], given=data[0])
-    print(exact, result)
     assert abs(result.estimate - exact) < min(0.25 * exact, 4 * result.error)
 
 
