@@ -31,11 +31,11 @@ def survey_without(
     plate: str | None,
     kept: Sequence[str],
 ) -> Survey:
-    found = survey(model, args, kwargs, plate, lambda site: not is_kept(site, kept))
-    latent = [name for name, site in found.nodes.items() if is_latent(site)]
+    surveyed = survey(model, args, kwargs, plate, lambda site: not is_kept(site, kept))
+    latent = [name for name, site in surveyed.nodes.items() if is_latent(site)]
     if unknown := [name for name in kept if name not in latent]:
         raise ValueError(f"keep_prior names {unknown}, but the latent sites are {latent}.")
-    return found
+    return surveyed
 
 
 def names_of(names: Iterable[str]) -> list[str]:
@@ -50,16 +50,16 @@ def require_likelihood(
     keep_prior: Sequence[str] = (),
 ) -> Survey:
     """The model's sites, provided that their values settle a density of the data."""
-    found = survey_without(model, args, kwargs, plate, keep_prior)
-    if len(found.nodes[found.plate]["value"]) < found.nodes[found.plate]["fn"].size:
+    surveyed = survey_without(model, args, kwargs, plate, keep_prior)
+    if len(surveyed.nodes[surveyed.plate]["value"]) < surveyed.nodes[surveyed.plate]["fn"].size:
         raise NotApplicableError(
-            f"The plate {found.plate!r} subsamples, but this method starts from every subject's "
+            f"The plate {surveyed.plate!r} subsamples, but this method starts from every subject's "
             "likelihood. Leave out subsample_size."
         )
-    bound = bind(model, Subjects.among(args), kwargs, found.plate, {}, None, batch=False)
+    bound = bind(model, Subjects.among(args), kwargs, surveyed.plate, {}, None, batch=False)
     if reason := missing_likelihood(bound):
         raise NotApplicableError(
             f"This method needs a likelihood, but {reason}. Use one that only simulates, such as "
             "LocalW2Loss()."
         )
-    return found
+    return surveyed

@@ -35,8 +35,8 @@ class AutoBNN(AutoSNN):
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         if not self.ready:
-            found = require_likelihood(self.model, args, kwargs, self.plate, self.keep_prior)
-            if discrete := [site.name for site in found.sites if site.discrete]:
+            surveyed = require_likelihood(self.model, args, kwargs, self.plate, self.keep_prior)
+            if discrete := [site.name for site in surveyed.sites if site.discrete]:
                 raise NotApplicableError(
                     f"The network's weights give no gradient to the discrete sites {discrete}. "
                     "Use AutoSNN with LocalW2Loss()."

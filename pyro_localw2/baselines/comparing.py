@@ -75,11 +75,13 @@ def compare(
     layout = {name: x for name, x in (("plate", plate), ("keep_prior", kept)) if x}
     with seeded(seed), pyro.get_param_store().scope():
         training, testing = _split(data, held_out)
-        shown = found = survey_without(model, (training,), {}, plate, kept)
+        shown = surveyed = survey_without(model, (training,), {}, plate, kept)
         with suppress(ValueError):  # a kept site may be of a kind that no population has
             shown = survey(model, (training,), {}, plate, lambda site: True)
         true = None if truth is None else _checked_truth(truth, shown)
-        trial = _Trial(model, training, testing, found, Scorer(model, training, found), true, seed)
+        trial = _Trial(
+            model, training, testing, surveyed, Scorer(model, training, surveyed), true, seed
+        )
         trial.warm_up(layout)
         outcomes = {}
         for label in (bar := progress_bar(chosen, shown=progress)):
@@ -129,7 +131,9 @@ class _Trial:
                 scores = self._scores(draws, self.testing)
                 if scores is not None and not scores.isfinite().all():
                     raise FloatingPointError("The held-out scores are not finite.")
-                own = self._scores(draws, self.training[:_TUNING_SUBJECTS]) if ranked else None
+                training_scores = (
+                    self._scores(draws, self.training[:_TUNING_SUBJECTS]) if ranked else None
+                )
                 gaps = {} if self.truth is None else errors(self.truth, draws)
             except NotApplicableError as error:
                 return Outcome("not applicable", [str(error)]), math.inf
@@ -138,7 +142,7 @@ class _Trial:
                 return Outcome("failed", [note], settings=settings, exception=error), math.inf
         notices = list(dict.fromkeys(str(warning.message) for warning in caught))
         outcome = Outcome("ok", notices, result, draws, scores, gaps, cost, settings)
-        return outcome, math.nan if own is None else float(own.mean())
+        return outcome, math.nan if training_scores is None else float(training_scores.mean())
 
     def _scores(self, draws: dict[str, Tensor], data: Any) -> Tensor | None:
         return self.scorer(draws, data, self.seed) if len(data) else None
@@ -180,15 +184,15 @@ def _split(data: Any, held_out: Any) -> tuple[Any, Any]:
     return data[order[count:]], data[order[:count]]
 
 
-def _checked_truth(truth: Mapping[str, Any], found: Survey) -> dict[str, Tensor]:
+def _checked_truth(truth: Mapping[str, Any], surveyed: Survey) -> dict[str, Tensor]:
     """The draws of the sites that vary by subject. Those of shared sites are ignored."""
-    sites = {site.name: site for site in found.sites}
-    own = [name for name, site in sites.items() if site.per_subject]
+    sites = {site.name: site for site in surveyed.sites}
+    varying = [name for name, site in sites.items() if site.per_subject]
     if not isinstance(truth, Mapping):
-        raise TypeError(f"truth must map some of the sites {own} to draws, as a dict does.")
-    draws = {name: torch.as_tensor(truth[name]).double() for name in own if name in truth}
-    if not draws or any(name not in found.nodes for name in truth):
-        raise ValueError(f"truth names {list(truth)}, but the per-subject sites are {own}.")
+        raise TypeError(f"truth must map some of the sites {varying} to draws, as a dict does.")
+    draws = {name: torch.as_tensor(truth[name]).double() for name in varying if name in truth}
+    if not draws or any(name not in surveyed.nodes for name in truth):
+        raise ValueError(f"truth names {list(truth)}, but the per-subject sites are {varying}.")
     count = next(iter(draws.values())).shape[:1]
     for name, values in draws.items():
         if not count or values.shape != (*count, *sites[name].shape) or not values.isfinite().all():

@@ -24,8 +24,8 @@ def draw(
     def chosen(values: Any) -> dict[str, np.ndarray]:
         return columns({name: values[name] for name in sites if name in values})
 
-    populations, truth = [chosen(each) for each in draws], chosen(true)
-    names = list(dict.fromkeys(name for each in (*populations, truth) for name in each))
+    populations, truth = [chosen(population) for population in draws], chosen(true)
+    names = list(dict.fromkeys(name for population in (*populations, truth) for name in population))
     names = names if chosen_by_user else names[:_MOST_PANELS]
     bars = [name for name in ("behind", "seconds") if name in table]
     widths = [3.0 if len(names) > 1 else 4.5] * len(names) + [1.9] * len(bars) or [3.0]
@@ -41,7 +41,9 @@ def draw(
             layout="constrained",
         )
         for axis, name in zip(axes, names, strict=False):
-            _ridges(axis, name, [each.get(name) for each in populations], truth.get(name))
+            _ridges(
+                axis, name, [population.get(name) for population in populations], truth.get(name)
+            )
         for axis, name in zip(axes[len(names) :], bars, strict=False):
             _bars(axis, table, name)
         _label_rows(axes, table)
@@ -68,12 +70,12 @@ def _ridges(axis: Any, name: str, rows: list[np.ndarray | None], truth: np.ndarr
     for row, values in enumerate(rows):
         if values is None:
             continue
-        own = max(shares(values).max(), top)
-        heights = _HEIGHT * shares(values) / own
+        peak = max(shares(values).max(), top)
+        heights = _HEIGHT * shares(values) / peak
         axis.stairs(heights - row, edges, baseline=-row, fill=True, color=f"C{row}", alpha=0.75)
         if truth is not None:
             label = None if axis.get_legend_handles_labels()[0] else "truth"
-            heights = _HEIGHT * shares(truth) / own
+            heights = _HEIGHT * shares(truth) / peak
             axis.stairs(heights - row, edges, baseline=-row, color="black", lw=0.9, label=label)
     axis.set_xlabel(name)
 

@@ -69,7 +69,7 @@ class TimeDecoupledW2Loss(_PerTimeLoss):
     """
 
     def _between(self, observed: Tensor, simulated: Tensor, measured: Tensor) -> Tensor:
-        x, y, mask = (each.transpose(0, 1) for each in (observed, simulated, measured))
+        x, y, mask = (values.transpose(0, 1) for values in (observed, simulated, measured))
         return local_w2(x, y, None, math.inf, mask=mask)
 
 

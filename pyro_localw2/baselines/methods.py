@@ -55,10 +55,10 @@ def _default(model: Model, data: Any, **settings: Any) -> Any:
 
 
 def _posterior(model: Model, data: Any, *, draws: int = 1000, **settings: Any) -> Any:
-    found = _default(model, data, **settings)
-    if found.likelihood is None:
-        raise NotApplicableError(f"There is no likelihood, because {found.unrefined}.")
-    return posterior(found, data, draws=draws, seed=found.seed)
+    fitted = _default(model, data, **settings)
+    if fitted.likelihood is None:
+        raise NotApplicableError(f"There is no likelihood, because {fitted.unrefined}.")
+    return posterior(fitted, data, draws=draws, seed=fitted.seed)
 
 
 def _with_loss(loss: Callable[..., Any], model: Model, data: Any, **settings: Any) -> Any:

@@ -66,35 +66,35 @@ def derive(
     hierarchical: bool,
     keep_prior: Sequence[str] = (),
 ) -> BayesianModel:
-    found = require_likelihood(model, args, {}, plate, keep_prior)
-    keep_prior = [name for name, x in found.nodes.items() if is_kept(x, keep_prior)]
-    if discrete := [name for name in keep_prior if found.nodes[name]["fn"].support.is_discrete]:
+    surveyed = require_likelihood(model, args, {}, plate, keep_prior)
+    keep_prior = [name for name, x in surveyed.nodes.items() if is_kept(x, keep_prior)]
+    if discrete := [name for name in keep_prior if surveyed.nodes[name]["fn"].support.is_discrete]:
         raise NotApplicableError(_DISCRETE.format(discrete))
-    kept = [name for name in keep_prior if frame_of(found.nodes[name], found.plate)]
-    own = [site for site in found.sites if site.per_subject]
-    hierarchical &= bool(own)  # or the model has written out its whole hierarchy
+    kept = [name for name in keep_prior if frame_of(surveyed.nodes[name], surveyed.plate)]
+    varying = [site for site in surveyed.sites if site.per_subject]
+    hierarchical &= bool(varying)  # or the model has written out its whole hierarchy
     if not hierarchical:
-        own += [describe(found.nodes[name], found.plate) for name in kept]
-    if not own:
+        varying += [describe(surveyed.nodes[name], surveyed.plate) for name in kept]
+    if not varying:
         raise NotApplicableError(
-            f"No latent site is inside the plate {found.plate!r}, so there is no population. "
+            f"No latent site is inside the plate {surveyed.plate!r}, so there is no population. "
             "Sample the parameters that vary by subject inside it."
         )
-    if discrete := [site.name for site in own if site.discrete]:
+    if discrete := [site.name for site in varying if site.discrete]:
         raise NotApplicableError(_DISCRETE.format(discrete))
-    if taken := [name for name in (SUBJECTS, MEAN, SD, CORRELATION) if name in found.nodes]:
+    if taken := [name for name in (SUBJECTS, MEAN, SD, CORRELATION) if name in surveyed.nodes]:
         raise ValueError(f"The derived model adds sites named {taken}. Rename the model's own.")
     if hierarchical:
-        check_supports(found)
-        if with_covariates(found):
+        check_supports(surveyed)
+        if with_covariates(surveyed):
             raise ValueError(
                 "A prior differs between subjects, as with a covariate, but this method would "
                 "replace it with one population for all. Move the covariate out of the prior, or "
                 "name its site in keep_prior."
             )
-    first: Message = found.nodes[own[0].name]
+    first: Message = surveyed.nodes[varying[0].name]
     return BayesianModel(
-        model, found.plate, Coordinates(own, first["value"].detach()), hierarchical, kept
+        model, surveyed.plate, Coordinates(varying, first["value"].detach()), hierarchical, kept
     )
 
 

@@ -198,15 +198,15 @@ def _diagnose(name: str, points: Tensor, diverged: Tensor) -> dict[str, Any]:
     # The estimate is negative for a chain so antithetic that it beats independent draws.
     sizes = effective_sample_size(points).nan_to_num(0.0)
     ess = float(torch.where(sizes < 0, diverged.numel(), sizes).min())
-    said = []
+    doubts = []
     if r_hat > _WORST_R_HAT:
-        said.append(
+        doubts.append(
             f"{name} has not converged: R-hat is {r_hat:.2f}. Raise draws, and warmup to 300."
         )
     if diverged.any():
-        said.append(f"{int(diverged.sum())} of {name}'s {diverged.numel()} draws diverged.")
+        doubts.append(f"{int(diverged.sum())} of {name}'s {diverged.numel()} draws diverged.")
     if held := list(pyro.get_param_store().keys()):
-        said.append(f"{name} held the params {held[:5]} at the values that the ELBO gave them.")
-    for message in said:
+        doubts.append(f"{name} held the params {held[:5]} at the values that the ELBO gave them.")
+    for message in doubts:
         warnings.warn(message, stacklevel=3)
     return {"diverged": diverged, "r_hat": r_hat, "ess": ess}

@@ -55,8 +55,8 @@ def run_sampler(
     for message in drawn.doubts:
         warnings.warn(message, stacklevel=3)
     with torch.no_grad():
-        each = [
+        placed = [
             whitening(point)[:2] for point in drawn.points[0].flatten(0, 1).to(whitening.factors)
         ]
-    shared, own = (torch.stack(x).unflatten(0, (chains, draws)) for x in zip(*each, strict=True))
+    shared, own = (torch.stack(x).unflatten(0, (chains, draws)) for x in zip(*placed, strict=True))
     return shared, own, drawn.diverged[0]

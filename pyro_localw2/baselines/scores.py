@@ -46,9 +46,9 @@ class Scorer:
     Distances are root mean squares, with each channel in units of its SD in the training data.
     """
 
-    def __init__(self, model: Model, training: Any, found: Survey) -> None:
-        self.bound = bind(model, Subjects.among((training,)), {}, found.plate, {}, None)
-        self.varies = {site.name: site.per_subject for site in found.sites}
+    def __init__(self, model: Model, training: Any, surveyed: Survey) -> None:
+        self.bound = bind(model, Subjects.among((training,)), {}, surveyed.plate, {}, None)
+        self.varies = {site.name: site.per_subject for site in surveyed.sites}
         study = Study(self.bound.plain.sites)
         self.scale = channel_moments(study.observed, study.mask)[1]
 
@@ -90,7 +90,7 @@ def errors(truth: Mapping[str, Tensor], draws: Mapping[str, Tensor]) -> dict[str
     """Over the components that vary in ``truth``: the scaled error, and mean absolute errors."""
     true = {name: x for name, x in columns(truth, most=None).items() if np.ptp(x) > 0}
     fitted = columns({name: draws[name] for name in truth}, most=None)
-    a, b = (np.stack([each[name] for name in true], 1) for each in (true, fitted))
+    a, b = (np.stack([table[name] for name in true], 1) for table in (true, fitted))
     return {
         "scaled_error": scaled_error(a, b),
         "mean_error": float(np.abs(a.mean(0) - b.mean(0)).mean()),

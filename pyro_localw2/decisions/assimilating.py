@@ -91,8 +91,8 @@ def _cycles(fitted: Fitted, count: int, inflation: float | None) -> tuple[Tensor
         raise OutOfReach("a small ensemble needs Normal or log-normal noise")
     if Study(run.sites).limits is not None or any(x["fn"].support.is_discrete for x in sites):
         raise OutOfReach("a small ensemble takes no censored values and no classes")
-    onto = {x["name"]: biject_to(x["fn"].support) for x in sites}
-    free = {x["name"]: onto[x["name"]].inv(run.value_of(x)[0]) for x in sites}
+    bijections = {x["name"]: biject_to(x["fn"].support) for x in sites}
+    free = {x["name"]: bijections[x["name"]].inv(run.value_of(x)[0]) for x in sites}
     sizes = [sde.problem.size, *(x[0].numel() for x in free.values())]
     initial = sde.problem.flat(sde.problem.initial, sde.problem.size)
     members = torch.cat([x.double().reshape(shape) for x in (initial, *free.values())], 2)
@@ -100,7 +100,7 @@ def _cycles(fitted: Fitted, count: int, inflation: float | None) -> tuple[Tensor
 
     def sensed(members: Tensor) -> Sensor:
         parts = zip(free.items(), members.split(sizes, 2)[1:], strict=True)
-        own = {name: onto[name](x.reshape(like.shape).to(like)) for (name, like), x in parts}
+        own = {name: bijections[name](x.reshape(like.shape).to(like)) for (name, like), x in parts}
         return replace(sensor, own=own)
 
     sensor = sensed(members)

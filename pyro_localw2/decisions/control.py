@@ -166,9 +166,9 @@ def _so_far(
         raise ValueError(
             f"design must be Trajectories, with a first guess of {names} as covariates."
         )
-    own = {k: x for k, x in given.covariates.items() if k not in names}
+    covariates = {k: x for k, x in given.covariates.items() if k not in names}
     data = given.replace(
-        covariates=design[0].covariates | own,
+        covariates=design[0].covariates | covariates,
         varying={k: x for k, x in given.varying.items() if k not in names},
     )
     return data, (float(last_measured(given)), float(design.times.max()))

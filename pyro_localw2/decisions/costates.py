@@ -48,11 +48,11 @@ class Regression(NamedTuple):
 
 
 def _features(standard: Tensor) -> Tensor:
-    found = [torch.ones_like(standard[:, :1]), standard]
-    last = bent = 2 * (standard / 3).tanh()
+    columns = [torch.ones_like(standard[:, :1]), standard]
+    last = squashed = 2 * (standard / 3).tanh()
     for earlier, factor in _monomials(standard.shape[1]):
-        found.append(last := last[:, earlier] * bent[:, factor])
-    return torch.cat(found, 1)
+        columns.append(last := last[:, earlier] * squashed[:, factor])
+    return torch.cat(columns, 1)
 
 
 @cache
@@ -138,14 +138,14 @@ class Control:
             time, dt = float(clock[index]), float(clock[index + 1] - clock[index])
             state, given, noise = states[index].detach(), inputs[index], self.draw(dt)
             gradient = slope(given)
-            bends = torch.stack([slope(given + x) - gradient for x in reach.diag()], 2) / reach
-            bends = ((bends + bends.mT) / 2).nan_to_num(0, 0, 0)
+            hessian = torch.stack([slope(given + x) - gradient for x in reach.diag()], 2) / reach
+            hessian = ((hessian + hessian.mT) / 2).nan_to_num(0, 0, 0)
             # Where the cost is not convex in the input, or is flat, a typical curvature serves.
-            typical = bends.diagonal(0, 1, 2).abs().mean(0)
+            typical = hessian.diagonal(0, 1, 2).abs().mean(0)
             typical = (
                 typical.maximum(1e-4 * gradient.nan_to_num(0, 0, 0).abs().mean(0) / reach) + 1e-300
             )
-            values, axes = torch.linalg.eigh(bends / (typical[:, None] * typical).sqrt())
+            values, axes = torch.linalg.eigh(hessian / (typical[:, None] * typical).sqrt())
             values = values.clamp(min=0.1) * (1 + damping)
             move = axes @ (axes.mT @ (gradient / typical.sqrt())[..., None] / values[..., None])
             pieces.append(
@@ -154,8 +154,10 @@ class Control:
                 )
             )
             state = state.requires_grad_()
-            pulls = _gradient(hamiltonian(state, pieces[-1](state).clamp(*self.bounds)), state)
-            later = Regression.of(torch.cat([state.detach(), self.parameters], 1), pulls, weights)
+            costates = _gradient(hamiltonian(state, pieces[-1](state).clamp(*self.bounds)), state)
+            later = Regression.of(
+                torch.cat([state.detach(), self.parameters], 1), costates, weights
+            )
         return Law(clock, pieces[::-1], self.bounds)
 
 

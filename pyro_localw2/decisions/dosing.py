@@ -57,27 +57,27 @@ class Target:
             raise ValueError("A Target needs a range, as in Target(trough=(15, 30)).")
 
     def _ranges(self) -> dict[str, tuple[float, float]]:
-        found = {}
+        ranges = {}
         for name in (x for x in ("trough", "peak", "auc") if getattr(self, x) is not None):
             if np.shape(given := getattr(self, name)) == (2,):
                 pairs = zip(given, (-np.inf, np.inf), strict=True)
                 low, high = (end if x is None else x for x, end in pairs)
-                found[name] = low, high
-            if name not in found or not low < high:
+                ranges[name] = low, high
+            if name not in ranges or not low < high:
                 raise ValueError(
                     f"{name}={given!r} must be (low, high), with None for an open end."
                 )
-        return found
+        return ranges
 
     def judge(self, cohort: Cohort, interval: float) -> dict[str, float]:
         """The share that reaches it, which no unsolved subject does, and the median exposures."""
-        own = {x: getattr(cohort, x)(channel=self.channel) for x in ("trough", "peak", "auc")}
-        own["auc"] = own["auc"] * (self.per or interval) / interval
+        exposures = {x: getattr(cohort, x)(channel=self.channel) for x in ("trough", "peak", "auc")}
+        exposures["auc"] = exposures["auc"] * (self.per or interval) / interval
         met = ~cohort.failed & (True if self.also is None else self.also(cohort).flatten())
         for name, (low, high) in self._ranges().items():
-            met = met & (own[name] >= low) & (own[name] <= high)
+            met = met & (exposures[name] >= low) & (exposures[name] <= high)
         shares = {"probability": met, "unsolved": cohort.failed}
-        medians = {name: float(x.nanmedian()) for name, x in own.items()}
+        medians = {name: float(x.nanmedian()) for name, x in exposures.items()}
         return {name: float(x.double().mean()) for name, x in shares.items()} | medians
 
 
@@ -170,8 +170,8 @@ def attainment(
     """
     check_count("n", n, 32)
     tables, seed = [], seeds(None, 1)[0] if seed is None else seed
-    for each in fit.fits[:_DRAWS] if isinstance(fit, SharedPosterior) else [fit]:
-        with running(each, design, seed, design=True) as fitted:
+    for drawn_fit in fit.fits[:_DRAWS] if isinstance(fit, SharedPosterior) else [fit]:
+        with running(drawn_fit, design, seed, design=True) as fitted:
             count, grid = len(fitted.bound), (amounts, intervals)
             copies = -(-n // count)
             drawn = fitted.own(torch.arange(count), copies).values
@@ -230,8 +230,8 @@ def _route(data: Trajectories, given: dict[str, Any]) -> dict[str, Any]:
         for x in (doses.amounts, doses.rate, doses.compartment)
     )
     pace = {"duration": torch.where(rate > 0, amount / rate, 0.0), "rate": rate.clamp(max=0)}
-    found = {"compartment": compartment} | ({} if given.keys() & pace.keys() else pace)
-    return {name: x[0] if (x == x[0]).all() else x for name, x in found.items()} | given
+    route = {"compartment": compartment} | ({} if given.keys() & pace.keys() else pace)
+    return {name: x[0] if (x == x[0]).all() else x for name, x in route.items()} | given
 
 
 def _design(

@@ -225,9 +225,9 @@ def _filtered(
         states.append(torch.where(earlier.repeat(len(index), 1, 1), drawn[:, column], future))
         curves.append(predicted(sensor, states[-1]))
     dtype = study.sites[0].simulated.dtype
-    found = [torch.cat(x).unflatten(0, (draws, -1)).to(dtype) for x in (curves, states)]
+    drawn_paths = [torch.cat(x).unflatten(0, (draws, -1)).to(dtype) for x in (curves, states)]
     if not (plan.linear and paths.is_gaussian_process(sde, states[-1])):
-        return found[0], found[1], None
+        return drawn_paths[0], drawn_paths[1], None
     sensor, sde, state = continuing(torch.arange(count))
     later, before = (
         paths.moments(plan, sde, State(*(x[:, -1] for x in state))),
@@ -236,14 +236,14 @@ def _filtered(
     mean = torch.where(before, state.mean[:, column], later.mean)
     root = torch.where(before[..., None], state.root[:, column], later.root)
     members = placed(State(mean.flatten(0, 1), root.flatten(0, 1)), signs(size).to(mean))
-    each = torch.cat([predicted(sensor, x.view_as(mean)) for x in members]).unflatten(
+    predictions = torch.cat([predicted(sensor, x.view_as(mean)) for x in members]).unflatten(
         0, (-1, subjects)
     )
-    centre = each.nanmean(0)
+    centre = predictions.nanmean(0)
     return (
-        found[0],
-        found[1],
-        (centre.to(dtype), (each - centre).square().nanmean(0).sqrt().to(dtype)),
+        drawn_paths[0],
+        drawn_paths[1],
+        (centre.to(dtype), (predictions - centre).square().nanmean(0).sqrt().to(dtype)),
     )
 
 

@@ -58,22 +58,22 @@ def simulated(plan: Filter, sde: SDE, initial: Tensor, modes: Tensor | None = No
     problem, grid, scheme = replace(sde.problem, initial=initial), plan.grid(sde), plan.scheme(sde)
     noise = draw(problem, grid, scheme.noises, sde.terms, sde.rate)
     if modes is not None and (steps := noise.shape[1]):
-        count, own = min(modes.shape[1], steps), noise[: scheme.noises]
+        count, brownian = min(modes.shape[1], steps), noise[: scheme.noises]
         phases = torch.arange(count)[:, None] * (torch.arange(steps) + 0.5) * np.pi / steps
         waves = torch.nn.functional.normalize(phases.cos(), dim=1).to(noise)
-        own += waves.T @ (modes[:, :count].permute(2, 1, 0).to(noise) - waves @ own)
+        brownian += waves.T @ (modes[:, :count].permute(2, 1, 0).to(noise) - waves @ brownian)
     return scheme.or_nan(problem, grid, sde.rate, noise)
 
 
 def moments(plan: Filter, sde: SDE, state: State) -> State:
     """``(B, T, ...)`` means and roots at the SDE's times, where it has no jumps."""
-    grid, scheme, found = plan.grid(sde), plan.scheme(sde), []
+    grid, scheme, states = plan.grid(sde), plan.scheme(sde), []
     for first, last in zip([0, *grid.ends], grid.ends, strict=False):
         state = State(
             *(x[0] for x in advance(sde, scheme, state, grid.clock[:, first : last + 1], 1))
         )
-        found.append(state)
-    return State(*(torch.stack(x, 1) for x in zip(*found, strict=True)))
+        states.append(state)
+    return State(*(torch.stack(x, 1) for x in zip(*states, strict=True)))
 
 
 def is_gaussian_process(sde: SDE, paths: Tensor) -> bool:

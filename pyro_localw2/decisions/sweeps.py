@@ -69,22 +69,27 @@ def _sweep(problem: Control, rule: Any, clock: Tensor) -> Law:
     def tried(rule: Rule) -> tuple[Tensor, Tensor, float, float]:
         with seeded(seed):
             states, inputs, costs = problem.forward(rule, clock, initial)
-        own = costs[~explores]
-        return states, inputs, float(own.mean()), float(own.abs().mean())
+        typical = costs[~explores]
+        return states, inputs, float(typical.mean()), float(typical.abs().mean())
 
     states, inputs, cost, _ = tried(rule)
     check_finite(torch.tensor(cost))
     damping, gain = 0.0, torch.inf
     for _ in range(_MOST_SWEEPS):
         law = problem.backward(clock, states, inputs, weights, damping)
-        *found, new, size = tried(law)
-        gain = (cost - new) / size
+        *paths, new_cost, size = tried(law)
+        gain = (cost - new_cost) / size
         if abs(gain) < _SETTLED / (1 + damping) or (
             damping > 8 and isinstance(rule, Law) and -0.01 < gain < 0
         ):
             return law
         if gain > 0:
-            rule, (states, inputs), cost, damping = law, found, new, damping / 3 * (damping > 0.5)
+            rule, (states, inputs), cost, damping = (
+                law,
+                paths,
+                new_cost,
+                damping / 3 * (damping > 0.5),
+            )
         else:
             damping = 1 + 3 * damping
     raise RuntimeError(

@@ -38,7 +38,7 @@ class Estimator(Trained):
     kind = "estimator"
 
     def networks(self) -> nn.Module:
-        sizes = [len(each) for each in self._coordinates()]
+        sizes = [len(coordinates) for coordinates in self._coordinates()]
         layout = self.layout
         return Stages(layout["inputs"], sizes[0], sizes[1], layout["pooling"], layout["held_out"])
 
@@ -126,8 +126,8 @@ class Estimator(Trained):
         (low, high), rows = self.layout["spread"], self._rows()
         beyond = (log_sd.exp() < low / _BEYOND) | (log_sd.exp() > high * _BEYOND)
         flags = torch.cat([centre.abs() > _FARTHEST, common.abs() > _FARTHEST, beyond], 1)
-        said = [f"{statistic} of {site}" for site, statistic in rows]
-        return [said[row.index(True)] if any(row) else "" for row in flags.tolist()]
+        names = [f"{statistic} of {site}" for site, statistic in rows]
+        return [names[row.index(True)] if any(row) else "" for row in flags.tolist()]
 
     def _coordinates(self) -> list[Coordinates]:
         """Of the subjects' sites, and of the shared ones."""
@@ -151,8 +151,8 @@ class Estimator(Trained):
 
     def _rows(self) -> list[tuple[str, str]]:
         own, shared = (
-            [(label, site) for site in each.sites for label in labels(site.name, site.shape)]
-            for each in self._coordinates()
+            [(label, site) for site in coordinates.sites for label in labels(site.name, site.shape)]
+            for coordinates in self._coordinates()
         )
         rows = [(label, "median") for label, _ in own] + [(label, "value") for label, _ in shared]
         for label, site in own:

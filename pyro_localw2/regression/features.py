@@ -32,8 +32,8 @@ def design_of(data: Trajectories) -> dict[str, Tensor]:
         both = (x.expand(count, -1) for x in (steps.times, steps.values))
         parts[f"covariate {name}"] = torch.cat([x.double() for x in both], 1)
     if data.doses is not None:
-        each = (getattr(data.doses, x.name).double() for x in fields(data.doses))
-        parts["doses"] = torch.cat([x.expand(count, -1) for x in each], 1)
+        dose_fields = (getattr(data.doses, x.name).double() for x in fields(data.doses))
+        parts["doses"] = torch.cat([x.expand(count, -1) for x in dose_fields], 1)
     for name, limit in (("lower limit", data.lower), ("upper limit", data.upper)):
         parts |= {} if limit is None else {name: limit.expand(shape)}
     flat = {name: x.detach().cpu().double().reshape(count, -1) for name, x in parts.items()}
@@ -50,9 +50,9 @@ class Designs:
 
     @staticmethod
     def of(cohorts: list[Trajectories]) -> "Designs":
-        each = [design_of(x) for x in cohorts]
-        widths = {name: x.shape[1] for parts in each for name, x in parts.items()}
-        rows = torch.cat([_joined(widths, parts) for parts in each]).unique(dim=0)
+        designs = [design_of(x) for x in cohorts]
+        widths = {name: x.shape[1] for parts in designs for name, x in parts.items()}
+        rows = torch.cat([_joined(widths, parts) for parts in designs]).unique(dim=0)
         extremes = torch.cat([rows.argmin(0), rows.argmax(0)])
         kept = torch.cat([extremes, torch.randperm(len(rows))[:_MOST_DESIGNS]]).unique()
         return Designs(widths, rows[kept])
@@ -63,23 +63,23 @@ class Designs:
         slack = _SAME * high.abs().maximum(low.abs())
         varies = high - low > slack
         scale = self.rows[:, varies].std(0) if varies.any() else low[varies]
-        own, known = ((x - (low + high) / 2)[:, varies] / scale for x in (rows, self.rows))
+        scaled, known = ((x - (low + high) / 2)[:, varies] / scale for x in (rows, self.rows))
         differs = (((rows - low).abs() > slack) & ~varies).any(0)
         if near and varies.any():
             apart = torch.cdist(known, known).fill_diagonal_(torch.inf).amin(1)
             # A few levels, as of a dose, say nothing of what lies between them.
             reach = 1e-3 if len(known) < 16 else float(apart.max()) * 2
-            distance, nearest = torch.cdist(own, known).min(1)
+            distance, nearest = torch.cdist(scaled, known).min(1)
             if distance.max() > reach:
                 worst = distance.argmax()
-                column = (own[worst] - known[nearest[worst]]).abs().argmax()
+                column = (scaled[worst] - known[nearest[worst]]).abs().argmax()
                 differs[varies.nonzero()[column]] = True
         if differs.any():
             names = [name for name, width in self.widths.items() for _ in range(width)]
             raise UnlikeTrainingError(
                 f"its design differs in the {names[int(differs.nonzero()[0])]}"
             )
-        return own.float()
+        return scaled.float()
 
 
 def _joined(widths: dict[str, int], parts: dict[str, Tensor]) -> Tensor:

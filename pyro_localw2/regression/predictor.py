@@ -63,7 +63,7 @@ class Predictor(Trained):
         check_level(level)
         given, modules = labelled(cohorts), self.modules
         names, net = self.layout["outcomes"], dict(modules.named_children())
-        found = {label: np.full(len(names), np.nan) for label in given}
+        estimates = {label: np.full(len(names), np.nan) for label in given}
         with default_device("cpu"), torch.no_grad():
             sets, reasons = self.reader.read_all(given)
             for label, rows in sets.items():
@@ -73,9 +73,9 @@ class Predictor(Trained):
                     continue
                 mean = torch.cat([fold(*one) for fold in net["folds"].children()]).mean(0)
                 scale, centre = (net["outcomes"].get_buffer(x) for x in ("scale", "centre"))
-                found[label] = (mean * scale + centre).double().numpy()
+                estimates[label] = (mean * scale + centre).double().numpy()
         refuse(reasons, unlike)
-        estimate = np.stack(list(found.values()))
+        estimate = np.stack(list(estimates.values()))
         reach = conformal(modules.get_buffer("errors"), level).numpy()
         columns = {"estimate": estimate, "low": estimate - reach, "high": estimate + reach}
         index = [(label, name) for label in given for name in names]
@@ -189,11 +189,11 @@ def _outcomes(outcomes: Any, labels: list[Any], by_label: bool) -> tuple[list[st
             {f"outcome[{index}]": x for index, x in enumerate(array.T)} if array.ndim == 2 else {}
         )
         outcomes = columns or {"outcome": array}
-    found = {str(name): np.asarray(outcomes[name]) for name in outcomes}
-    for name, x in found.items():
+    arrays = {str(name): np.asarray(outcomes[name]) for name in outcomes}
+    for name, x in arrays.items():
         if x.shape != (len(labels),) or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
             raise ValueError(
                 f"{name} must be one finite number for each of the {len(labels)} cohorts. Code a "
                 "class as 0 or 1, and leave out cohorts that have no outcome."
             )
-    return list(found), torch.tensor(np.stack(list(found.values()), 1), dtype=torch.float32)
+    return list(arrays), torch.tensor(np.stack(list(arrays.values()), 1), dtype=torch.float32)

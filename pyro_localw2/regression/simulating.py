@@ -50,44 +50,44 @@ def sites_of(model: Model, design: Trajectories, plate: str | None) -> Survey:
         )
         ones = torch.ones(*design.mask.shape[:2], max(count, 1), device=design.times.device)
         design = design.replace(values=ones, channels=design.channels or names or None)
-    found = survey(model, (design,), {}, plate)
-    if params := [name for name, x in found.nodes.items() if x["type"] == "param"]:
+    surveyed = survey(model, (design,), {}, plate)
+    if params := [name for name, x in surveyed.nodes.items() if x["type"] == "param"]:
         raise ValueError(
             f"The params {params} have no prior to simulate them from. Make each a sample site "
             "outside the plate, or a constant."
         )
-    if odd := [x.name for x in found.sites if x.support["kind"] not in _ELEMENTWISE]:
+    if unsuitable := [x.name for x in surveyed.sites if x.support["kind"] not in _ELEMENTWISE]:
         raise ValueError(
-            f"The sites {odd} are discrete or have linked components, so a median and an SD do not "
+            f"The sites {unsuitable} are discrete or have linked components, so a median and an SD do not "
             "describe them. Use fit for this model."
         )
-    if not any(site.per_subject for site in found.sites):
+    if not any(site.per_subject for site in surveyed.sites):
         raise ValueError(
-            f"No latent site is inside the plate {found.plate!r}, so there is no population. "
+            f"No latent site is inside the plate {surveyed.plate!r}, so there is no population. "
             "Sample the parameters that vary by subject inside it."
         )
-    check_supports(found)
-    if with_covariates(found):
+    check_supports(surveyed)
+    if with_covariates(surveyed):
         raise ValueError(
             "The prior of a site differs between subjects, as with a covariate, so one median and "
             "one SD do not describe it. Move the covariate out of the prior, or use fit."
         )
-    return found
+    return surveyed
 
 
 class Simulator:
     def __init__(
-        self, model: Model, design: Trajectories, found: Survey, spread: tuple[float, float]
+        self, model: Model, design: Trajectories, surveyed: Survey, spread: tuple[float, float]
     ) -> None:
-        like = found.nodes[found.sites[0].name]["value"].detach()
+        like = surveyed.nodes[surveyed.sites[0].name]["value"].detach()
         self.own, self.shared = (
-            Coordinates([x for x in found.sites if x.per_subject == flag], like)
+            Coordinates([x for x in surveyed.sites if x.per_subject == flag], like)
             for flag in (True, False)
         )
-        self.bound = bind(model, Subjects.of(design), {}, found.plate, {}, None, batch=False)
+        self.bound = bind(model, Subjects.of(design), {}, surveyed.plate, {}, None, batch=False)
         if not self.bound.divisible:
             raise ValueError(
-                f"The plate {found.plate!r} does not follow the number of subjects that the model "
+                f"The plate {surveyed.plate!r} does not follow the number of subjects that the model "
                 "is given. Take its size from the data, as in pyro.plate(name, len(data))."
             )
         self.study, self.spread = Study(self.bound.plain.sites), spread
@@ -102,24 +102,24 @@ class Simulator:
             torch.empty(size).uniform_(low, high),
         )
         factor = LKJCholesky(size, _CONCENTRATION).sample() if size > 1 else torch.ones(1, 1)
-        own = centres[:size] + log_sd.exp() * (torch.randn(count, size) @ factor.T)
+        parameters = centres[:size] + log_sd.exp() * (torch.randn(count, size) @ factor.T)
         rows = torch.randperm(total).repeat(math.ceil(count / total))[:count]
-        pairs = (self.shared, centres[size:]), (self.own, own[None])
-        shared, sites = (each.constrain(each.free(x)) for each, x in pairs)
+        pairs = (self.shared, centres[size:]), (self.own, parameters[None])
+        shared, sites = (coordinates.constrain(coordinates.free(x)) for coordinates, x in pairs)
         with torch.no_grad(), default_device(self.device):
-            found = self.bound.on(rows).run(shared, sites).outcomes()
-        values, seen = found["values"][0], self.planned[rows]
-        if "last" in found:
-            seen = seen & before_stop(seen, found["last"][0])
+            outcomes = self.bound.on(rows).run(shared, sites).outcomes()
+        values, seen = outcomes["values"][0], self.planned[rows]
+        if "last" in outcomes:
+            seen = seen & before_stop(seen, outcomes["last"][0])
         if self.study.limits is not None:
             values = values.clamp(*(x[rows] for x in self.study.limits))
-        sound = ~(found["failed"][0] | (seen & ~values.isfinite()).flatten(1).any(1)).cpu()
+        solved = ~(outcomes["failed"][0] | (seen & ~values.isfinite()).flatten(1).any(1)).cpu()
         seen = seen.cpu() & (torch.rand(seen.shape) >= missing * torch.rand(()) ** 2)
         values = values.cpu().masked_fill(~seen, torch.nan)[..., self.study.channels[1]]
-        kept = sound & seen.flatten(1).any(1)
+        kept = solved & seen.flatten(1).any(1)
         first, second = torch.triu_indices(size, size, 1)
         truth = torch.cat([centres, log_sd, (factor @ factor.T)[first, second].atanh()])
-        own = torch.cat([own, centres[size:].expand(count, -1)], 1)
+        parameters = torch.cat([parameters, centres[size:].expand(count, -1)], 1)
         return Simulated(
-            truth.float(), values[kept], own[kept].float(), rows[kept], int((~sound).sum())
+            truth.float(), values[kept], parameters[kept].float(), rows[kept], int((~solved).sum())
         )

@@ -88,8 +88,8 @@ def train_estimator(
     check_count("steps", steps, 4)
     bar = progress_bar(shown=progress, total=simulations + steps + 2 * (steps // 4))
     with ONE_AT_A_TIME, seeded(seed), scoped_params(), poutine.block(), torch.no_grad(), bar:
-        found = sites_of(model, design, plate)
-        simulator = Simulator(model, design, found, spread)
+        surveyed = sites_of(model, design, plate)
+        simulator = Simulator(model, design, surveyed, spread)
 
         def cohorts() -> Iterator[Simulated]:
             for count in torch.randint(fewest, most + 1, (simulations,)).tolist():
@@ -100,7 +100,7 @@ def train_estimator(
             channels = list(simulator.study.channels[0]) if design.channels else []
             reader, rows, counts, own, truths = _gather(cohorts(), design, channels, [fewest, most])
             held = round(_HELD_OUT * len(rows))
-            layout = {"sites": [asdict(site) for site in found.sites], "plate": found.plate}
+            layout = {"sites": [asdict(site) for site in surveyed.sites], "plate": surveyed.plate}
             more = {"inputs": rows.shape[2], "held_out": held, "spread": list(spread)}
             estimator = Estimator(reader, layout | more | {"pooling": pooling})
             for _ in _train(estimator.stages, rows, counts, own, truths, held, steps):
@@ -118,11 +118,13 @@ def _gather(
         raise ValueError("Almost no simulated subject could be solved. Narrow the priors.")
     scales, columns = Scales.of(values), designs.read(design, near=False)
     kept, failed = [], 0
-    for each in (x for part in (pilot, cohorts) for x in part):
-        failed += each.failed
-        if len(each.values) >= 4:
-            kept.append((scales.read(each.values, columns[each.rows]), each.own, each.truth))
-    features, own, truths = zip(*kept, strict=True)
+    for cohort in (x for part in (pilot, cohorts) for x in part):
+        failed += cohort.failed
+        if len(cohort.values) >= 4:
+            kept.append(
+                (scales.read(cohort.values, columns[cohort.rows]), cohort.own, cohort.truth)
+            )
+    features, parameters, truths = zip(*kept, strict=True)
     rows, counts = padded(features)
     if (share := failed / (failed + int(counts.sum()))) > _FAILED:
         warnings.warn(
@@ -131,11 +133,17 @@ def _gather(
             stacklevel=3,
         )
     reader = Reader(designs, scales, channels, sizes, near=True)
-    return reader, rows, counts, padded(own)[0], torch.stack(truths)
+    return reader, rows, counts, padded(parameters)[0], torch.stack(truths)
 
 
 def _train(
-    net: Stages, rows: Tensor, counts: Tensor, own: Tensor, truths: Tensor, held: int, steps: int
+    net: Stages,
+    rows: Tensor,
+    counts: Tensor,
+    parameters: Tensor,
+    truths: Tensor,
+    held: int,
+    steps: int,
 ) -> Iterator[None]:
     """The first ``held`` cohorts are trained on by no network."""
     fewest, test = int(counts[:held].min()), slice(held)
@@ -144,7 +152,9 @@ def _train(
         return torch.randint(held, len(rows), (size,))
 
     def of_subjects(index: Any) -> Tensor:
-        return gaussian_loss(net.encoder(rows[index].flatten(0, -2)), own[index].flatten(0, -2))
+        return gaussian_loss(
+            net.encoder(rows[index].flatten(0, -2)), parameters[index].flatten(0, -2)
+        )
 
     def some_subjects() -> Tensor:
         cohort = batch(_SUBJECT_BATCH)
@@ -154,12 +164,12 @@ def _train(
     parts = map(net.guess, rows.split(_AT_ONCE), counts.split(_AT_ONCE))
     guessed = Guessed(*map(torch.cat, zip(*parts, strict=True)))
     net.pool.prepare(guessed.guesses, counts)
-    net.targets.learn(left := (truths - guessed.anchor) / guessed.unit)
+    net.targets.learn(residuals := (truths - guessed.anchor) / guessed.unit)
     net.looks.learn(guessed.look)
 
     def pooled(index: Any) -> Tensor:
         return gaussian_loss(
-            net.pool(guessed.guesses[index], counts[index]), net.targets(left[index])
+            net.pool(guessed.guesses[index], counts[index]), net.targets(residuals[index])
         )
 
     yield from train(

@@ -97,12 +97,15 @@ def walk(density: Density, mixture: Mixture, points: Tensor, step: Tensor) -> tu
 
 def jump(density: Density, mixture: Mixture, points: Tensor) -> Tensor:
     """To fresh draws of the mixture, with Metropolis tests."""
-    own = density.value(points) - mixture.log_prob(points)
+    log_weight = density.value(points) - mixture.log_prob(points)
     for _ in range(_JUMPS):
         fresh = mixture.draw(points.shape[1])
-        other = density.value(fresh) - mixture.log_prob(fresh)
-        take = accepted(other - own)[0]
-        points, own = fresh.where(take[..., None], points), other.where(take, own)
+        fresh_log_weight = density.value(fresh) - mixture.log_prob(fresh)
+        take = accepted(fresh_log_weight - log_weight)[0]
+        points, log_weight = (
+            fresh.where(take[..., None], points),
+            fresh_log_weight.where(take, log_weight),
+        )
     return points
 
 
@@ -141,10 +144,10 @@ def anneal(
         ) ** 0.5
         if drift < 4:
             break
-    bridged, own = _bridge(target, mixture, points)
-    gap = (log_evidence - bridged) / math.sqrt(variance + own + 0.05**2)
-    if own < variance or gap < -4:
-        log_evidence, variance = bridged, own
+    bridged, bridge_variance = _bridge(target, mixture, points)
+    gap = (log_evidence - bridged) / math.sqrt(variance + bridge_variance + 0.05**2)
+    if bridge_variance < variance or gap < -4:
+        log_evidence, variance = bridged, bridge_variance
     levels[-1] = Level(1.0, log_evidence, points, mixture, step)
     doubts = {
         "The particles have not mixed, so the draws are few and the modes' weights are rough.": (
@@ -152,8 +155,10 @@ def anneal(
         ),
         "Two estimates of the evidence disagree, so some of the posterior may be missing.": gap > 4,
     }
-    said = [f"{x} Use more particles, or a non-centred model." for x, bad in doubts.items() if bad]
-    return Annealed(levels, math.sqrt(max(variance, 0)), said)
+    messages = [
+        f"{x} Use more particles, or a non-centred model." for x, bad in doubts.items() if bad
+    ]
+    return Annealed(levels, math.sqrt(max(variance, 0)), messages)
 
 
 def _mix(
@@ -182,11 +187,17 @@ def _bridge(target: Density, mixture: Mixture, points: Tensor) -> tuple[float, f
     from scipy.optimize import brentq
 
     both = points, mixture.draw(points.shape[1])
-    own, fresh = ((target.value(x) - mixture.log_prob(x))[0].clamp(min=-1e300) for x in both)
+    particles, fresh = ((target.value(x) - mixture.log_prob(x))[0].clamp(min=-1e300) for x in both)
 
     def excess(log_evidence: float) -> float:
-        return float((fresh - log_evidence).sigmoid().sum() - (log_evidence - own).sigmoid().sum())
+        return float(
+            (fresh - log_evidence).sigmoid().sum() - (log_evidence - particles).sigmoid().sum()
+        )
 
-    log_evidence = brentq(excess, float(own.min()) - 50, float(max(own.max(), fresh.max())) + 50)
+    log_evidence = brentq(
+        excess, float(particles.min()) - 50, float(max(particles.max(), fresh.max())) + 50
+    )
     overlap = float((fresh - log_evidence).sigmoid().mean()) + 1e-12
-    return log_evidence, 2 * max(1 / overlap - 2, 1e-3) / len(own)  # twice, for their correlation
+    return log_evidence, 2 * max(1 / overlap - 2, 1e-3) / len(
+        particles
+    )  # twice, for their correlation

@@ -62,11 +62,11 @@ class Chains:
 
     def doubts(self) -> list[str]:
         """Why the draws may be wrong."""
-        said = (
+        message = (
             "The warm-up's chains settled far apart, so the density has separated modes, and this "
             "sampler stays in one. Use LeapPoint; or, if there is only one, a longer warm-up."
         )
-        return [said] * self.parted
+        return [message] * self.parted
 
 
 def _parted(draws: Tensor) -> bool:
@@ -93,9 +93,9 @@ def _unexplained(density: Density, ends: Tensor, pieces: int) -> Tensor:
     """Along ``(2, B, K, d)`` lines, beyond what the trapezoid rule itself may miss."""
     step = ((ends[1] - ends[0]) / pieces)[:, :, None]
     points = ends[0][:, :, None] + step * torch.arange(pieces + 1)[:, None]
-    found = density.at(points.flatten(1, 2))
-    value = found.value.view(points.shape[:3])
-    slope = (found.gradient.view(points.shape) * step).sum(3)
+    state = density.at(points.flatten(1, 2))
+    value = state.value.view(points.shape[:3])
+    slope = (state.gradient.view(points.shape) * step).sum(3)
     gap = (value[..., -1] - value[..., 0] - torch.trapezoid(slope)).abs()
     slack = _UNEXPLAINED + slope.diff(2).abs().sum(2) + 1e-6 * value.abs().amax(2)
     return (gap - slack).nan_to_num(-torch.inf)

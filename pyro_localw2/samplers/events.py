@@ -122,43 +122,47 @@ class EventChains(Chains):
         self.horizon = grown.minimum(self.ceiling)
         return left - torch.where(ended, reach, time), room.masked_fill(turned, math.inf)
 
-    def _thin(self, bound: Tensor, reach: Tensor, open_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _thin(self, bound: Tensor, reach: Tensor, pending: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """How far each chain went, whether it may go on to the grid's end, and whether it turned.
 
         A chain that is left after a rejection gets a new grid, which a Poisson process allows.
         """
-        origin, width, everyone = self.state.point, reach / _SEGMENTS, int(open_.sum())
+        origin, width, everyone = self.state.point, reach / _SEGMENTS, int(pending.sum())
         cumulative = (bound * width[..., None]).cumsum(2)
         mass, gone = torch.zeros_like(reach), torch.zeros_like(reach)
-        ended = turned = torch.zeros_like(open_)
+        ended = turned = torch.zeros_like(pending)
         for attempt in range(_SEGMENTS):
             mass = mass + torch.empty_like(mass).exponential_()
             beyond = mass >= cumulative[..., -1]
-            ended, open_ = ended | (open_ & beyond), open_ & ~beyond
-            if not open_.any():
+            ended, pending = ended | (pending & beyond), pending & ~beyond
+            if not pending.any():
                 break
             segment = (cumulative <= mass[..., None]).sum(2, keepdim=True).clamp(max=_SEGMENTS - 1)
             height, above = (x.gather(2, segment)[..., 0] for x in (bound, cumulative))
-            time = torch.where(open_, (segment[..., 0] + 1) * width - (above - mass) / height, 0.0)
-            found = self.density.at(origin + time[..., None] * self.velocity)
-            ratio = self.signed(found.gradient, self.velocity).clamp(min=0).sum(2) / height
-            violated = open_ & ((ratio > 1.001) | found.value.isinf())
-            sound = open_ & ~violated
+            time = torch.where(
+                pending, (segment[..., 0] + 1) * width - (above - mass) / height, 0.0
+            )
+            proposed = self.density.at(origin + time[..., None] * self.velocity)
+            ratio = self.signed(proposed.gradient, self.velocity).clamp(min=0).sum(2) / height
+            violated = pending & ((ratio > 1.001) | proposed.value.isinf())
+            sound = pending & ~violated
             event = sound & (torch.rand_like(ratio) < ratio)
-            self.state, gone = found.where(sound, self.state), torch.where(sound, time, gone)
+            self.state, gone = proposed.where(sound, self.state), torch.where(sound, time, gone)
             if event.any():
-                after = self.turned(found.gradient)
+                after = self.turned(proposed.gradient)
                 self.velocity = torch.where(event[..., None], after, self.velocity)
             if violated.any():
                 self.horizon = torch.where(violated, reach / 2, self.horizon)
                 self.ceiling = torch.where(violated, self.ceiling * _CAUTION, self.ceiling)
-            counts = torch.stack([open_, event, violated]).sum((1, 2)).tolist()
+            counts = torch.stack([pending, event, violated]).sum((1, 2)).tolist()
             self.counts.update(
                 dict(zip(("proposals", "events", "violations"), counts, strict=True))
             )
-            open_, turned = sound & ~event, turned | event
-            self.horizon = torch.where(open_, self.horizon / _SHRINK ** (2**attempt), self.horizon)
-            if 2 * int(open_.sum()) <= everyone:  # the few must not keep the many waiting
+            pending, turned = sound & ~event, turned | event
+            self.horizon = torch.where(
+                pending, self.horizon / _SHRINK ** (2**attempt), self.horizon
+            )
+            if 2 * int(pending.sum()) <= everyone:  # the few must not keep the many waiting
                 break
         return gone, ended, turned
 

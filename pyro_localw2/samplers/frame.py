@@ -65,18 +65,18 @@ class Frame(NamedTuple):
 
 def learn_frame(points: Tensor, gradients: Tensor) -> Frame:
     """From ``(B, chains, draws, d)``. Each chain has its own mean, since modes may part them."""
-    x, g = (each - each.mean(2, keepdim=True) for each in (points, gradients))
+    x, g = (draws - draws.mean(2, keepdim=True) for draws in (points, gradients))
     # A chain that is still falling from far away must not outweigh the others.
     size = (squared(x).mean(2) * squared(g).mean(2)) ** 0.25
     weight = (1 / size.maximum(size.median(1, keepdim=True).values)).nan_to_num(0, 0, 0)
-    x, g = ((each * weight[..., None, None]).flatten(1, 2) for each in (x, g))
+    x, g = ((draws * weight[..., None, None]).flatten(1, 2) for draws in (x, g))
     scales = (x.square().sum(1, keepdim=True) / g.square().sum(1, keepdim=True)) ** 0.25
     scales = scales.nan_to_num(1.0).clamp(1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
     frame = Frame.of_scales(points.mean((1, 2))[:, None], scales)
     if not frame.dense:
         return frame
-    spread, steep = _scatter(x / scales), _scatter(g * scales)
-    half, inverse = _powers(steep, 0.5, -0.5)
+    spread, gradient_scatter = _scatter(x / scales), _scatter(g * scales)
+    half, inverse = _powers(gradient_scatter, 0.5, -0.5)
     variances, axes = torch.linalg.eigh(inverse @ _powers(half @ spread @ half, 0.5)[0] @ inverse)
     variances = variances.clamp(_LARGEST_CHANGE**-2, _LARGEST_CHANGE**2)
     if x.shape[1] < _PLENTY * x.shape[2]:

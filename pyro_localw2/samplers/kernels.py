@@ -80,13 +80,13 @@ class Kernel(MCMCKernel):
         return {"gradients": str(self._target.gradients)}
 
     def diagnostics(self) -> dict[str, Any]:
-        said = self._chains.doubts()
+        doubts = self._chains.doubts()
         if self._divergences:
-            said.append(
+            doubts.append(
                 f"{len(self._divergences)} of {-self._left} draws diverged, so a narrow part of "
                 "the density may be under-sampled. Use a non-centred model, or MetricLangevin."
             )
-        for message in said:
+        for message in doubts:
             warnings.warn(message, stacklevel=2)
         return self._chains.diagnostics() | {
             "divergences": self._divergences,
@@ -111,7 +111,8 @@ class Kernel(MCMCKernel):
         """``(1, d)``, if the user has chosen one."""
         if self._given is not None:
             shapes = [
-                {k: tuple(x.shape) for k, x in each.items()} for each in (self._given, target.like)
+                {k: tuple(x.shape) for k, x in values.items()}
+                for values in (self._given, target.like)
             ]
             if shapes[0] != shapes[1]:
                 raise ValueError(
@@ -125,8 +126,8 @@ class Kernel(MCMCKernel):
 
     def _make_chains(self, target: Target) -> tuple[Chains, Tensor]:
         """From the pilots' starts and the scouts. Also returns the chain's own start."""
-        scouts, own = target.scatter(_CANDIDATES), self._own_start(target)
-        start = _best_starts(target, scouts if own is None else own, _PILOTS)
+        scouts, given = target.scatter(_CANDIDATES), self._own_start(target)
+        start = _best_starts(target, scouts if given is None else given, _PILOTS)
         target.choose_way(start[:1] + 0.3 * torch.randn_like(start[:3]))
         if target.together is None:
             start, scouts = start[:1], scouts[: self.starts // 8]

@@ -69,8 +69,8 @@ class Ladder:
 
         def tempered(value: Tensor, shares: Tensor) -> Tensor:
             # Cooling draws a point towards its peak's height from above too, or it could stick.
-            own = shares.gather(2, mode[..., None])[..., 0]
-            return value - (cold * (value - top).abs()).nan_to_num(0.0) + own + weight
+            membership = shares.gather(2, mode[..., None])[..., 0]
+            return value - (cold * (value - top).abs()).nan_to_num(0.0) + membership + weight
 
         def log_prob(u: Tensor) -> Tensor:
             x = centre + (root @ u[..., None])[..., 0]
@@ -79,9 +79,9 @@ class Ladder:
         def with_gradient(u: Tensor) -> tuple[Tensor, Tensor]:
             x, value, gradient = self.density.at(centre + (root @ u[..., None])[..., 0])
             shares, slopes = self.shares(x)
-            own = torch.nn.functional.one_hot(mode, shares.shape[2]) - shares.exp()
+            membership = torch.nn.functional.one_hot(mode, shares.shape[2]) - shares.exp()
             gradient = gradient * (1 + cold * (top - value).sign())[..., None]
-            gradient = gradient + (own[:, :, None] @ slopes)[:, :, 0]
+            gradient = gradient + (membership[:, :, None] @ slopes)[:, :, 0]
             return tempered(value, shares), (gradient[:, :, None] @ root)[:, :, 0]
 
         return Density(log_prob, with_gradient)
@@ -165,18 +165,18 @@ class LeapChains(Chains):
         }
 
     def doubts(self) -> list[str]:
-        said = []
+        doubts = []
         if self.modes == MOST_PEAKS:
-            said.append(
+            doubts.append(
                 f"LeapPoint leaps between {MOST_PEAKS} modes, and there may be more, whose weight "
                 "is then missing. If each subject has several, sample them with individuals."
             )
         if ((self.masses.amax(1) < 0.9) & (self.switches < _FEW_SWITCHES)).any():
-            said.append(
+            doubts.append(
                 f"LeapPoint changed mode under {_FEW_SWITCHES} times, so the modes' weights are "
                 "rough. Take more draws."
             )
-        return said
+        return doubts
 
     def _forget(self) -> None:
         self.visits, self.draws = torch.zeros_like(self.odds), 0
@@ -195,8 +195,8 @@ class LeapChains(Chains):
 
         start = ladder.centre.new_zeros(count * modes, _PILOTS, size)
         unit = Frame.of_scales(start[:, :1], start[:, :1] + 1)
-        each = Density(lambda u: with_gradient(u)[0], with_gradient)
-        pilot = yield from run_pilot(each, start, steps, unit)
+        by_mode = Density(lambda u: with_gradient(u)[0], with_gradient)
+        pilot = yield from run_pilot(by_mode, start, steps, unit)
         laplace = Frame(ladder.peaks.point.view(-1, 1, size), ladder.peaks.root.flatten(0, 1))
         learned = laplace.then(pilot.frame)
         ladder.centre[:, 0] = learned.centre.view(count, modes, size)
@@ -223,11 +223,11 @@ class LeapChains(Chains):
 
     def _move(self, gain: float) -> Tensor:
         target = self.ladder.target(self.level, self.mode)
-        own = self.ladder.rows, self.level, self.mode
-        state, chance = hamiltonian(target, target.at(self.u), self.step[own], self.spread)
+        slots = self.ladder.rows, self.level, self.mode
+        state, chance = hamiltonian(target, target.at(self.u), self.step[slots], self.spread)
         self.u, self.value = state.point, state.value
         if gain:
-            change = torch.zeros_like(self.step).index_put(own, chance - ACCEPTANCE, True)
+            change = torch.zeros_like(self.step).index_put(slots, chance - ACCEPTANCE, True)
             self.step = self.step * (gain * change / math.sqrt(self.chains)).exp()
         return chance
 
@@ -237,13 +237,13 @@ class LeapChains(Chains):
         u, log_proposal = self._proposals(mode.shape[1])
         value = self.ladder.target(self.level.repeat(_LEAPS), mode).value(u)
         weight = value - log_proposal - self.odds.log().gather(1, mode)
-        own = self.value - log_broad(self.u) - self.odds.log().gather(1, self.mode)
-        for *new, other in zip(
+        current = self.value - log_broad(self.u) - self.odds.log().gather(1, self.mode)
+        for *new, proposed in zip(
             *(x.chunk(_LEAPS, 1) for x in (mode, u, value, weight)), strict=True
         ):
-            take, chance = accepted(other - own)
+            take, chance = accepted(proposed - current)
             self._take(take, *new)
-            own = torch.where(take, other, own)
+            current = torch.where(take, proposed, current)
             self.leaps += chance[:, : self.chains].mean(1) / _LEAPS
 
     def _teleport(self) -> None:
@@ -256,13 +256,15 @@ class LeapChains(Chains):
     def _exchange(self, parity: int) -> None:
         if self.levels < 2 + parity:
             return
-        level, own = self.level, torch.arange(len(self.level))
-        other = own + torch.where(level % 2 == parity, self.chains, -self.chains)
-        other = torch.where((other >= 0) & (other < len(own)), other, own)
-        mode, u = self.mode[:, other], self.u[:, other]
+        level, replica = self.level, torch.arange(len(self.level))
+        partner = replica + torch.where(level % 2 == parity, self.chains, -self.chains)
+        partner = torch.where((partner >= 0) & (partner < len(replica)), partner, replica)
+        mode, u = self.mode[:, partner], self.u[:, partner]
         value = self.ladder.target(level, mode).value(u)
         gain = value - self.value
-        self._take(accepted(gain + gain[:, other])[0][:, own.minimum(other)], mode, u, value)
+        self._take(
+            accepted(gain + gain[:, partner])[0][:, replica.minimum(partner)], mode, u, value
+        )
 
     def _relabel(self) -> None:
         """Draw the mode of each point of the target afresh, so that it can walk between modes."""

@@ -88,9 +88,9 @@ def drawn(log_odds: Tensor) -> Tensor:
     return (log_odds - torch.empty_like(log_odds).exponential_().log()).max(0, True).indices
 
 
-def chosen(each: Tensor, label: Tensor) -> Tensor:
+def chosen(by_component: Tensor, label: Tensor) -> Tensor:
     """``(1, N, d)`` of ``(K, N, d)``."""
-    return each.gather(0, label[..., None].expand(-1, -1, each.shape[2]))
+    return by_component.gather(0, label[..., None].expand(-1, -1, by_component.shape[2]))
 
 
 def fit_mixture(state: State, weights: Tensor | None = None) -> Mixture:
@@ -104,29 +104,33 @@ def fit_mixture(state: State, weights: Tensor | None = None) -> Mixture:
     second = torch.arange(count) >= count // 2
     halves = torch.stack([~second, second]) * (weights + 1e-300)
     halves = halves / halves.sum(1, keepdim=True)
-    weights, steep = halves.sum(0) / 2, state.gradient[0].square().clamp(max=1e200)
+    weights, squared_gradient = halves.sum(0) / 2, state.gradient[0].square().clamp(max=1e200)
     widest = weights @ (state.point[0] - weights @ state.point[0]).square() + 1e-200
 
     def estimate(shares: Tensor, shrinkage: float = 0.0) -> tuple[Mixture, Mixture]:
         """From ``(2 K, N)`` shares: the mixtures for the particles' own half, and for the other."""
-        own = halves.repeat(len(shares) // 2, 1)
-        total = (mass := shares * own).sum(1, keepdim=True)
+        half = halves.repeat(len(shares) // 2, 1)
+        total = (mass := shares * half).sum(1, keepdim=True)
         mass = mass / total.clamp(min=1e-300)
         away = state.point - (mean := mass[:, None] @ state.point)
         scatter = (mass[..., None] * away).mT @ away
         variance, effective = scatter.diagonal(0, 1, 2), 1 / squared(mass)[:, None].clamp(1e-9, 1)
         # Gradients show a width that one particle cannot, and it never exceeds the true one.
-        least = (1 / (mass @ steep)).minimum(widest) / effective + 1e-10 * variance + 1e-16 * widest
+        least = (
+            (1 / (mass @ squared_gradient)).minimum(widest) / effective
+            + 1e-10 * variance
+            + 1e-16 * widest
+        )
         shrunk = torch.where(effective < 2 * size, 1.0, shrinkage)
         scatter = scatter * (1 - shrunk[..., None]) + (shrunk * variance + least).diag_embed()
         root = torch.linalg.cholesky(scatter)
-        return tuple(Mixture((total * x).log(), mean, root) for x in (own > 0, own == 0))  # type: ignore[return-value]
+        return tuple(Mixture((total * x).log(), mean, root) for x in (half > 0, half == 0))  # type: ignore[return-value]
 
     def score(mixture: Mixture) -> float:
         return float(mixture.log_prob(state.point)[0] @ weights)
 
     # In units of the gradients, modes are far apart along the axes that part them.
-    scaled, distances, tried = state.point[0] * (weights @ steep).sqrt(), [], []
+    scaled, distances, tried = state.point[0] * (weights @ squared_gradient).sqrt(), [], []
     most = min(max(1 / squared(weights) / max(16, 2 * size), 2), _MOST_COMPONENTS)
     for doubling in range(int(math.log2(most)) + 1):
         while len(distances) < 2**doubling:  # the seeds of k-means++

@@ -40,23 +40,25 @@ class Peaks(NamedTuple):
 def find_peaks(density: Density, starts: Tensor) -> tuple[Peaks, Tensor]:
     """Also tells which starts led to another summit than the heaviest peak."""
     ends, widths, summits = climb(density, starts)
-    found: list[Peaks] = []
-    open_, misses = summits, 0
-    while not found or (open_.any() and len(found) < 2 * MOST_PEAKS and misses < _PATIENCE):
-        index = ends.value.masked_fill(~open_, -math.inf).argmax(1, keepdim=True)
+    candidates: list[Peaks] = []
+    unvisited, misses = summits, 0
+    while not candidates or (
+        unvisited.any() and len(candidates) < 2 * MOST_PEAKS and misses < _PATIENCE
+    ):
+        index = ends.value.masked_fill(~unvisited, -math.inf).argmax(1, keepdim=True)
         top, root, sound = _polished(density, ends.take(index), widths.gather(1, index))
-        sound &= open_.any(1, keepdim=True)
-        for peak in found:
+        sound &= unvisited.any(1, keepdim=True)
+        for peak in candidates:
             sound &= _outside(top.point, peak.point, peak.root[:, 0]) | peak.log_mass.isinf()
         mass = top.value + torch.linalg.slogdet(root).logabsdet[:, None]
-        found.append(
+        candidates.append(
             Peaks(top.point, top.value, root[:, None], mass.masked_fill(~sound, -math.inf))
         )
         misses = 0 if sound.any() else misses + 1
         # Where there is no peak there is no bulk either, and only the climbs nearby are given up.
         bulk = root.where(sound[..., None], torch.eye(root.shape[2]) / 2)
-        open_ = (open_ & _outside(ends.point, top.point, bulk)).scatter(1, index, False)
-    peaks = Peaks(*(torch.cat(field, 1) for field in zip(*found, strict=True)))
+        unvisited = (unvisited & _outside(ends.point, top.point, bulk)).scatter(1, index, False)
+    peaks = Peaks(*(torch.cat(field, 1) for field in zip(*candidates, strict=True)))
     mass, order = peaks.log_mass.sort(dim=1, descending=True, stable=True)
     kept = mass > mass[:, :1] - NEGLIGIBLE
     real = mass[:, :1].isfinite()
@@ -79,22 +81,22 @@ def climb(density: Density, starts: Tensor) -> tuple[State, Tensor, Tensor]:
     length, done = torch.ones_like(scale), state.value.isinf()
     moves = changes = starts.new_zeros(_MEMORY, *starts.shape)
     for step in range(_MOST_STEPS):
-        way = _direction(state.gradient, moves, changes, scale)
-        promise = (way * state.gradient).sum(2)
+        direction = _direction(state.gradient, moves, changes, scale)
+        promise = (direction * state.gradient).sum(2)
         rounding = _SUMMIT + 1e-6 * state.value.abs()
         summit = (promise < rounding) & (squared(state.gradient) * scale[..., 0] < 1) & (step > 2)
         # At a kink the gradient never vanishes, but no step gains.
         done = done | summit | (length[..., 0] * promise < _SUMMIT / 100) & (length[..., 0] < 1e-2)
         if done.all():
             break
-        tried = density.at(state.point + length * way)
+        tried = density.at(state.point + length * direction)
         better = ~done & (tried.value >= state.value + 1e-4 * length[..., 0] * promise)
         move, change = tried.point - state.point, state.gradient - tried.gradient
-        bend = (move * change).sum(2, keepdim=True)
-        learn = better[..., None] & (bend > 0)
+        curvature = (move * change).sum(2, keepdim=True)
+        learn = better[..., None] & (curvature > 0)
         moves = torch.where(learn, torch.cat([moves[1:], move[None]]), moves)
         changes = torch.where(learn, torch.cat([changes[1:], change[None]]), changes)
-        scale = torch.where(learn, bend / squared(change)[..., None], scale)
+        scale = torch.where(learn, curvature / squared(change)[..., None], scale)
         length = torch.where(better[..., None], torch.where(learn, 1.0, 2 * length), length / 4)
         state = tried.where(better, state)
     return state, scale[..., 0].sqrt(), done & state.value.isfinite()
@@ -102,15 +104,15 @@ def climb(density: Density, starts: Tensor) -> tuple[State, Tensor, Tensor]:
 
 def _direction(gradient: Tensor, moves: Tensor, changes: Tensor, scale: Tensor) -> Tensor:
     inverse = (1 / (moves * changes).sum(3, keepdim=True)).nan_to_num(0, 0, 0)
-    way, shares = gradient, []
+    direction, shares = gradient, []
     for index in reversed(range(_MEMORY)):
-        shares.append(inverse[index] * (moves[index] * way).sum(2, keepdim=True))
-        way = way - shares[-1] * changes[index]
-    way = scale * way
+        shares.append(inverse[index] * (moves[index] * direction).sum(2, keepdim=True))
+        direction = direction - shares[-1] * changes[index]
+    direction = scale * direction
     for index, share in enumerate(reversed(shares)):
-        back = inverse[index] * (changes[index] * way).sum(2, keepdim=True)
-        way = way + (share - back) * moves[index]
-    return way
+        back = inverse[index] * (changes[index] * direction).sum(2, keepdim=True)
+        direction = direction + (share - back) * moves[index]
+    return direction
 
 
 def _outside(points: Tensor, centre: Tensor, root: Tensor) -> Tensor:

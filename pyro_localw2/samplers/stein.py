@@ -103,8 +103,8 @@ class Axes:
         return self.each.centre.view(-1, 1, self.size)
 
     def geometry(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        found = self.each.geometry(points.mT.flatten(0, 1)[..., None])
-        root, score = (x.reshape(points.mT.shape).mT for x in found)
+        by_axis = self.each.geometry(points.mT.flatten(0, 1)[..., None])
+        root, score = (x.reshape(points.mT.shape).mT for x in by_axis)
         return root[:, :, None], score
 
 
@@ -118,10 +118,12 @@ def learn_metric(draws: Tensor) -> Students | Axes:
     draws, size = draws[:, torch.randperm(draws.shape[1])[:_MOST_DRAWS]], draws.shape[2]
     whole, score = _best(draws, _MOST_COMPONENTS * (size <= _MOST_DIMENSIONS))
     if size > 1:
-        each, other = _best(draws.mT.flatten(0, 1)[..., None], 2 * (size <= _MOST_DIMENSIONS))
+        by_axis, axes_score = _best(
+            draws.mT.flatten(0, 1)[..., None], 2 * (size <= _MOST_DIMENSIONS)
+        )
         # Each further axis has a width and a tail, and both kinds have its mean.
-        if other - 2 * _price(draws) * len(draws) * (size - 1) > score:
-            return Axes(each, size)
+        if axes_score - 2 * _price(draws) * len(draws) * (size - 1) > score:
+            return Axes(by_axis, size)
     return whole
 
 
@@ -148,10 +150,10 @@ def _best(draws: Tensor, most: int) -> tuple[Students, float]:
 
 
 def _padded(fit: Students, components: int) -> tuple[Tensor, ...]:
-    own, size = fit.mean.shape[1:]
-    index = torch.arange(components).clamp(max=own - 1)
+    present, size = fit.mean.shape[1:]
+    index = torch.arange(components).clamp(max=present - 1)
     root = times(torch.eye(size).to(fit.root), fit.root)
-    weight = fit.log_weight[:, index].masked_fill(torch.arange(components) >= own, -math.inf)
+    weight = fit.log_weight[:, index].masked_fill(torch.arange(components) >= present, -math.inf)
     return weight, fit.mean[:, index], root[:, index], fit.df
 
 

@@ -78,24 +78,24 @@ def _possible(
     points: Tensor, draw: Callable[[int], Tensor], reference: Density, target: Target
 ) -> tuple[Tensor, float]:
     """As many draws at which both densities are finite, and the log of the share of such draws."""
-    count, found = len(points), points[:0]
+    count, kept = len(points), points[:0]
     for tries in range(count, (_MOST_TRIES + 1) * count, count):  # noqa: B007
         ratio = (target.density.value(points[None]) - reference.value(points[None]))[0]
         ratio = ratio.nan_to_num(-math.inf, -math.inf, -math.inf)
         # Draws that underflow, as most of Gamma(0.001, 0.001) do, pile up at one value.
         lowest = points == points.nan_to_num(math.inf).amin(0)
         piled = (lowest & (lowest.sum(0) > 2)).any(1) & (ratio < ratio.max() - NEGLIGIBLE)
-        found = torch.cat([found, points[ratio.isfinite() & points.isfinite().all(1) & ~piled]])
-        if not 0 < len(found) < count / 2:
+        kept = torch.cat([kept, points[ratio.isfinite() & points.isfinite().all(1) & ~piled]])
+        if not 0 < len(kept) < count / 2:
             break
         points = draw(count)
-    if len(found) < _FEWEST:
+    if len(kept) < _FEWEST:
         raise ValueError(
-            f"{target.culprit(points[0])} is not finite at {tries - len(found)} of {tries} draws "
+            f"{target.culprit(points[0])} is not finite at {tries - len(kept)} of {tries} draws "
             "from the priors. Look for a NaN or an impossible value in the data and for a scale of "
             "0, or use priors that are nearer the data."
         )
-    return found[None, torch.arange(count) * len(found) // count], math.log(len(found) / tries)
+    return kept[None, torch.arange(count) * len(kept) // count], math.log(len(kept) / tries)
 
 
 def _lenient(density: Density) -> Density:
@@ -145,14 +145,21 @@ class SMC:
         with pyro.validation_enabled(False):  # as in MCMC: a particle may stray where all is NaN
             target = ModelTarget(self.model, args, kwargs)
             with default_device("cpu"):
-                found = temper(target, self.particles, self.flow, self.first)
-                levels, error, doubts = found.annealed
+                tempered = temper(target, self.particles, self.flow, self.first)
+                levels, error, doubts = tempered.annealed
                 points = levels[-1].points[0, torch.randperm(self.particles)]
             rows = [*map(target.prior().constrain, points)]
         self.log_evidence = levels[-1].log_evidence
-        said = {"log evidence error": error, "levels": len(levels) - 1, "flow stages": found.stages}
-        said |= {"gradients": target.gradients, "evaluations without gradient": target.values}
-        self._result = {name: torch.stack([x[name] for x in rows]) for name in rows[0]}, said
+        diagnostics = {
+            "log evidence error": error,
+            "levels": len(levels) - 1,
+            "flow stages": tempered.stages,
+        }
+        diagnostics |= {
+            "gradients": target.gradients,
+            "evaluations without gradient": target.values,
+        }
+        self._result = {name: torch.stack([x[name] for x in rows]) for name in rows[0]}, diagnostics
         for message in doubts:
             warnings.warn(message, stacklevel=2)
 
@@ -206,10 +213,10 @@ class TemperingChains(Chains):
     """The draws are each chain's visits to the top level, one chain after another."""
 
     def __init__(self, target: Target, given: Tensor | None) -> None:
-        found = temper(target, None, given=given)
-        levels, _, self.said = found.annealed
+        tempered = temper(target, None, given=given)
+        levels, _, self.said = tempered.annealed
         count = _CHAINS if target.together else _CHAINS // _ALONE
-        self.ladder = Ladder(found.reference, _lenient(target.density), levels, count)
+        self.ladder = Ladder(tempered.reference, _lenient(target.density), levels, count)
         self.waiting, self.log_evidence = list[Tensor](), levels[-1].log_evidence
         self.draw = levels[-1].points[:, :1]
 
@@ -265,7 +272,7 @@ class SimulatedTempering(Kernel):
         self.draws = draws
 
     def _make_chains(self, target: Target) -> tuple[Chains, Tensor]:
-        starts = [] if (own := self._own_start(target)) is None else [*own]
+        starts = [] if (start := self._own_start(target)) is None else [*start]
         if self.draws is not None:
             wanted = {
                 k: tuple(x.shape) for k, x in target.constrain(target.join(target.like)).items()

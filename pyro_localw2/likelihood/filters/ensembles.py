@@ -79,14 +79,14 @@ def advance(sde: SDE, scheme: Scheme, state: State, clock: np.ndarray, counts: i
     leg = steps if counts > 1 else max(1, (max(_AXES, 2 * size) - size) // max(scheme.noises, 1))
     state = State(*(x.expand(counts, *x.shape) for x in state))
     for first in range(0, steps, max(leg, 1)):
-        own = np.ascontiguousarray(clock[:, first : first + leg + 1])
+        leg_clock = np.ascontiguousarray(clock[:, first : first + leg + 1])
         marks = sde.terms.jump_sd is not None
-        points, noise = _drivers(size, scheme.noises, own.shape[1] - 1, counts, marks)
+        points, noise = _drivers(size, scheme.noises, leg_clock.shape[1] - 1, counts, marks)
         members = placed(state, points.to(state.mean))
         problem = replace(sde.problem, initial=members, batch=members.shape[:3])
         problem = replace(problem, times=problem.times[..., :1])
         noise = noise[..., None].expand(-1, -1, -1, members.shape[2]).flatten(2).to(members.device)
-        grid = Grid(own, np.array([own.shape[1] - 1]))
+        grid = Grid(leg_clock, np.array([leg_clock.shape[1] - 1]))
         state = gathered(scheme.or_nan(problem, grid, sde.rate, noise).view(members.shape))
     return state
 
@@ -124,7 +124,7 @@ def transform(
     """
     shift = torch.zeros_like(slopes[..., :1])
     root = torch.eye(slopes.shape[-2]).to(slopes).expand(*slopes.shape[:-1], -1)
-    found = []
+    innovations = []
     for index in range(gap.shape[-1]):
         slope = slopes[..., index : index + 1].nan_to_num(0, 0, 0)
         along = times(root.mT, slope) if index else slope
@@ -147,7 +147,7 @@ def transform(
         shift = shift + moved * (pull / scale)[..., None, None]
         shrink = (1 - (1 - learned).clamp(min=0).sqrt()) / signal.clamp(min=1e-300)
         root = root - moved * along.mT * shrink[..., None, None]
-        found.append((torch.where(used, miss, 0.0), scale, torch.where(used, terms, 0.0)))
+        innovations.append((torch.where(used, miss, 0.0), scale, torch.where(used, terms, 0.0)))
     return State(shift[..., 0], root), Innovations(
-        *(torch.stack(x, -1) for x in zip(*found, strict=True))
+        *(torch.stack(x, -1) for x in zip(*innovations, strict=True))
     )

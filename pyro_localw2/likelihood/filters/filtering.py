@@ -78,26 +78,26 @@ class Filter:
         gaps = np.diff(make_grid(sde.problem, sde.start, np.inf, _MOST_STEPS).clock)
         given = sde.dt is not None and sde.method in ("euler", "exponential")
         dt = sde.dt or (float(np.median(gaps.max(0))) if gaps.size else 1.0)
-        found = Filter(linear, dt, 1, _counts(sde, gaps), sde.method if given else "euler")
-        if not given and found.scheme(sde).nodes is not None:
-            found = replace(found, method="exponential")
-        filtered = found.run(sensor)
+        plan = Filter(linear, dt, 1, _counts(sde, gaps), sde.method if given else "euler")
+        if not given and plan.scheme(sde).nodes is not None:
+            plan = replace(plan, method="exponential")
+        filtered = plan.run(sensor)
         while (
             not given
             and _error(
-                filtered, finer := (halved := replace(found, parts=2 * found.parts)).run(sensor)
+                filtered, finer := (halved := replace(plan, parts=2 * plan.parts)).run(sensor)
             )
             > 1
         ):
-            found, filtered = halved, finer
-            if found.parts == SETTINGS.most_parts:
+            plan, filtered = halved, finer
+            if plan.parts == SETTINGS.most_parts:
                 raise OutOfReach("the SDE changes too fast between measurements for a filter")
         if (filtered.innovations.terms.sum((1, 2)) < -1e9).double().mean() > 0.5:
             raise OutOfReach("some value is measured without noise, and no noise reaches its state")
-        steps, size = found.grid(sde).clock.shape[1] - 1, sde.problem.size
-        per_leg = found.scheme(sde).noises * steps // max(gaps.shape[1], 1)
-        members = len(design(size + (per_leg if found.counts > 1 else min(per_leg, max(15, size)))))
-        return replace(found, work=steps * members * found.counts * size)
+        steps, size = plan.grid(sde).clock.shape[1] - 1, sde.problem.size
+        per_leg = plan.scheme(sde).noises * steps // max(gaps.shape[1], 1)
+        members = len(design(size + (per_leg if plan.counts > 1 else min(per_leg, max(15, size)))))
+        return replace(plan, work=steps * members * plan.counts * size)
 
     def grid(self, sde: SDE) -> Grid:
         return make_grid(sde.problem, sde.start, self.dt, _MOST_STEPS, self.parts)
@@ -125,15 +125,20 @@ class Filter:
             ahead = advance(sde, scheme, state, clock, self.counts)
             sides = None if side is None else side[:, column]
             moments = self._forecasts(sensor, ahead, column)
-            standard, each = transform(*moments, known, sides, size[:, column])
+            standard, by_count = transform(*moments, known, sides, size[:, column])
             effective = torch.full_like(state.mean[:, 0], torch.inf)[None]
             if not gaussian and known.any():
-                standard, each, effective = _weighed(sensor, column, ahead, standard, each, known)
+                standard, by_count, effective = _weighed(
+                    sensor, column, ahead, standard, by_count, known
+                )
             mean = ahead.mean + times(ahead.root, standard.mean[..., None])[..., 0]
             after = State(mean, times(ahead.root, standard.root))
-            state, whole, weights = _merged(after, each, _log_counts(sde, clock, self.counts))
-            own = (x.transpose(0, 1) for x in (*each[:2], weights[..., None].expand_as(each.gap)))
-            steps.append((*state, *whole, *own, effective.amax(0)))
+            state, merged, weights = _merged(after, by_count, _log_counts(sde, clock, self.counts))
+            conditional = (
+                x.transpose(0, 1)
+                for x in (*by_count[:2], weights[..., None].expand_as(by_count.gap))
+            )
+            steps.append((*state, *merged, *conditional, effective.amax(0)))
         mean, root, gap, scale, terms, *given, effective = (
             torch.stack(x, 1) for x in zip(*steps, strict=True)
         )
@@ -206,51 +211,56 @@ def _log_counts(sde: SDE, clock: np.ndarray, counts: int) -> Tensor | None:
 
 
 def _merged(
-    after: State, each: Innovations, log_prior: Tensor | None
+    after: State, by_count: Innovations, log_prior: Tensor | None
 ) -> tuple[State, Innovations, Tensor]:
     """The state and the innovations over all numbers of jumps, and the weights of those."""
     if log_prior is None:
-        first = State(*(x[0] for x in after)), Innovations(*(x[0] for x in each))
+        first = State(*(x[0] for x in after)), Innovations(*(x[0] for x in by_count))
         return *first, torch.ones_like(after.mean[..., 0])
-    terms = (each.terms + 0 * after.mean[..., :1]).nan_to_num(-1e300, -1e300, -1e300)
+    terms = (by_count.terms + 0 * after.mean[..., :1]).nan_to_num(-1e300, -1e300, -1e300)
     running = torch.cat([log_prior[..., None], terms], 2).cumsum(2)
-    shares, (gap, scale) = running.softmax(0), (x.nan_to_num(0, 0, 0) for x in each[:2])
+    shares, (gap, scale) = running.softmax(0), (x.nan_to_num(0, 0, 0) for x in by_count[:2])
     before, weights = shares[..., :-1], shares[..., -1]
     centre = (before * gap).sum(0)
     spread = (before * (scale.square() + (gap - centre).square())).sum(0).sqrt()
     mean, root = (x.nan_to_num(0, 0, 0) for x in after)
     within = (weights[..., None, None] * times(root, root.mT)).sum(0)
-    whole = Innovations(centre, spread, running.logsumexp(0).diff(dim=1))
-    return gathered(mean, weights, within), whole, weights
+    merged = Innovations(centre, spread, running.logsumexp(0).diff(dim=1))
+    return gathered(mean, weights, within), merged, weights
 
 
 def _weighed(
-    sensor: Sensor, column: int, ahead: State, standard: State, each: Innovations, seen: Tensor
+    sensor: Sensor,
+    column: int,
+    ahead: State,
+    standard: State,
+    innovations: Innovations,
+    seen: Tensor,
 ) -> tuple[State, Innovations, Tensor]:
     """Correct the Gaussian answer by particles, half from it and half from the forecast."""
     points = _particles(ahead.mean.shape[-1]).to(ahead.mean)
     near = State(standard.mean.nan_to_num(0, 0, 0), 1.2 * standard.root.nan_to_num(0, 0, 0))
     near = gathered(placed(near, points), more=1e-6 * torch.eye(points.shape[1]).to(points))
-    own = placed(near, points).movedim(1, 2)
-    own = torch.cat([own, points.expand_as(own)], 2)
-    white = times(own - near.mean[:, :, None], torch.linalg.inv_ex(near.root).inverse.mT)
-    ratio = (own.square() - white.square()).sum(-1) / 2
+    particles = placed(near, points).movedim(1, 2)
+    particles = torch.cat([particles, points.expand_as(particles)], 2)
+    white = times(particles - near.mean[:, :, None], torch.linalg.inv_ex(near.root).inverse.mT)
+    ratio = (particles.square() - white.square()).sum(-1) / 2
     ratio = ratio - near.root.diagonal(0, 2, 3).log().sum(2, keepdim=True)
-    states = ahead.mean[:, :, None] + times(own, ahead.root.mT)
+    states = ahead.mean[:, :, None] + times(particles, ahead.root.mT)
     run = sensor.run(states.transpose(0, 1).flatten(1, 2), column)
     terms = torch.where(seen[:, None], join([x.log_terms() for x in run.sites])[0], 0.0).sum(2)
     base = -torch.nn.functional.softplus(ratio)
-    weights = _apart(terms.nan_to_num(-1e300, -1e300, -1e300), own.shape[2]) + base
+    weights = _apart(terms.nan_to_num(-1e300, -1e300, -1e300), particles.shape[2]) + base
     total, weights = weights.logsumexp(2) - base.logsumexp(2), weights.softmax(2)
-    found, any_seen = gathered(own.movedim(2, 1), weights.mT), seen.any(1)
-    found = State(
+    corrected, any_seen = gathered(particles.movedim(2, 1), weights.mT), seen.any(1)
+    corrected = State(
         *(
             torch.where(any_seen.view(-1, *[1] * (x.dim() - 2)), x, y)
-            for x, y in zip(found, standard, strict=True)
+            for x, y in zip(corrected, standard, strict=True)
         )
     )
     shared = total[..., None] * seen / seen.sum(1, keepdim=True).clamp(min=1)
-    return found, each._replace(terms=shared), 1 / weights.square().sum(2)
+    return corrected, innovations._replace(terms=shared), 1 / weights.square().sum(2)
 
 
 @cache
@@ -277,6 +287,6 @@ def _error(coarse: Filtered, fine: Filtered) -> float:
         torch.where(noisy, (sds[0] / sds[1]).log().abs(), 0.0),
     )
     counts = [(x != 0).sum((1, 2)).clamp(min=1) for x in errors]
-    each = torch.stack([x.sum((1, 2)) / n for x, n in zip(errors, counts, strict=True)]).amax(0)
+    worst = torch.stack([x.sum((1, 2)) / n for x, n in zip(errors, counts, strict=True)]).amax(0)
     # The error is of first order in the step, so it is twice the difference.
-    return 2 * float(each.nan_to_num(1e9, 1e9).quantile(0.8)) / SETTINGS.filter_error
+    return 2 * float(worst.nan_to_num(1e9, 1e9).quantile(0.8)) / SETTINGS.filter_error

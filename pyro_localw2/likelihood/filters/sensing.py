@@ -34,19 +34,19 @@ class Sensor:
     @cached_property
     def posed(self) -> tuple[SDE, Run]:
         """The SDE, and the run in which all its states are 0."""
-        found: list[SDE] = []
+        equations: list[SDE] = []
 
         def zeros(pose: Callable[[], SDE]) -> Tensor:
-            found.append(pose())
-            problem = found[-1].problem
+            equations.append(pose())
+            problem = equations[-1].problem
             shape = len(self.bound), problem.times.shape[-1], problem.size
             return torch.zeros(shape, dtype=torch.float64, device=problem.device)
 
         with standing_in(zeros):
             run = self.bound.run(self.shared, self.own)
-        if len(found) != 1 or found[0].problem.batch not in ((), (1,), (len(self.bound),)):
+        if len(equations) != 1 or equations[0].problem.batch not in ((), (1,), (len(self.bound),)):
             raise OutOfReach("a filter needs one call of solve_sde, with one path for each subject")
-        return found[0].over(len(self.bound)), run
+        return equations[0].over(len(self.bound)), run
 
     def run(self, states: Tensor, column: int | None = None) -> Run:
         """At ``(B, T, S)`` states; or at ``(B, M, S)`` states that all belong to one time."""
