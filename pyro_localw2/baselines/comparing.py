@@ -100,7 +100,7 @@ class _Trial:
     model: Model
     training: Any
     testing: Any
-    found: Survey
+    surveyed: Survey
     scorer: Scorer
     truth: dict[str, Tensor] | None
     seed: int
@@ -150,7 +150,7 @@ class _Trial:
     @contextmanager
     def _isolated(self) -> Iterator[list[warnings.WarningMessage]]:
         """Undo what a method does to the params, and to the weights of the model's own modules."""
-        params = [x["value"] for x in self.found.nodes.values() if x["type"] == "param"]
+        params = [x["value"] for x in self.surveyed.nodes.values() if x["type"] == "param"]
         weights = [x for x in params if isinstance(x, torch.nn.Parameter)]
         before = [weight.detach().clone() for weight in weights]
         with pyro.get_param_store().scope(), warnings.catch_warnings(record=True) as caught:

@@ -47,11 +47,8 @@ def _taken(settings: Settings, names: Sequence[str]) -> Settings:
 
 
 def _default(model: Model, data: Any, **settings: Any) -> Any:
-    usual: Settings = {
-        "guide": AutoSNN(model, **_taken(settings, _SITE_KEYWORDS)),
-        "progress": False,
-    }
-    return fit(model, data, **usual | settings)
+    guide = AutoSNN(model, **_taken(settings, _SITE_KEYWORDS))
+    return fit(model, data, **{"guide": guide, "progress": False} | settings)
 
 
 def _posterior(model: Model, data: Any, *, draws: int = 1000, **settings: Any) -> Any:

@@ -130,9 +130,7 @@ def fit_bayesian(
     """
     _check_choice("population", population, ("pooled", "hierarchical"))
     if algorithm not in ("elbo", "nuts"):
-        from ..samplers.kernels import (
-            KERNELS,
-        )  # only now, so that importing the package stays quick
+        from ..samplers.kernels import KERNELS  # only now, to keep the package's import quick
 
         if algorithm not in KERNELS.values():
             _check_choice("algorithm", algorithm, ("elbo", "nuts", *KERNELS))

@@ -1,4 +1,4 @@
-"""What `compare` found."""
+"""What `compare` returns."""
 
 import html
 import math
@@ -171,10 +171,8 @@ def _row(outcome: Outcome, best: Tensor | None) -> dict[str, Any]:
         gaps = outcome.scores - best
         row |= {"score": float(outcome.scores.mean()), "behind": float(gaps.mean())}
         row["behind_se"] = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.nan
-        clear = row["behind"] > _TIE * row["behind_se"] and row["behind"] > _NEGLIGIBLE * abs(
-            row["score"]
-        )
-        row["verdict"] = "behind" if clear else "tie"
+        behind, least = row["behind"], _NEGLIGIBLE * abs(row["score"])
+        row["verdict"] = "behind" if behind > _TIE * row["behind_se"] and behind > least else "tie"
     row |= outcome.errors | asdict(outcome.cost) | {"fits": len(outcome.tried)}
     return row | {"r_hat": getattr(outcome.fit, "r_hat", None) or math.nan}
 

@@ -55,8 +55,7 @@ def run_sampler(
     for message in drawn.doubts:
         warnings.warn(message, stacklevel=3)
     with torch.no_grad():
-        placed = [
-            whitening(point)[:2] for point in drawn.points[0].flatten(0, 1).to(whitening.factors)
-        ]
+        points = drawn.points[0].flatten(0, 1).to(whitening.factors)
+        placed = [whitening(point)[:2] for point in points]
     shared, own = (torch.stack(x).unflatten(0, (chains, draws)) for x in zip(*placed, strict=True))
     return shared, own, drawn.diverged[0]

@@ -128,11 +128,10 @@ def feedback_policy(
 
     def problem(count: int, seed: int | None) -> Posed:
         with running(fit, data, seed, design=True) as fitted:
-            pool = belief or _population(fitted, count // 2)
-            own = (
-                pool.take(torch.randint(_POOL * particles // 2, (count // 2,))) if belief else pool
-            )
-            return pose(fitted, count, own)
+            if belief is None:
+                return pose(fitted, count, _population(fitted, count // 2))
+            index = torch.randint(_POOL * particles // 2, (count // 2,))
+            return pose(fitted, count, belief.take(index))
 
     def pose(fitted: Fitted, count: int, own: Belief) -> Posed:
         return _pose(fitted, names, count, running_cost, final_cost, (low, high), own)
@@ -195,9 +194,8 @@ def _pose(
     some = fitted.on(torch.arange(count // 2) % len(fitted.bound))
     data = cast(Trajectories, some.bound.subjects.table)
     own = {name: x.expand(2, *x.shape) for name, x in belief.own.items()}
-    guess = (
-        torch.stack([data.covariates[name] for name in names], 1).double().mean(0).clamp(*bounds)
-    )
+    planned = torch.stack([data.covariates[name] for name in names], 1)
+    guess = planned.double().mean(0).clamp(*bounds)
 
     def at(values: Tensor) -> Sensor:
         given = {name: x.expand(len(data)) for name, x in zip(names, values, strict=True)}
@@ -220,10 +218,8 @@ def _pose(
             "Pass each as an arg of its own, and use it inside the drift."
         )
     functions = [None if x is None else Batched(x, problem.args) for x in terms]
-    initial, rate = (
-        problem.flat(problem.initial.double(), problem.size),
-        problem.flat(sde.rate.double()),
-    )
+    initial = problem.flat(problem.initial.double(), problem.size)
+    rate = problem.flat(sde.rate.double())
     initial = initial if belief.states is None else belief.states.repeat(2, 1)
     clock = initial.new_zeros(count)
     shapes = [None if x is None else x(clock, initial, base).shape[1:] for x in functions]
@@ -242,12 +238,8 @@ def _pose(
             for a, b in zip(base, slopes, strict=True)
         ]
         normal, mark, jumps = noise.split([noises, 1, 1], 1)
-        drivers = (
-            state.new_tensor(dt),
-            normal * dt**0.5,
-            jumps - rate[:, None] * dt,
-            jumps.sqrt() * mark,
-        )
+        compensated = jumps - rate[:, None] * dt
+        drivers = state.new_tensor(dt), normal * dt**0.5, compensated, jumps.sqrt() * mark
         after = state
         for function, driver in zip(functions, drivers, strict=True):
             if function is None:
@@ -256,10 +248,10 @@ def _pose(
                 after = after + (value @ driver[..., None])[..., 0]
             else:
                 after = after + value.reshape(count, -1) * driver
-        return after, _each(running_cost(time, state, given), count) * dt
+        return after, _per_subject(running_cost(time, state, given), count) * dt
 
     def final(state: Tensor) -> Tensor:
-        return state.new_zeros(count) if final_cost is None else _each(final_cost(state), count)
+        return _per_subject(final_cost(state), count) if final_cost else state.new_zeros(count)
 
     traits = torch.stack([*base, *(x for slope in slopes for x in slope.T), rate], 1).double()
     traits = traits[:, traits.std(0) > 1e-9 * traits.abs().mean(0)].unique(dim=1)
@@ -268,7 +260,7 @@ def _pose(
     return Posed(Control(step, final, draw, initial, traits, bounds), span, guess, sensor)
 
 
-def _each(cost: Tensor, count: int) -> Tensor:
+def _per_subject(cost: Tensor, count: int) -> Tensor:
     if not isinstance(cost, Tensor) or cost.numel() != count:
         raise ValueError(
             "A cost must return one number for each subject, as in "

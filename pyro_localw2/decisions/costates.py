@@ -33,15 +33,14 @@ class Regression(NamedTuple):
 
     @staticmethod
     def of(points: Tensor, targets: Tensor, weights: Tensor) -> "Regression":
-        usable = (points.isfinite().all(1) & targets.isfinite().all(1)) * weights.nan_to_num(
-            0, 0, 0
-        )
+        finite = points.isfinite().all(1) & targets.isfinite().all(1)
+        usable = weights.nan_to_num(0, 0, 0).where(finite, 0.0)
         points, targets = (torch.where(usable[:, None] > 0, x, 0.0) for x in (points, targets))
         centre, share = points[usable > 0].mean(0), (usable / usable.sum())[:, None]
         scale = points[usable > 0].std(0, correction=0).maximum(1e-9 * centre.abs() + 1e-30)
         features = _features((points - centre) / scale)
         gram = features.T @ (share * features)
-        # Bends are dearer than slopes, so that a linear answer is found exactly.
+        # Curvatures are dearer than slopes, so that a linear answer is found exactly.
         ridge = _RIDGE * (1 + 1e3 * (torch.arange(len(gram)) > points.shape[1]))
         solution = torch.linalg.solve(gram + ridge.to(gram).diag(), features.T @ (share * targets))
         return Regression(centre, scale, solution)
@@ -121,10 +120,8 @@ class Control:
 
         def hamiltonian(state: Tensor, given: Tensor) -> Tensor:
             """It has the gradients of the cost from here on. Opposite noises cancel errors."""
-            both = [
-                self.step(time, dt, state, given, x)
-                for x in (noise, noise.roll(len(noise) // 2, 0))
-            ]
+            noises = noise, noise.roll(len(noise) // 2, 0)
+            both = [self.step(time, dt, state, given, x) for x in noises]
             totals = [(after * costate(after.detach())).sum() + cost.sum() for after, cost in both]
             return torch.stack(totals).mean()
 
@@ -142,17 +139,13 @@ class Control:
             hessian = ((hessian + hessian.mT) / 2).nan_to_num(0, 0, 0)
             # Where the cost is not convex in the input, or is flat, a typical curvature serves.
             typical = hessian.diagonal(0, 1, 2).abs().mean(0)
-            typical = (
-                typical.maximum(1e-4 * gradient.nan_to_num(0, 0, 0).abs().mean(0) / reach) + 1e-300
-            )
+            least = 1e-4 * gradient.nan_to_num(0, 0, 0).abs().mean(0) / reach
+            typical = typical.maximum(least) + 1e-300
             values, axes = torch.linalg.eigh(hessian / (typical[:, None] * typical).sqrt())
             values = values.clamp(min=0.1) * (1 + damping)
             move = axes @ (axes.mT @ (gradient / typical.sqrt())[..., None] / values[..., None])
-            pieces.append(
-                Regression.of(
-                    state, given - move[..., 0] / typical.sqrt(), weights * values.mean(1)
-                )
-            )
+            newton = given - move[..., 0] / typical.sqrt()
+            pieces.append(Regression.of(state, newton, weights * values.mean(1)))
             state = state.requires_grad_()
             costates = _gradient(hamiltonian(state, pieces[-1](state).clamp(*self.bounds)), state)
             later = Regression.of(

@@ -163,10 +163,9 @@ def attainment(
     """Each regimen's probability of the target in new subjects with the design's covariates.
 
     The design's own times and doses are replaced, and a covariate that changes keeps its first
-    value. ``per`` names a covariate that multiplies the
-    amounts, as for doses by weight. With a `posterior` for the fit, the table has the mean over 32
-    of its draws, and the probability's 90% interval from ``low`` to ``high``. The other arguments
-    are those of `best_dose`.
+    value. ``per`` names a covariate that multiplies the amounts, as for doses by weight. With a
+    `posterior` for the fit, the table has the mean over 32 of its draws, and the probability's 90%
+    interval from ``low`` to ``high``. The other arguments are those of `best_dose`.
     """
     check_count("n", n, 32)
     tables, seed = [], seeds(None, 1)[0] if seed is None else seed
@@ -256,7 +255,7 @@ def _design(
     times = torch.tensor(start + (repeats + np.linspace(0, 1, _POINTS) ** 2) * interval)
     kept: dict[str, Any] = {"start": data.start} if earlier else {"start": start, "occasion": None}
     if not earlier:  # a patient's covariates are the latest, and a new subject's the first
-        kept["varying"] = {name: _held(x, -history) for name, x in data.varying.items()}
+        kept["varying"] = {name: _held(x, -1 if history else 0) for name, x in data.varying.items()}
     return data.replace(times=times, doses=regimen, **BLANK, **kept)
 
 
@@ -276,10 +275,8 @@ def _judged(table: "DataFrame", target: Target) -> Regimens:
             "The predictions do not change with the dose. Give the solver doses=data.doses."
         )
     if unsolved := best["unsolved"]:
-        message = (
-            f"{unsolved:.1%} of the draws could not be solved, and count as missing the target."
-        )
-        warnings.warn(message, stacklevel=3)
+        message = f"{unsolved:.1%} of the draws could not be solved"
+        warnings.warn(f"{message}, and count as missing the target.", stacklevel=3)
     if best["probability"] < _UNLIKELY:
         names = [name for name in ("trough", "peak", "auc") if getattr(target, name) is not None]
         spans = "".join(

@@ -97,10 +97,8 @@ class Forecast:
             ax.plot(times, curves[2], color="C0")
             if (past := self._past) is not None:
                 column = past.channels[1][index]
-                fields, seen = (
-                    (reported_times(past), past.observed),
-                    past.measured[row, :, column].cpu(),
-                )
+                fields = (reported_times(past), past.observed)
+                seen = past.measured[row, :, column].cpu()
                 if past.data is not None and seen.any():  # only the present run of the clock
                     seen = seen & (origins(past.data)[row] == origins(past.data)[row][seen][-1])
                 ax.plot(*(x[row, :, column].cpu()[seen] for x in fields), "ko", ms=3)
@@ -136,9 +134,8 @@ def forecast(
         if data is not None:
             past, ahead = fitted.study(), fitted.under(continued(bound.subjects, design))
             plan = _filter_of(fitted)
-            own = _posterior(
-                fitted, _FEW if plan and plan.work > _MUCH_WORK else min(draws, _POSTERIOR)
-            )
+            costly = plan is not None and plan.work > _MUCH_WORK
+            own = _posterior(fitted, _FEW if costly else min(draws, _POSTERIOR))
         study, count = ahead.study(), len(bound)
         if own is not None and plan is not None:
             curves, states, exact = _filtered(fitted, ahead, plan, own, draws)
@@ -146,18 +143,15 @@ def forecast(
             own = own and {k: x[torch.arange(draws) % len(x)] for k, x in own.items()}
             curves = cohort_of(ahead, draws * count, own).predictions.unflatten(0, (draws, count))
     _judge(curves, bound.subjects.ids, stochastic=states is not None)
-    mean = curves.nanmean(0)
-    spread = (curves - mean).square().nanmean(0).sqrt()
+    mean, spread = _mean_and_sd(curves)
     if exact is not None:
-        mean, spread = (x + 0 * mean for x in exact)
+        mean, spread = (x + 0 * mean for x in exact)  # NaN where there is no forecast
     times, earlier = reported_times(study)[..., 0].to(mean.device), torch.zeros(())
     now = times[:, 0]
     if table is not None and study.data is not None:
         last = last_measured(table)[:, None].to(table.times)
-        now, earlier = (
-            own_times(table, last)[:, 0].to(now),
-            origins(table, last) - origins(study.data),
-        )
+        now = own_times(table, last)[:, 0].to(now)
+        earlier = origins(table, last) - origins(study.data)
     labels = bound.subjects.ids, study.channels[0]
     return Forecast(mean, spread, curves, times, *labels, now, states, past, earlier.to(now))
 
@@ -200,9 +194,8 @@ def _filtered(
     times = study.times[..., 0].expand(subjects, -1)
     earlier = (times < now[:, None])[..., None]
     inside = int(earlier.any(0).sum())  # the times are in order
-    known = present(
-        fitted, plan, own, torch.cat([times[:, :inside].minimum(now[:, None]), now[:, None]], 1)
-    )
+    past_times = torch.cat([times[:, :inside].minimum(now[:, None]), now[:, None]], 1)
+    known = present(fitted, plan, own, past_times)
     count, column = len(known.mean), torch.arange(times.shape[1]).clamp(max=inside)
 
     def predicted(sensor: Sensor, states: Tensor) -> Tensor:
@@ -210,9 +203,8 @@ def _filtered(
         return mean.masked_fill(states.isnan().flatten(1).any(1)[:, None, None], torch.nan)
 
     def continuing(index: Tensor) -> tuple[Sensor, Any, State]:
-        sensor = Sensor.of(
-            ahead.bound, ahead.shared, {k: x[index] for k, x in own.items()}, len(index)
-        )
+        values = {name: x[index] for name, x in own.items()}
+        sensor = Sensor.of(ahead.bound, ahead.shared, values, len(index))
         sde = paths.resumed(sensor.posed[0], now.repeat(len(index)))
         return sensor, sde, State(*(x[index].flatten(0, 1) for x in known))
 
@@ -225,33 +217,33 @@ def _filtered(
         states.append(torch.where(earlier.repeat(len(index), 1, 1), drawn[:, column], future))
         curves.append(predicted(sensor, states[-1]))
     dtype = study.sites[0].simulated.dtype
-    drawn_paths = [torch.cat(x).unflatten(0, (draws, -1)).to(dtype) for x in (curves, states)]
-    if not (plan.linear and paths.is_gaussian_process(sde, states[-1])):
-        return drawn_paths[0], drawn_paths[1], None
-    sensor, sde, state = continuing(torch.arange(count))
-    later, before = (
-        paths.moments(plan, sde, State(*(x[:, -1] for x in state))),
-        earlier.repeat(count, 1, 1),
+    curve_draws, state_draws = (
+        torch.cat(x).unflatten(0, (draws, -1)).to(dtype) for x in (curves, states)
     )
+    if not (plan.linear and paths.is_gaussian_process(sde, states[-1])):
+        return curve_draws, state_draws, None
+    sensor, sde, state = continuing(torch.arange(count))
+    later = paths.moments(plan, sde, State(*(x[:, -1] for x in state)))
+    before = earlier.repeat(count, 1, 1)
     mean = torch.where(before, state.mean[:, column], later.mean)
     root = torch.where(before[..., None], state.root[:, column], later.root)
     members = placed(State(mean.flatten(0, 1), root.flatten(0, 1)), signs(size).to(mean))
-    predictions = torch.cat([predicted(sensor, x.view_as(mean)) for x in members]).unflatten(
-        0, (-1, subjects)
-    )
-    centre = predictions.nanmean(0)
-    return (
-        drawn_paths[0],
-        drawn_paths[1],
-        (centre.to(dtype), (predictions - centre).square().nanmean(0).sqrt().to(dtype)),
-    )
+    predictions = torch.cat([predicted(sensor, x.view_as(mean)) for x in members])
+    centre, sd = _mean_and_sd(predictions.unflatten(0, (-1, subjects)))
+    return curve_draws, state_draws, (centre.to(dtype), sd.to(dtype))
+
+
+def _mean_and_sd(draws: Tensor) -> tuple[Tensor, Tensor]:
+    mean = draws.nanmean(0)
+    return mean, (draws - mean).square().nanmean(0).sqrt()
 
 
 def _judge(curves: Tensor, ids: np.ndarray, stochastic: bool) -> None:
     """Blank a subject that most draws fail for, since the rest would mislead."""
     failed = curves.isnan().flatten(2).all(2).double().mean(0)
-    cause = "the filter collapsed, as the model cannot follow the last values" if stochastic else ""
-    cause = f"{cause}, or the solver failed" if stochastic else "the solver failed"
+    cause = "the solver failed"
+    if stochastic:
+        cause = f"the filter collapsed, as the model cannot follow the last values, or {cause}"
     if (lost := failed > 0.5).any():
         message = (
             f"There is no forecast for subject(s) {listed(ids[lost.cpu().numpy()])}: {cause}. Look "

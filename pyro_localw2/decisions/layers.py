@@ -91,9 +91,8 @@ class Sampler:
     def stratified(self, count: int) -> Draws:
         """At most so many scrambled Sobol points, with all else random."""
         engine = qmc.Sobol(self.size, seed=self.random)
-        return self._at(
-            ndtri(engine.random_base2(int(np.log2(count))).clip(1e-15, 1 - 1e-15)), False
-        )
+        uniform = engine.random_base2(int(np.log2(count))).clip(1e-15, 1 - 1e-15)
+        return self._at(ndtri(uniform), False)
 
     def student(self, centre: np.ndarray, root: np.ndarray) -> "Sampler":
         return replace(self, centre=centre, root=root, layers=[Student()], used=0)
@@ -113,10 +112,8 @@ class Sampler:
             margins = np.sort(draws.margin[np.isfinite(draws.log_weight)])
             if len(margins) < 4 * self.size:
                 break
-            least, level = (
-                min(least, margins[0]),
-                margins[max(len(margins) // 10, 4 * self.size - 1)],
-            )
+            least = min(least, margins[0])
+            level = margins[max(len(margins) // 10, 4 * self.size - 1)]
             if level < 0 or not stepwise:
                 arrived.append(draws)
                 draws, level = Draws.joined(arrived), 0.0

@@ -69,9 +69,8 @@ def moments(plan: Filter, sde: SDE, state: State) -> State:
     """``(B, T, ...)`` means and roots at the SDE's times, where it has no jumps."""
     grid, scheme, states = plan.grid(sde), plan.scheme(sde), []
     for first, last in zip([0, *grid.ends], grid.ends, strict=False):
-        state = State(
-            *(x[0] for x in advance(sde, scheme, state, grid.clock[:, first : last + 1], 1))
-        )
+        advanced = advance(sde, scheme, state, grid.clock[:, first : last + 1], 1)
+        state = State(*(x[0] for x in advanced))
         states.append(state)
     return State(*(torch.stack(x, 1) for x in zip(*states, strict=True)))
 

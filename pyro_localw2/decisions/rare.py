@@ -152,10 +152,8 @@ def _judge(estimate: float, error: float, unsolved: float) -> None:
             "margin that depends smoothly on the subject, and less on noise or jumps."
         )
     if error > _ROUGH * estimate:
-        message = (
-            f"The Monte Carlo error is {error / estimate:.0%} of the estimate, and may be more."
-        )
-        warnings.warn(f"{message} Raise solves.", stacklevel=3)
+        message = f"The Monte Carlo error is {error / estimate:.0%} of the estimate"
+        warnings.warn(f"{message}, and may be more. Raise solves.", stacklevel=3)
     if unsolved > 0.01 * estimate:
         warnings.warn(
             f"{unsolved / estimate:.0%} of the probability is of subjects that could not be "

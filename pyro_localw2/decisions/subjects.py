@@ -13,6 +13,7 @@ from .._process import seeded
 from ..analysis.running import Fitted
 from ..analysis.scenarios import Cohort, as_cohort, outcomes_of
 from ..data import Trajectories
+from ..data.clocks import last_measured
 from ..likelihood.filters.filtering import Filter
 from ..likelihood.filters.sensing import Sensor
 from ..likelihood.joint import Joint
@@ -22,7 +23,6 @@ from ..likelihood.posterior import draw_points, solutions, weighed
 from ..model.run import Values
 from ..population.gaussians import Gaussians, root_of
 from . import paths
-from .designs import last_measured
 from .forecasting import present
 
 _WAVES = 6
@@ -63,16 +63,16 @@ class Subject:
         if stochastic:
             self.plan = self.plan or Filter.of(ahead.bound, ahead.shared, ahead.own)
             sde = Sensor(ahead.bound, ahead.shared, {}).posed[0]
-            self.noises, self.states = self.plan.scheme(sde).noises, sde.problem.size * bool(past)
+            self.noises = self.plan.scheme(sde).noises
+            self.states = sde.problem.size if past else 0
         self.waves = max(1, _WAVES // self.noises) if self.noises else 0
-        self.size = max(
-            1, joint.layout.size + self.states + self.waves * self.noises + (len(self.order) > 1)
-        )
+        picks = 1 if len(self.order) > 1 else 0
+        self.size = max(1, joint.layout.size + self.states + self.waves * self.noises + picks)
         self.modes, self.solved = None, 0
         if past is not None and joint.layout.size:
             self.modes = solutions(self.at, np.arange(1))
         self.frame = self._frame()
-        if len(self.order) > 1:  # so that the margin falls along the coordinate that picks
+        if picks:  # so that the margin falls along the coordinate that picks
             centres = np.zeros((len(self.order), self.size))
             centres[:, -1] = torch.special.ndtri((self.order + 0.5) / len(self.order))
             self.order = torch.tensor(self(centres, True)[0]).argsort()
@@ -122,13 +122,12 @@ class Subject:
         if self.plan is None:
             run = sensor.bound.run(sensor.shared, sensor.own)
         else:
-            run = sensor.run(
-                self._paths(sensor, own, torch.from_numpy(normal[:, joint.layout.size :]))
-            )
+            noise = torch.from_numpy(normal[:, joint.layout.size :])
+            run = sensor.run(self._paths(sensor, own, noise))
         cohort = as_cohort(self.ahead, outcomes_of(self.ahead, run), rows)
-        margin = torch.as_tensor(
-            self.margin(replace(cohort, values=cohort.predictions) if steady else cohort)
-        )
+        if steady:
+            cohort = replace(cohort, values=cohort.predictions)
+        margin = torch.as_tensor(self.margin(cohort))
         if not margin.is_floating_point() or margin.numel() != len(rows):
             raise ValueError(
                 f"margin returned {margin.dtype} of shape {tuple(margin.shape)}, and must return a "
@@ -139,9 +138,8 @@ class Subject:
         density -= of_units(self.frame, units).log_prob(points[:, None])[:, 0]
         if self.past is None:
             for site in (run.nodes[name] for name in joint.layout.drawn):
-                density += (
-                    run.by_subject(site, site["fn"].log_prob(site["value"]), 0)[0].sum(1).cpu()
-                )
+                terms = run.by_subject(site, site["fn"].log_prob(site["value"]), 0)
+                density += terms[0].sum(1).cpu()
             density += torch.as_tensor(volume).flatten().cpu()
         else:
             density += torch.from_numpy(joint.density(*given, self.at.shared))[:, 0]
@@ -169,9 +167,8 @@ class Subject:
             return self.at.gaussians(self.order.numpy()).merged()
         (integral,) = weighed(self.at, self.modes, 2048)
         points = torch.from_numpy(draw_points(integral, 512)[0][0])
-        return Gaussians.one(
-            points.mean(0)[None], 1.1 * root_of(torch.atleast_2d(points.T.cov()))[None]
-        )
+        root = root_of(torch.atleast_2d(points.T.cov()))
+        return Gaussians.one(points.mean(0)[None], 1.1 * root[None])
 
 
 def _separate(modes: Patches) -> Patches:

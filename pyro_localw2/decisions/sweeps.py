@@ -40,11 +40,9 @@ def steps_for(problem: Control, rule: Rule, clock: Tensor) -> int:
     states = states.nan_to_num(0, 0, 0)
     scale = states.abs().flatten(0, 1).median(0).values + 1e-12
     for index in range(0, len(clock) - 1, max(1, len(clock) // 8)):
-        push, noise, time = (
-            1e-4 * scale * torch.randn_like(states[0]).sign(),
-            0 * problem.draw(dt),
-            float(clock[index]),
-        )
+        push = 1e-4 * scale * torch.randn_like(states[0]).sign()
+        noise = 0 * problem.draw(dt)
+        time = float(clock[index])
         one, other = (
             problem.step(time, dt, x, rule(time, x), noise)[0] - x
             for x in (states[index], states[index] + push)
@@ -56,15 +54,12 @@ def steps_for(problem: Control, rule: Rule, clock: Tensor) -> int:
 def _sweep(problem: Control, rule: Any, clock: Tensor) -> Law:
     half = len(problem.initial) // 2
     explores = (torch.arange(half) % _EXPLORERS == 0).repeat(2)
-    weights, seed = (
-        torch.where(explores, _THEIR_WEIGHT, 1.0).double(),
-        int(torch.randint(2**31, ())),
-    )
+    weights = torch.where(explores, _THEIR_WEIGHT, 1.0).double()
+    seed = int(torch.randint(2**31, ()))
     states = problem.forward(rule, clock, problem.initial)[0].nan_to_num(0, 0, 0).flatten(0, 1)
     spread = (states - states.median(0).values).abs().median(0).values
-    initial = problem.initial + explores[:, None] * spread * torch.randn(half, len(spread)).repeat(
-        2, 1
-    )
+    pushes = torch.randn(half, len(spread)).repeat(2, 1)
+    initial = problem.initial + explores[:, None] * spread * pushes
 
     def tried(rule: Rule) -> tuple[Tensor, Tensor, float, float]:
         with seeded(seed):
@@ -79,17 +74,12 @@ def _sweep(problem: Control, rule: Any, clock: Tensor) -> Law:
         law = problem.backward(clock, states, inputs, weights, damping)
         *paths, new_cost, size = tried(law)
         gain = (cost - new_cost) / size
-        if abs(gain) < _SETTLED / (1 + damping) or (
-            damping > 8 and isinstance(rule, Law) and -0.01 < gain < 0
-        ):
+        stalled = damping > 8 and isinstance(rule, Law) and -0.01 < gain < 0
+        if abs(gain) < _SETTLED / (1 + damping) or stalled:
             return law
         if gain > 0:
-            rule, (states, inputs), cost, damping = (
-                law,
-                paths,
-                new_cost,
-                damping / 3 * (damping > 0.5),
-            )
+            rule, (states, inputs), cost = law, paths, new_cost
+            damping = damping / 3 if damping > 0.5 else 0.0
         else:
             damping = 1 + 3 * damping
     raise RuntimeError(

@@ -61,9 +61,8 @@ class Estimator(Trained):
             columns = {name: self._natural(x) for name, x in columns.items()}
             ends = torch.stack([columns["low"], columns["high"]])
             columns["low"], columns["high"] = ends.amin(0), ends.amax(0)
-            columns["se"] = (
-                self._natural(estimate + one) - self._natural(estimate - one)
-            ).abs() / 2
+            span = self._natural(estimate + one) - self._natural(estimate - one)
+            columns["se"] = span.abs() / 2
         index = [(label, *row) for label in given for row in self._rows()]
         return pd.DataFrame(
             {name: x.flatten().numpy() for name, x in columns.items()},
@@ -103,9 +102,8 @@ class Estimator(Trained):
     def _estimate(self, given: dict[Any, Trajectories]) -> tuple[Tensor, Tensor, dict[Any, str]]:
         """In SDs of the priors, with NaN for a cohort that has a reason to be refused."""
         (sets, reasons), net = self.reader.read_all(given), self.stages
-        estimate, se = (
-            torch.full((len(given), net.errors.shape[1]), math.nan).double() for _ in range(2)
-        )
+        estimate = torch.full((len(given), net.errors.shape[1]), math.nan).double()
+        se = estimate.clone()
         place, read = {label: row for row, label in enumerate(given)}, list(sets)
         for some in (read[start : start + _AT_ONCE] for start in range(0, len(read), _AT_ONCE)):
             rows, counts = padded([sets[label] for label in some])
@@ -131,10 +129,8 @@ class Estimator(Trained):
 
     def _coordinates(self) -> list[Coordinates]:
         """Of the subjects' sites, and of the shared ones."""
-        sites, like = (
-            [Site(**x) for x in self.layout["sites"]],
-            torch.empty(0, device="cpu").double(),
-        )
+        sites = [Site(**x) for x in self.layout["sites"]]
+        like = torch.empty(0, device="cpu").double()
         return [
             Coordinates([x for x in sites if x.per_subject == flag], like) for flag in (True, False)
         ]

@@ -117,9 +117,8 @@ def train(
     optim = torch.optim.AdamW(network.parameters(), _RATE, (0.9, 0.99), 1e-8, decay, fused=True)
     best, weights = math.inf, deepcopy(network.state_dict())
     for step in range(steps):
-        optim.param_groups[0]["lr"] = _RATE * min(
-            (step + 1) / (steps / 30), 1, 1.25 * (1 - step / steps)
-        )
+        rise, fall = (step + 1) / (steps / 30), 1.25 * (1 - step / steps)
+        optim.param_groups[0]["lr"] = _RATE * min(rise, 1, fall)
         optim.zero_grad()
         with torch.enable_grad():
             loss().backward()

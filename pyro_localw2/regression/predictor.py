@@ -61,22 +61,21 @@ class Predictor(Trained):
         import pandas as pd
 
         check_level(level)
-        given, modules = labelled(cohorts), self.modules
-        names, net = self.layout["outcomes"], dict(modules.named_children())
+        given, names = labelled(cohorts), self.layout["outcomes"]
+        net: Any = self.modules
         estimates = {label: np.full(len(names), np.nan) for label in given}
         with default_device("cpu"), torch.no_grad():
             sets, reasons = self.reader.read_all(given)
             for label, rows in sets.items():
                 one = padded([rows])
-                if _oddness(net["moments"], *one) > MARGIN * modules.get_buffer("oddest"):
+                if _oddness(net.moments, *one) > MARGIN * net.oddest:
                     reasons[label] = "its values lie far from those of every training cohort"
                     continue
-                mean = torch.cat([fold(*one) for fold in net["folds"].children()]).mean(0)
-                scale, centre = (net["outcomes"].get_buffer(x) for x in ("scale", "centre"))
-                estimates[label] = (mean * scale + centre).double().numpy()
+                mean = torch.cat([fold(*one) for fold in net.folds]).mean(0)
+                estimates[label] = (mean * net.outcomes.scale + net.outcomes.centre).numpy()
         refuse(reasons, unlike)
-        estimate = np.stack(list(estimates.values()))
-        reach = conformal(modules.get_buffer("errors"), level).numpy()
+        estimate = np.stack(list(estimates.values()), dtype=float)
+        reach = conformal(net.errors, level).numpy()
         columns = {"estimate": estimate, "low": estimate - reach, "high": estimate + reach}
         index = [(label, name) for label in given for name in names]
         return pd.DataFrame(
@@ -185,10 +184,9 @@ def _outcomes(outcomes: Any, labels: list[Any], by_label: bool) -> tuple[list[st
         outcomes = outcomes.reindex(labels)
     if not isinstance(outcomes, Mapping | pd.DataFrame):
         array = np.asarray(outcomes)
-        columns = (
-            {f"outcome[{index}]": x for index, x in enumerate(array.T)} if array.ndim == 2 else {}
-        )
-        outcomes = columns or {"outcome": array}
+        outcomes = {"outcome": array}
+        if array.ndim == 2 and array.size:
+            outcomes = {f"outcome[{index}]": x for index, x in enumerate(array.T)}
     arrays = {str(name): np.asarray(outcomes[name]) for name in outcomes}
     for name, x in arrays.items():
         if x.shape != (len(labels),) or x.dtype.kind not in "biuf" or not np.isfinite(x).all():

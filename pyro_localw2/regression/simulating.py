@@ -58,8 +58,8 @@ def sites_of(model: Model, design: Trajectories, plate: str | None) -> Survey:
         )
     if unsuitable := [x.name for x in surveyed.sites if x.support["kind"] not in _ELEMENTWISE]:
         raise ValueError(
-            f"The sites {unsuitable} are discrete or have linked components, so a median and an SD do not "
-            "describe them. Use fit for this model."
+            f"The sites {unsuitable} are discrete or have linked components, so a median and an "
+            "SD do not describe them. Use fit for this model."
         )
     if not any(site.per_subject for site in surveyed.sites):
         raise ValueError(
@@ -87,8 +87,8 @@ class Simulator:
         self.bound = bind(model, Subjects.of(design), {}, surveyed.plate, {}, None, batch=False)
         if not self.bound.divisible:
             raise ValueError(
-                f"The plate {surveyed.plate!r} does not follow the number of subjects that the model "
-                "is given. Take its size from the data, as in pyro.plate(name, len(data))."
+                f"The plate {surveyed.plate!r} does not follow the number of subjects that the "
+                "model is given. Take its size from the data, as in pyro.plate(name, len(data))."
             )
         self.study, self.spread = Study(self.bound.plain.sites), spread
         self.device = torch.get_default_device()
@@ -97,10 +97,8 @@ class Simulator:
     def __call__(self, count: int, missing: float) -> Simulated:
         """A cohort of ``count`` subjects, from which up to this share of values is missing."""
         size, (low, high), total = len(self.own), map(math.log, self.spread), len(self.bound)
-        centres, log_sd = (
-            torch.randn(size + len(self.shared)),
-            torch.empty(size).uniform_(low, high),
-        )
+        centres = torch.randn(size + len(self.shared))
+        log_sd = torch.empty(size).uniform_(low, high)
         factor = LKJCholesky(size, _CONCENTRATION).sample() if size > 1 else torch.ones(1, 1)
         parameters = centres[:size] + log_sd.exp() * (torch.randn(count, size) @ factor.T)
         rows = torch.randperm(total).repeat(math.ceil(count / total))[:count]

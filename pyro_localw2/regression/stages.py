@@ -54,9 +54,8 @@ class Stages(nn.Module):
         """Each truth's estimate and standard error."""
         mean, log_sd = self.pool(guessed.guesses, counts).chunk(2, 1)
         centre, scale = self.targets.centre, self.targets.scale
-        return guessed.anchor + guessed.unit * (
-            centre + scale * mean
-        ), guessed.unit * scale * log_sd.exp()
+        estimate = guessed.anchor + guessed.unit * (centre + scale * mean)
+        return estimate, guessed.unit * scale * log_sd.exp()
 
     def expected(self, estimate: Tensor, counts: Tensor) -> Tensor:
         return self.decoder(torch.cat([estimate, counts.log()[:, None] / 4], 1))

@@ -168,9 +168,8 @@ def _train(
     net.looks.learn(guessed.look)
 
     def pooled(index: Any) -> Tensor:
-        return gaussian_loss(
-            net.pool(guessed.guesses[index], counts[index]), net.targets(residuals[index])
-        )
+        output = net.pool(guessed.guesses[index], counts[index])
+        return gaussian_loss(output, net.targets(residuals[index]))
 
     yield from train(
         net.pool, lambda: pooled(batch(_COHORT_BATCH)), lambda: pooled(test), steps // 4, 0.1
@@ -180,9 +179,8 @@ def _train(
     estimate, se = map(torch.cat, zip(*both, strict=True))
 
     def decoded(index: Any) -> Tensor:
-        return gaussian_loss(
-            net.expected(estimate[index], counts[index]), net.looks(guessed.look[index])
-        )
+        output = net.expected(estimate[index], counts[index])
+        return gaussian_loss(output, net.looks(guessed.look[index]))
 
     yield from train(
         net.decoder, lambda: decoded(batch(_AT_ONCE)), lambda: decoded(test), steps // 4

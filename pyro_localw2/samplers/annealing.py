@@ -80,14 +80,16 @@ def resampled(weights: Tensor) -> Tensor:
 def walk(density: Density, mixture: Mixture, points: Tensor, step: Tensor) -> tuple[Tensor, float]:
     """A Hamiltonian move in the frame of a component that each point draws, and its acceptance."""
     label = drawn(mixture.terms(points))
+    alone = bool((mixture.log_weight.isfinite().sum(0) == 1).all())
     share = Density.by_autograd(lambda x: mixture.terms(x).log_softmax(0).gather(0, label))
 
     def with_gradient(u: Tensor) -> tuple[Tensor, Tensor]:
-        own = density.at(x := mixture.place(label, u))
-        value, gradient = (0.0, 0.0) if alone else share.with_gradient(x)
-        return own.value + value, chosen((own.gradient + gradient) @ mixture.root, label)
+        point, value, gradient = density.at(mixture.place(label, u))
+        if not alone:
+            log_share, slope = share.with_gradient(point)
+            value, gradient = value + log_share, gradient + slope
+        return value, chosen(gradient @ mixture.root, label)
 
-    alone = bool((mixture.log_weight.isfinite().sum(0) == 1).all())
     inside = Density(lambda u: with_gradient(u)[0], with_gradient)
     start = inside.at(chosen(mixture.white(points), label))
     state, chance = hamiltonian(inside, start, step, 1.0)
@@ -102,10 +104,8 @@ def jump(density: Density, mixture: Mixture, points: Tensor) -> Tensor:
         fresh = mixture.draw(points.shape[1])
         fresh_log_weight = density.value(fresh) - mixture.log_prob(fresh)
         take = accepted(fresh_log_weight - log_weight)[0]
-        points, log_weight = (
-            fresh.where(take[..., None], points),
-            fresh_log_weight.where(take, log_weight),
-        )
+        points = fresh.where(take[..., None], points)
+        log_weight = fresh_log_weight.where(take, log_weight)
     return points
 
 
@@ -129,19 +129,16 @@ def anneal(
         log_evidence += float((rise * ratio).logsumexp(0)) - math.log(count)
         variance += float(squared(weights)) - 1 / count
         index, state = resampled(weights), _blend(start, end, torch.tensor(power).double())
-        mixture, density = (
-            fit_mixture(state, weights).columns(index),
-            between(reference, target, power),
-        )
+        mixture = fit_mixture(state, weights).columns(index)
+        density = between(reference, target, power)
         points, step, _ = _mix(density, mixture, points[:, index], step)
         levels.append(Level(power, log_evidence, points, mixture, step))
     for _ in range(_MOST_PASSES):
         before, points = points, jump(target, scouts, points)
         mixture = fit_mixture(target.at(points))
         points, step, memory = _mix(target, mixture, points, step)
-        drift = (_ranks(torch.cat([before, points], 1))[:count].mean(0).abs().max()) * (
-            2 * count
-        ) ** 0.5
+        shift = _ranks(torch.cat([before, points], 1))[:count].mean(0).abs().max()
+        drift = shift * math.sqrt(2 * count)  # in standard errors
         if drift < 4:
             break
     bridged, bridge_variance = _bridge(target, mixture, points)
@@ -149,16 +146,17 @@ def anneal(
     if bridge_variance < variance or gap < -4:
         log_evidence, variance = bridged, bridge_variance
     levels[-1] = Level(1.0, log_evidence, points, mixture, step)
-    doubts = {
-        "The particles have not mixed, so the draws are few and the modes' weights are rough.": (
-            memory > 0.7 or drift >= 4
-        ),
-        "Two estimates of the evidence disagree, so some of the posterior may be missing.": gap > 4,
-    }
-    messages = [
-        f"{x} Use more particles, or a non-centred model." for x, bad in doubts.items() if bad
-    ]
-    return Annealed(levels, math.sqrt(max(variance, 0)), messages)
+    doubts = []
+    if memory > 0.7 or drift >= 4:
+        doubts.append(
+            "The particles have not mixed, so the draws are few and the modes' weights are rough."
+        )
+    if gap > 4:
+        doubts.append(
+            "Two estimates of the evidence disagree, so some of the posterior may be missing."
+        )
+    doubts = [f"{doubt} Use more particles, or a non-centred model." for doubt in doubts]
+    return Annealed(levels, math.sqrt(max(variance, 0)), doubts)
 
 
 def _mix(

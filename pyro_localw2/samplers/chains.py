@@ -66,7 +66,7 @@ class Chains:
             "The warm-up's chains settled far apart, so the density has separated modes, and this "
             "sampler stays in one. Use LeapPoint; or, if there is only one, a longer warm-up."
         )
-        return [message] * self.parted
+        return [message] if self.parted else []
 
 
 def _parted(draws: Tensor) -> bool:

@@ -70,9 +70,8 @@ class EventChains(Chains):
     def tune(self, pilot: Pilot, steps: int) -> Iterator[None]:
         require_smooth(self.density, pilot)
         self.velocity, self.spread, self.counts = self.fresh(), pilot.spread, Counter[str]()
-        rate = (
-            self.signed(self.state.gradient, self.velocity).abs().sum(2).mean(1, keepdim=True) / 2
-        )
+        terms = self.signed(self.state.gradient, self.velocity)
+        rate = terms.abs().sum(2).mean(1, keepdim=True) / 2
         self.duration = (_MOST_EVENTS / rate).minimum(_CROSSING * pilot.spread)
         self.ceiling = torch.full_like(self.state.value, _LONGEST)
         self.horizon = (2 / rate).minimum(self.ceiling)
@@ -103,9 +102,8 @@ class EventChains(Chains):
         start, velocity, reach = self.state, self.velocity, self.horizon.minimum(left).minimum(room)
         times = reach[..., None] * torch.arange(1, _SEGMENTS + 1) / _SEGMENTS
         points = start.point[:, :, None] + times[..., None] * velocity[:, :, None]
-        grid = State(
-            *(x.unflatten(1, (-1, _SEGMENTS)) for x in self.density.at(points.flatten(1, 2)))
-        )
+        grid = self.density.at(points.flatten(1, 2))
+        grid = State(*(x.unflatten(1, (-1, _SEGMENTS)) for x in grid))
         gradients = torch.cat([start.gradient[:, :, None], grid.gradient], 2)
         bound = envelope(self.signed(gradients, velocity[:, :, None]))
         clear = (grid.value + bound).isfinite().cumprod(2).sum(2)
@@ -154,10 +152,8 @@ class EventChains(Chains):
             if violated.any():
                 self.horizon = torch.where(violated, reach / 2, self.horizon)
                 self.ceiling = torch.where(violated, self.ceiling * _CAUTION, self.ceiling)
-            counts = torch.stack([pending, event, violated]).sum((1, 2)).tolist()
-            self.counts.update(
-                dict(zip(("proposals", "events", "violations"), counts, strict=True))
-            )
+            for name, which in ("proposals", pending), ("events", event), ("violations", violated):
+                self.counts[name] += int(which.sum())
             pending, turned = sound & ~event, turned | event
             self.horizon = torch.where(
                 pending, self.horizon / _SHRINK ** (2**attempt), self.horizon

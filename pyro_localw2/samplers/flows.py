@@ -47,10 +47,8 @@ def wasserstein(
         there, gain = chosen(new.gradient @ root, label), new.value - state.value
         # Far from equilibrium the Metropolis test would refuse nearly every step down.
         descent = gain > size + 5
-        take = (
-            descent
-            | accepted(gain + (squared(noise) - squared(momentum + wide / 2 * there)) / 2)[0]
-        )
+        log_ratio = gain + (squared(noise) - squared(momentum + wide / 2 * there)) / 2
+        take = descent | accepted(log_ratio)[0]
         state, pull = new.where(take, state), there.where(take[..., None], pull)
         moved, falling = moved | take, falling | descent
         if mixture is not None:

@@ -99,7 +99,8 @@ class LeapChains(Chains):
         starts = torch.cat([self.state.point, self.frame.locate(self.scouts)], 1)
         (peaks, elsewhere), size = find_peaks(self.density, starts), starts.shape[2]
         self.modes, self.chains = peaks.point.shape[1], self.state.point.shape[1]
-        self.levels = 1 + (self.modes > 1) * math.ceil(math.log(min(2 * size, _COLDEST), _COOLING))
+        coldest = min(2 * size, _COLDEST) if self.modes > 1 else 1
+        self.levels = 1 + math.ceil(math.log(coldest, _COOLING))
         self.ladder = Ladder(self.density, peaks, _COOLING ** torch.arange(self.levels).double())
         if self.modes > 1 or elsewhere[:, : self.chains].any():
             pilot = yield from self._learn_modes(max(steps // 2, _PILOT_STEPS))
@@ -129,9 +130,8 @@ class LeapChains(Chains):
     @property
     def point(self) -> Tensor:
         some = slice(self.chains)
-        return self.frame.place(
-            self.ladder.place(self.level[some], self.mode[:, some], self.u[:, some])
-        )
+        points = self.ladder.place(self.level[some], self.mode[:, some], self.u[:, some])
+        return self.frame.place(points)
 
     def keep(self, index: Tensor) -> None:
         kept = (self.chains * torch.arange(self.levels)[:, None] + index).flatten()
@@ -238,9 +238,8 @@ class LeapChains(Chains):
         value = self.ladder.target(self.level.repeat(_LEAPS), mode).value(u)
         weight = value - log_proposal - self.odds.log().gather(1, mode)
         current = self.value - log_broad(self.u) - self.odds.log().gather(1, self.mode)
-        for *new, proposed in zip(
-            *(x.chunk(_LEAPS, 1) for x in (mode, u, value, weight)), strict=True
-        ):
+        leaps = zip(*(x.chunk(_LEAPS, 1) for x in (mode, u, value, weight)), strict=True)
+        for *new, proposed in leaps:
             take, chance = accepted(proposed - current)
             self._take(take, *new)
             current = torch.where(take, proposed, current)
@@ -277,9 +276,8 @@ class LeapChains(Chains):
         terms = shares + ladder.log_weight[:, :1]
         gain = (terms.gather(2, mode[..., None]) - terms.gather(2, old[..., None]))[..., 0]
         self.mode = torch.cat([mode, self.mode[:, self.chains :]], 1)
-        self.u = torch.cat(
-            [torch.linalg.solve(root, (x - centre)[..., None])[..., 0], self.u[:, self.chains :]], 1
-        )
+        u = torch.linalg.solve(root, (x - centre)[..., None])[..., 0]
+        self.u = torch.cat([u, self.u[:, self.chains :]], 1)
         self.value = torch.cat([self.value[:, some] + gain, self.value[:, self.chains :]], 1)
 
     def _modes(self, count: int) -> Tensor:

@@ -15,7 +15,7 @@ _DEGREES = 8
 _MOST_COMPONENTS, _EM_STEPS = 32, 6
 _WORTH = 0.02
 """Nats for each held-out particle that a larger mixture must gain."""
-_SHRINKAGES = (0.1, 0.5, 1.0)
+_SHRINKAGES = (0.0, 0.1, 0.5, 1.0)
 """Of the correlations, which few particles in many dimensions overstate."""
 
 
@@ -32,9 +32,8 @@ def log_normal(u: Tensor) -> Tensor:
 
 def log_broad(u: Tensor) -> Tensor:
     size, half = u.shape[-1], _DEGREES / 2
-    peak = (
-        math.lgamma(half + size / 2) - math.lgamma(half) - size / 2 * math.log(_DEGREES * math.pi)
-    )
+    peak = math.lgamma(half + size / 2) - math.lgamma(half)
+    peak -= size / 2 * math.log(_DEGREES * math.pi)
     student = peak - (half + size / 2) * (squared(u) / _DEGREES).log1p()
     return torch.logaddexp(log_normal(u), student) - math.log(2)
 
@@ -61,9 +60,8 @@ class Mixture:
     def terms(self, points: Tensor, gaussian: bool = False) -> Tensor:
         """``(K, N)`` weighted log densities of the components, which are `broad` by default."""
         volume = self.root.diagonal(0, 1, 2).log().sum(1, keepdim=True)
-        return (
-            self.log_weight - volume + (log_normal if gaussian else log_broad)(self.white(points))
-        )
+        log_standard = log_normal if gaussian else log_broad
+        return self.log_weight - volume + log_standard(self.white(points))
 
     def log_prob(self, points: Tensor) -> Tensor:
         return self.terms(points).logsumexp(0, keepdim=True)
@@ -139,10 +137,10 @@ def fit_mixture(state: State, weights: Tensor | None = None) -> Mixture:
             distances.append(squared(scaled - scaled[seeds]))
         labels = torch.stack(distances).argmin(0)
         shares = (labels == torch.arange(2**doubling)[:, None, None]).flatten(0, 1).double()
-        for _ in range(_EM_STEPS * (doubling > 0)):
+        for _ in range(_EM_STEPS if doubling else 0):
             shares = estimate(shares)[0].terms(state.point, gaussian=True).softmax(0)
         tried.append((score(estimate(shares)[1]) - _WORTH * doubling, -doubling, shares))
         if doubling + max(tried)[1] >= 2:
             break
-    shares = max(tried)[2]
-    return max((estimate(shares, x)[1] for x in (0.0, *_SHRINKAGES[: 3 * (size > 4)])), key=score)
+    shares, shrinkages = max(tried)[2], _SHRINKAGES if size > 4 else (0.0,)
+    return max((estimate(shares, x)[1] for x in shrinkages), key=score)

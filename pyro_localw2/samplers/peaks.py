@@ -51,9 +51,8 @@ def find_peaks(density: Density, starts: Tensor) -> tuple[Peaks, Tensor]:
         for peak in candidates:
             sound &= _outside(top.point, peak.point, peak.root[:, 0]) | peak.log_mass.isinf()
         mass = top.value + torch.linalg.slogdet(root).logabsdet[:, None]
-        candidates.append(
-            Peaks(top.point, top.value, root[:, None], mass.masked_fill(~sound, -math.inf))
-        )
+        mass = mass.masked_fill(~sound, -math.inf)
+        candidates.append(Peaks(top.point, top.value, root[:, None], mass))
         misses = 0 if sound.any() else misses + 1
         # Where there is no peak there is no bulk either, and only the climbs nearby are given up.
         bulk = root.where(sound[..., None], torch.eye(root.shape[2]) / 2)

@@ -71,9 +71,8 @@ class Students:
             planks, span, stretch = self._bridges
             terms, _, white = planks.terms(points)
             speed = 1 + (white * stretch[:, :, None]).sum(3)
-            flow = ((terms - total).clamp(max=_LONGEST_BRIDGE).exp() * speed).unflatten(
-                1, (-1, _PLANKS)
-            )
+            flow = (terms - total).clamp(max=_LONGEST_BRIDGE).exp() * speed
+            flow = flow.unflatten(1, (-1, _PLANKS))
             metric = metric + torch.einsum("bpc,bpi,bpj->bcij", flow.sum(2).relu(), span, span)
         return torch.linalg.cholesky_ex(metric).L, score
 
@@ -116,11 +115,10 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
 def learn_metric(draws: Tensor) -> Students | Axes:
     """The best by BIC, of ``(B, n, d)`` draws in a frame that is nearly round."""
     draws, size = draws[:, torch.randperm(draws.shape[1])[:_MOST_DRAWS]], draws.shape[2]
-    whole, score = _best(draws, _MOST_COMPONENTS * (size <= _MOST_DIMENSIONS))
+    small = size <= _MOST_DIMENSIONS
+    whole, score = _best(draws, _MOST_COMPONENTS if small else 0)
     if size > 1:
-        by_axis, axes_score = _best(
-            draws.mT.flatten(0, 1)[..., None], 2 * (size <= _MOST_DIMENSIONS)
-        )
+        by_axis, axes_score = _best(draws.mT.flatten(0, 1)[..., None], 2 if small else 0)
         # Each further axis has a width and a tail, and both kinds have its mean.
         if axes_score - 2 * _price(draws) * len(draws) * (size - 1) > score:
             return Axes(by_axis, size)

@@ -101,8 +101,10 @@ class Target:
             self.together = None
 
     def _log_prob(self, points: Tensor) -> Tensor:
-        self.gradients += points.shape[1] * points.requires_grad
-        self.values += points.shape[1] * (not points.requires_grad)
+        if points.requires_grad:
+            self.gradients += points.shape[1]
+        else:
+            self.values += points.shape[1]
         # A solve that fails is a density of 0, and needs no warning.
         with collecting(), default_device(self.device):
             if self.together is not None and points.shape[1] > 1:
@@ -320,9 +322,9 @@ class _Prior(_Placed):
 def _unmasked(fn: Any) -> Any:
     if isinstance(fn, torch.distributions.Independent):
         return Independent(_unmasked(fn.base_dist), fn.reinterpreted_batch_ndims)
-    return (
-        _unmasked(fn.base_dist).expand(fn.batch_shape) if isinstance(fn, MaskedDistribution) else fn
-    )
+    if isinstance(fn, MaskedDistribution):
+        return _unmasked(fn.base_dist).expand(fn.batch_shape)
+    return fn
 
 
 def _onto(name: str, support: Any) -> Transform:

@@ -194,9 +194,8 @@ class Ladder:
             torch.cat([x.root for x in mixtures]),
         )
         self.level = shares.multinomial(count, True)
-        self.points = torch.cat(points)[self.level, torch.randperm(points[0].shape[1])[:count]][
-            None
-        ]
+        particle = torch.randperm(points[0].shape[1])[:count]
+        self.points = torch.cat(points)[self.level, particle][None]
 
     def sweep(self, jumps: bool = True) -> None:
         """Move each point at its level, and then draw the level given the point."""
@@ -214,7 +213,7 @@ class TemperingChains(Chains):
 
     def __init__(self, target: Target, given: Tensor | None) -> None:
         tempered = temper(target, None, given=given)
-        levels, _, self.said = tempered.annealed
+        levels, _, self.messages = tempered.annealed
         count = _CHAINS if target.together else _CHAINS // _ALONE
         self.ladder = Ladder(tempered.reference, _lenient(target.density), levels, count)
         self.waiting, self.log_evidence = list[Tensor](), levels[-1].log_evidence
@@ -245,7 +244,7 @@ class TemperingChains(Chains):
         return {"levels": self.ladder.top, "log evidence": self.log_evidence}
 
     def doubts(self) -> list[str]:
-        return [x.replace("more particles", "LeapPoint") for x in self.said]
+        return [x.replace("more particles", "LeapPoint") for x in self.messages]
 
 
 class SimulatedTempering(Kernel):
@@ -274,9 +273,8 @@ class SimulatedTempering(Kernel):
     def _make_chains(self, target: Target) -> tuple[Chains, Tensor]:
         starts = [] if (start := self._own_start(target)) is None else [*start]
         if self.draws is not None:
-            wanted = {
-                k: tuple(x.shape) for k, x in target.constrain(target.join(target.like)).items()
-            }
+            example = target.constrain(target.join(target.like))
+            wanted = {name: tuple(x.shape) for name, x in example.items()}
             draws = {k: torch.as_tensor(x) for k, x in self.draws.items() if k in wanted}
             sizes = {x.shape[:1] for x in draws.values()} - {(), (0,)}
             if {k: tuple(x.shape[1:]) for k, x in draws.items()} != wanted or len(sizes) != 1:

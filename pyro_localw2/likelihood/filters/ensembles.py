@@ -140,14 +140,12 @@ def transform(
             tail = torch.special.log_ndtr(sign * pull)
             ratio = (terms + scale.log() - tail).exp()
             learned = learned * torch.where(sign != 0, ratio * (ratio + sign * pull), 1.0)
-            pull, terms = (
-                torch.where(sign != 0, *x) for x in ((-sign * ratio, pull), (tail, terms))
-            )
+            pull = torch.where(sign != 0, -sign * ratio, pull)
+            terms = torch.where(sign != 0, tail, terms)
         moved = times(root, along) if index else along
         shift = shift + moved * (pull / scale)[..., None, None]
         shrink = (1 - (1 - learned).clamp(min=0).sqrt()) / signal.clamp(min=1e-300)
         root = root - moved * along.mT * shrink[..., None, None]
         innovations.append((torch.where(used, miss, 0.0), scale, torch.where(used, terms, 0.0)))
-    return State(shift[..., 0], root), Innovations(
-        *(torch.stack(x, -1) for x in zip(*innovations, strict=True))
-    )
+    columns = (torch.stack(x, -1) for x in zip(*innovations, strict=True))
+    return State(shift[..., 0], root), Innovations(*columns)

@@ -71,10 +71,8 @@ class Filter:
             raise OutOfReach("a filter takes no events, and no rule on what was not recorded")
         if any(x.data is not None and x.data.limit is not None for x in run.sites):
             raise OutOfReach("a filter takes no values that are censored to an interval")
-        paths = sensor.bound.run(shared, values).solutions
-        linear = sensor.is_linear(
-            next(x.values for x in paths if x.stochastic).double().expand(len(rows), -1, -1)
-        )
+        paths = next(x.values for x in sensor.bound.run(shared, values).solutions if x.stochastic)
+        linear = sensor.is_linear(paths.double().expand(len(rows), -1, -1))
         gaps = np.diff(make_grid(sde.problem, sde.start, np.inf, _MOST_STEPS).clock)
         given = sde.dt is not None and sde.method in ("euler", "exponential")
         dt = sde.dt or (float(np.median(gaps.max(0))) if gaps.size else 1.0)
@@ -82,13 +80,10 @@ class Filter:
         if not given and plan.scheme(sde).nodes is not None:
             plan = replace(plan, method="exponential")
         filtered = plan.run(sensor)
-        while (
-            not given
-            and _error(
-                filtered, finer := (halved := replace(plan, parts=2 * plan.parts)).run(sensor)
-            )
-            > 1
-        ):
+        while not given:
+            halved = replace(plan, parts=2 * plan.parts)
+            if not _error(filtered, finer := halved.run(sensor)) > 1:
+                break
             plan, filtered = halved, finer
             if plan.parts == SETTINGS.most_parts:
                 raise OutOfReach("the SDE changes too fast between measurements for a filter")
@@ -182,9 +177,9 @@ def _values(run: Run) -> tuple[Tensor, Tensor | None, Tensor]:
     """Each value's magnitude, the side on which it is censored, and its logarithm's Jacobian."""
     values, limits = join([x.recorded for x in run.sites]).double(), Study(run.sites).limits
     logs = join([x.measured & isinstance(x.base, LogNormal) for x in run.sites], False)
-    side = (
-        None if limits is None else (values <= limits[0]).double() - (values >= limits[1]).double()
-    )
+    side = None
+    if limits is not None:
+        side = (values <= limits[0]).double() - (values >= limits[1]).double()
     jacobian = torch.where(logs if side is None else logs & (side == 0), values.log(), 0.0)
     return torch.where(logs, 1.0, values.abs()).nan_to_num(), side, jacobian.nan_to_num(0, 0, 0)
 
@@ -252,12 +247,10 @@ def _weighed(
     base = -torch.nn.functional.softplus(ratio)
     weights = _apart(terms.nan_to_num(-1e300, -1e300, -1e300), particles.shape[2]) + base
     total, weights = weights.logsumexp(2) - base.logsumexp(2), weights.softmax(2)
-    corrected, any_seen = gathered(particles.movedim(2, 1), weights.mT), seen.any(1)
+    mean, root = gathered(particles.movedim(2, 1), weights.mT)
+    any_seen = seen.any(1, keepdim=True)
     corrected = State(
-        *(
-            torch.where(any_seen.view(-1, *[1] * (x.dim() - 2)), x, y)
-            for x, y in zip(corrected, standard, strict=True)
-        )
+        mean.where(any_seen, standard.mean), root.where(any_seen[..., None], standard.root)
     )
     shared = total[..., None] * seen / seen.sum(1, keepdim=True).clamp(min=1)
     return corrected, innovations._replace(terms=shared), 1 / weights.square().sum(2)
