@@ -11,6 +11,8 @@ from benchmarks.stochastic import limit_state, normal_sites
 from benchmarks.stochastic_models import as_written, kalman, panel, relaxing
 from pyro_localw2.decisions.trains import Train
 
+MIDPOINTS = (torch.arange(-200_000, 200_000).double() + 0.5) / 25_000
+
 
 def sites(size):
     data = lw.Trajectories([0.0], torch.full((8, 1, size), 0.5))
@@ -67,13 +69,23 @@ def measured_once(data, noise):
 def test_an_event_far_from_the_bulk_of_the_posterior(noise, value, failure):
     data = lw.Trajectories([0.0], torch.full((8, 1, 1), value))
     fit = as_written(measured_once, data, ["x"], noise=noise)
-    x = torch.linspace(-8, 8, 400_001).double()
+    x = MIDPOINTS
     weights = (noise(x).log_prob(torch.tensor(value)) - x**2 / 2).softmax(0)
     exact = float(weights[failure(x) < 0].sum())
     result = lw.rare_probability(
         fit, [0.0], lambda c: failure(c.parameters["x"]), given=data[0], solves=60_000
     )
     assert exact < 1e-6 and close(result, exact)
+
+
+@pytest.mark.filterwarnings("ignore:The fitted population does not reproduce")
+def test_more_solutions_than_the_solves_can_serve_are_refused():
+    data = lw.Trajectories([0.0], torch.ones(8, 1, 1) / 2)
+    fit = as_written(measured_once, data, ["x"], noise=lambda x: dist.Normal((3 * x).sin(), 0.02))
+    with pytest.raises(ValueError, match=r"separate solutions.*Use solves >= "):
+        lw.rare_probability(
+            fit, [0.0], lambda c: c.parameters["x"].abs() - 0.17, given=data[0], solves=20_000
+        )
 
 
 def test_skewed_sites_beside_the_event_are_not_starved():
@@ -85,7 +97,7 @@ def test_skewed_sites_beside_the_event_are_not_starved():
             return lw.observe("y", dist.StudentT(3.0, x[..., None, :], 0.1), data)
 
     data = lw.Trajectories([0.0], torch.zeros(8, 1, 10))
-    x = torch.linspace(-8, 8, 400_001).double()
+    x = MIDPOINTS
     exact = float((dist.StudentT(3.0, 0.0, 0.1).log_prob(x) - x**2 / 2).softmax(0)[x > 3].sum())
     fit = as_written(model, data, ["x"])
     result = lw.rare_probability(fit, [0.0], lambda c: 3 - c.predictions[:, 0, 0], given=data[0])
