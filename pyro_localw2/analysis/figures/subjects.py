@@ -30,7 +30,7 @@ class Curves(NamedTuple):
     """``(N, G)`` times and their occasions, and ``(N, G, D)`` predictions."""
 
     time: np.ndarray
-    occasion: np.ndarray | None
+    occasion: np.ndarray
     ipred: np.ndarray
     pred: np.ndarray
 
@@ -64,7 +64,8 @@ def smooth_curves(people: Individuals, subjects: Subjects) -> Curves | None:
         individual = replace(people, draws=central).predict(args)[0]
         with running(people.fit, args, 0, design=True) as fitted:
             typical = typical_predictions(fitted)[..., fitted.study().channels[1]]
-        clock = own_times(design).numpy(), own_occasions(design)
+        occasions = own_occasions(design)
+        clock = own_times(design).numpy(), np.ones(grid.shape) if occasions is None else occasions
         return Curves(*clock, individual.cpu().numpy(), typical.cpu().numpy())
     return None
 
@@ -81,9 +82,8 @@ def subject_panels(
         time, dv, censored = (records[x].to_numpy() for x in ("time", "dv", "censored"))
         lines = [records[x].to_numpy() for x in Curves._fields]
         if curves is not None:
-            grid, occasion, ipred, pred = (x if x is None else x[place[subject]] for x in curves)
-            occasion = np.ones_like(grid) if occasion is None else occasion
-            lines = [grid, occasion, ipred[:, channel], pred[:, channel]]
+            row = place[subject]
+            lines = [x[row] for x in curves[:2]] + [x[row, :, channel] for x in curves[2:]]
         grid, occasion, ipred, pred = (x[:: -(-len(x) // most)] for x in lines)
         shown = np.concatenate([dv, ipred, pred])
         low, high = np.nanmin(shown), np.nanmax(shown)
