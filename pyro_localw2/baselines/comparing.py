@@ -50,8 +50,8 @@ def compare(
     Args:
         model, data: A model of one argument, which has a row for each subject.
         methods: ``"all"``, or some of ``default`` (`fit` as it is), ``local_w2`` (transport
-            alone), ``w2``, ``mmd``, ``mse``, ``mean_variance``,
-            ``wgan``, ``bnn``, ``pooled_elbo``, ``pooled_nuts``, ``hierarchical_elbo`` and
+            alone), ``w2``, ``mmd``, ``mse``, ``mean_variance``, ``wgan``, ``bnn``,
+            ``posterior``, ``pooled_elbo``, ``pooled_nuts``, ``hierarchical_elbo`` and
             ``hierarchical_nuts``; or one of ``lw.samplers`` in place of NUTS, as in
             ``hierarchical_underdamped_langevin``. A dict maps labels to these names, or to
             functions ``(model, data, seed)`` that return a `Fit`.

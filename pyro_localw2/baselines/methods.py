@@ -48,7 +48,8 @@ def _taken(settings: Settings, names: Sequence[str]) -> Settings:
 
 def _default(model: Model, data: Any, **settings: Any) -> Any:
     guide = AutoSNN(model, **_taken(settings, _SITE_KEYWORDS))
-    return fit(model, data, **{"guide": guide, "progress": False} | settings)
+    usual: Settings = {"guide": guide, "progress": False}
+    return fit(model, data, **usual | settings)
 
 
 def _posterior(model: Model, data: Any, *, draws: int = 1000, **settings: Any) -> Any:

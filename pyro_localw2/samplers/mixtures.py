@@ -128,8 +128,9 @@ def fit_mixture(state: State, weights: Tensor | None = None) -> Mixture:
         return float(mixture.log_prob(state.point)[0] @ weights)
 
     # In units of the gradients, modes are far apart along the axes that part them.
-    scaled, distances, tried = state.point[0] * (weights @ squared_gradient).sqrt(), [], []
-    most = min(max(1 / squared(weights) / max(16, 2 * size), 2), _MOST_COMPONENTS)
+    scaled = state.point[0] * (weights @ squared_gradient).sqrt()
+    distances, tried = list[Tensor](), []
+    most = min(max(1 / float(squared(weights)) / max(16, 2 * size), 2), _MOST_COMPONENTS)
     for doubling in range(int(math.log2(most)) + 1):
         while len(distances) < 2**doubling:  # the seeds of k-means++
             nearest = torch.stack(distances).amin(0) if distances else 1.0

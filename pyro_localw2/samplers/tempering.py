@@ -220,7 +220,9 @@ class TemperingChains(Chains):
         self.draw = levels[-1].points[:, :1]
 
     def warm_up(self, steps: int, frame: Frame | None = None) -> Iterator[None]:
-        return (self.ladder.sweep() for _ in range(min(steps, _SWEEPS)))
+        for _ in range(min(steps, _SWEEPS)):
+            self.ladder.sweep()
+            yield
 
     def keep(self, index: Tensor) -> None:
         """All the chains go on."""

@@ -46,7 +46,8 @@ def test_bounded_inputs_cost_what_dynamic_programming_does():
     assert float(found.costs.mean()) == pytest.approx(solved_on_a_grid(-1.0, 0.0), rel=0.05)
 
 
-def test_a_policy_that_does_not_converge_is_not_returned():
+def test_a_policy_that_does_not_converge_is_not_returned(monkeypatch):
+    monkeypatch.setattr("pyro_localw2.decisions.sweeps._MOST_STEPS", 32)  # no clock is fine enough
     with pytest.raises(RuntimeError, match="The policy did not converge"):
         regulated(200, running=lambda t, x, u: -(x.square() + u.square()))
 
