@@ -1,7 +1,7 @@
 """What a fit is told beside its data: rows that are fixed, priors, and an earlier study."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,8 @@ class Known:
 
     @staticmethod
     def restore(saved: dict[str, Any]) -> "Known":
-        return Known(**saved | {"earlier": [Estimate(*x) for x in saved.get("earlier", [])]})
+        known = Known(**saved)
+        return replace(known, earlier=[Estimate(*row) for row in known.earlier])
 
 
 def fixed_rows(fixed: Mapping[Row, Any] | None) -> list[tuple[str, str, float]]:
@@ -45,7 +46,8 @@ def fixed_rows(fixed: Mapping[Row, Any] | None) -> list[tuple[str, str, float]]:
         raise TypeError("fixed must map rows to values, as in {('v', 'median'): 25, 'noise': 0.1}.")
     rows = []
     for row, given in (fixed or {}).items():
-        (site, kind), values = key_of(row), np.asarray(torch.as_tensor(given, dtype=float).cpu())
+        site, kind = key_of(row)
+        values = torch.as_tensor(given, dtype=torch.float64).numpy(force=True)
         if not np.isfinite(values).all():
             raise ValueError(f"fixed gives {row!r} the value {given!r}, which must be finite.")
         each = zip(labels(site, values.shape), values.ravel().tolist(), strict=True)

@@ -72,8 +72,10 @@ def from_model(
     if isinstance(values, str | os.PathLike):
         if not hasattr(model, "values_from"):
             raise TypeError("Only a control stream's values come from a file. Pass them by name.")
-        values = model.values_from(values)
-    subjects, given, keywords = Subjects.of(data), dict(values or {}), dict(kwargs or {})
+        given = model.values_from(values)
+    else:
+        given = dict(values or {})
+    subjects, keywords = Subjects.of(data), dict(kwargs or {})
     if hasattr(type(model), "for_study"):  # the library's, which starts from the data
         model = model.for_study(subjects.args[0])  # type: ignore[attr-defined]
     model, args = with_levels(model, subjects.args, keywords, stated=given)

@@ -108,7 +108,8 @@ def profile(fit: Fit, data: Data, row: Row, level: float = 0.9) -> Profile:
             stacklevel=2,
         )
     path_table = pd.DataFrame({"value": back(places), "log_likelihood": values, "delta_ofv": drops})
-    return Profile(row_of(key), *(float(back(x)) for x in (path.centre, *ends)), level, path_table)
+    estimate, low, high = (float(back(x)) for x in (path.centre, *ends))
+    return Profile(row_of(key), estimate, low, high, level, path_table)
 
 
 class _Path:

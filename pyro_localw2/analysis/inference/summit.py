@@ -121,6 +121,8 @@ def estimable(fit: Any, data: Data) -> Fit:
 def _is_plain(prior: Any) -> bool:
     """Whether it is a Gaussian or a class, and the same for every subject."""
     base = unwrapped(prior)
-    gaussian = isinstance(base, Normal | LogNormal)
-    parts = (base.loc, base.scale) if gaussian else (class_probabilities(base),)
+    if isinstance(base, Normal | LogNormal):
+        parts = [base.loc, base.scale]
+    else:
+        parts = [class_probabilities(base)]
     return all(x is not None and bool((x == x[:1]).all()) for x in parts)

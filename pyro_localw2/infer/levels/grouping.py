@@ -158,7 +158,7 @@ class Table:
             prior = forms[name].kind(**given)
             prior = prior.to_event(by_member(nodes[name]).dim() - 1 - len(prior.event_shape))
             with plate:
-                own[name] = pyro.sample(name, prior, infer=dict(nodes[name]["infer"]))
+                own[name] = pyro.sample(name, prior, infer=nodes[name]["infer"].copy())
         by_site = self._gathered(shared, own, index, [*self._derived, *self.cells])
         with plate:
             for name in self._derived:

@@ -172,7 +172,7 @@ def with_levels(
             sites = [probe.nodes[name] for name in upper.sites]
             constant = [x for x in sites if not probe.leans_on(x["name"], [*probe.latent])]
             free = {x["name"]: _moments(x) for x in constant if _moments(x)}
-            levels = replace(levels, upper=dict.fromkeys(upper.sites, upper.count), free=free)
+            levels = replace(levels, upper=dict.fromkeys(upper.sites, upper.size), free=free)
     return (Multilevel(model, levels), args) if finest or upper else (model, args)
 
 

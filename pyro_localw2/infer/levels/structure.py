@@ -29,7 +29,7 @@ class Level(NamedTuple):
     sites: list[str]
     members: Tensor
     """Of each row; -1 where a row takes none."""
-    count: int
+    size: int
     hierarchical: bool
     """Whether other values of the model place or spread it."""
 
@@ -107,7 +107,7 @@ class Probe:
             name = first["cond_indep_stack"][-1].name if plates_of(first) else f"{names[0]}_members"
             level = Level(name, names, members, len(by_member(first)), self._spread(names, rows))
             for index, twin in enumerate(levels):
-                if twin.count == level.count and twin.members.equal(members):
+                if twin.size == level.size and twin.members.equal(members):
                     both = twin.hierarchical or level.hierarchical
                     levels[index] = twin._replace(sites=twin.sites + names, hierarchical=both)
                     break
@@ -217,7 +217,7 @@ def level_of_subjects(
     else:
         levels = probe.levels(probe.groups(lambda site: True), in_long_format)
         levels = [x for x in levels if x.name == plate or (plate is None and is_random(probe, x))]
-    return max(levels, key=lambda x: x.count, default=None)
+    return max(levels, key=lambda x: x.size, default=None)
 
 
 def only_level(probe: Probe, given: Container[str]) -> Level | None:
@@ -227,12 +227,12 @@ def only_level(probe: Probe, given: Container[str]) -> Level | None:
         return None
     probe = replace(probe, fewest=1)
     groups = probe.groups(lambda site: bool(plates_of(site)) and site["name"] not in given)
-    return max(probe.levels(groups, in_long_format), key=lambda x: x.count, default=None)
+    return max(probe.levels(groups, in_long_format), key=lambda x: x.size, default=None)
 
 
 def is_random(probe: Probe, level: Level) -> bool:
     return level.hierarchical or (
-        level.count >= FEWEST and bool(plates_of(probe.nodes[level.sites[0]]))
+        level.size >= FEWEST and bool(plates_of(probe.nodes[level.sites[0]]))
     )
 
 

@@ -1,7 +1,8 @@
 """The design of subjects that come as plain tensors: covariates, doses and times."""
 
 import inspect
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..._process import seeded
 from ...model.bound import BoundModel
+from ...model.decentring import eta_of, is_gaussian
 from ...model.run import Run, Source, Values
 from ..native.surroundings import Surroundings
 
@@ -25,7 +27,7 @@ class Place(NamedTuple):
     key: int | str | Tensor
     column: int | None = None
 
-    def is_gone(self, bound: BoundModel) -> bool:
+    def is_gone(self, bound: BoundModel, run: Run) -> bool:
         return isinstance(self.key, Tensor) and all(self.key is not x for x in _reached(bound))
 
     def read(self, bound: BoundModel) -> Tensor:
@@ -35,8 +37,58 @@ class Place(NamedTuple):
         return given.detach().double().nan_to_num(0, 0, 0)
 
 
+class Imprint(NamedTuple):
+    """A design that no tensor holds, as in a DataFrame, by what it does to equal subjects."""
+
+    predictions: Tensor
+    observed: Tensor
+
+    def is_gone(self, bound: BoundModel, run: Run) -> bool:
+        return not self.observed.equal(_observed(run))
+
+    def read(self, bound: BoundModel) -> Tensor:
+        return self.predictions
+
+
 @torch.no_grad()
-def design_places(bound: BoundModel, shared: Values, own: Source | None, run: Run) -> list[Place]:
+def design_places(
+    bound: BoundModel, shared: Values, own: Source | None, run: Run
+) -> Sequence[Place | Imprint]:
+    """What tells subjects apart before they are measured, beyond any `Trajectories`."""
+    return _places(bound, shared, own, run) or _imprints(bound, shared, run)
+
+
+def _imprints(bound: BoundModel, shared: Values, run: Run) -> list[Imprint]:
+    count, latent = run.subjects, run.latent(per_subject=True)
+    tabled = any(site.data is not None for site in run.sites)
+    if tabled or run.stochastic or count < run.nodes[run.plate]["fn"].size:
+        return []
+    alike = Values()
+    for site in latent:
+        value = run.value_of(site)[:1, :1].detach()
+        standard = is_gaussian(site["fn"]) and not site["infer"].get("learned")
+        name, value = (eta_of(site["name"]), 0 * value) if standard else (site["name"], value)
+        alike[name] = value.expand(1, count, *value.shape[2:])
+
+    def predictions(seed: int) -> Tensor:
+        with seeded(seed), poutine.block():
+            means = bound.run(shared, alike, like=run).moment("mean")[0]
+        return means.flatten(1).double().nan_to_num(0, 0, 0)
+
+    with suppress(NotImplementedError):  # its noise has no mean
+        means = predictions(0)
+        differing = means[:, means.std(0) > 1e-5 * means.abs().mean(0)]
+        if differing.numel() and means.equal(predictions(1)):
+            every = math.ceil(differing.shape[1] / _MOST_COLUMNS)
+            return [Imprint(differing[:, ::every], _observed(run))]
+    return []
+
+
+def _observed(run: Run) -> Tensor:
+    return torch.cat([torch.where(x.measured, x.recorded, 0).flatten() for x in run.sites])
+
+
+def _places(bound: BoundModel, shared: Values, own: Source | None, run: Run) -> list[Place]:
     """The inputs whose rows, when shuffled, change the simulations and not what is observed.
 
     Neighbourhoods that knew anything of the outcome would hide the spread between subjects.
@@ -58,10 +110,9 @@ def design_places(bound: BoundModel, shared: Values, own: Source | None, run: Ru
         kwargs = {key: changed.get(key, x) for key, x in bound.kwargs.items()}
         with seeded(0), poutine.block(), _standing_in(changed):
             other = replace(bound, subjects=replace(bound.subjects, args=args), kwargs=kwargs)
-            sites = other.run(shared, own, like=run).sites
-            seen = [torch.where(x.measured, x.recorded, 0).flatten() for x in sites]
-            drawn = [x.simulated.flatten() for x in sites]
-        return torch.cat(seen).nan_to_num(), torch.cat(drawn).nan_to_num()
+            there = other.run(shared, own, like=run)
+            drawn = [x.simulated.flatten() for x in there.sites]
+        return _observed(there).nan_to_num(), torch.cat(drawn).nan_to_num()
 
     def places(place: Place) -> list[Place]:
         whole = given[place.key]

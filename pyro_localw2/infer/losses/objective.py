@@ -36,7 +36,7 @@ from ..moments.linearising import Arm, Unreachable
 from ..moments.settings import SIMULATED
 from ..native.route import Route
 from ..notices import Notices
-from .arguments import Place, design_places
+from .arguments import Imprint, Place, design_places
 from .blind import Blind, Simulator, Step, effective, misleading, refusing, trained_sites
 from .chance import check_seeding
 from .checks import check_sites, check_study
@@ -95,7 +95,7 @@ class LossState:
     weights: list[Tensor] = field(default_factory=list)
     read: tuple[tuple[Any, ...], Run] | None = None
     """Where workers simulate: the last arguments, and a run of them in this process."""
-    places: list[Place] | None = None
+    places: Sequence[Place | Imprint] | None = None
     """The model's inputs that are part of the design."""
     subjects: int = 0
     held: list[str] = field(default_factory=list)
@@ -151,7 +151,8 @@ class LossState:
         data = covariates_of(subjects.args, kwargs, self.covariates)
         bound = bind(self.model, subjects, kwargs, bound.plate, *source_of(populations, data))
         given = study.given_times, study.given_context, len(bound), None
-        study = Study(bound.plain.sites, *given, [x.read(bound) for x in self.places or ()])
+        design = [x.read(bound) for x in self.places or () if not x.is_gone(bound, bound.plain)]
+        study = Study(bound.plain.sites, *given, design)
         return [Arm(bound, study, data, self.summaries, bool(self.blind and self.blind.remote))]
 
     def name_adapted_doses(self, notices: Notices) -> None:
@@ -282,7 +283,7 @@ class SimulationLoss(ELBO):
         simulation, step = self._simulate(state, bound, shared, own)
         run = simulation.runs[0]
         pilots = torch.no_grad()(partial(bound.simulate, shared, own, like=run))
-        if state.places is None or any(x.is_gone(bound) for x in state.places):
+        if state.places is None or any(x.is_gone(bound, run) for x in state.places):
             state.places = []
             if self.finds_design and self.context is None and state.direct:
                 scalars = shared_scalars(state.populations, run.nodes)

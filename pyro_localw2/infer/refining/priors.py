@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 from numpy import ndarray as Array
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution
 
 from ..._process import default_device, seeded
 from ...likelihood.joint import Joint
@@ -19,7 +19,7 @@ _WIDTHS = {"mean": 1.0, "shift": 1.0, "slope": 1.0, "fan": 1.0, "offset": 1.0, "
 _SUBJECTS = 32
 
 
-def _priors_at(joint: Joint, values: Values, gradient: bool) -> dict[str, Distribution]:
+def _priors_at(joint: Joint, values: Values, gradient: bool) -> dict[str, TorchDistribution]:
     with seeded(0):
         head = as_far_as(joint.bound, [*values], gradient=gradient)
         nodes = head.run(joint.runner.fixed | values, None).nodes
@@ -27,7 +27,7 @@ def _priors_at(joint: Joint, values: Values, gradient: bool) -> dict[str, Distri
 
 
 @torch.enable_grad()
-def constant_priors(joint: Joint) -> dict[str, Distribution] | None:
+def constant_priors(joint: Joint) -> dict[str, TorchDistribution] | None:
     """Of the shared sites, unless any depends on a shared value, so that the model need not run."""
     with joint.shared.at(joint.shared.read(), True) as values, default_device(joint.runner.device):
         priors = _priors_at(joint, values, True)
@@ -39,7 +39,7 @@ def constant_priors(joint: Joint) -> dict[str, Distribution] | None:
 
 def of_shared(
     at: Parameters,
-    known: dict[str, Distribution] | None,
+    known: dict[str, TorchDistribution] | None,
     unconstrained: bool,
     gradient: bool = True,
 ) -> Cost:

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -21,7 +22,7 @@ def plain_svi(model, *args, steps=300, **kwargs):
     return guide, loss, " ".join(str(x.message) for x in caught)
 
 
-@pytest.mark.parametrize("passed", ["as an argument", "in a closure"])
+@pytest.mark.parametrize("passed", ["as an argument", "in a closure", "in a table"])
 def test_the_slope_of_a_tensor_covariate(passed):
     torch.manual_seed(1)  # without the design, this slope runs off to -6
     u = torch.randn(80)
@@ -37,6 +38,9 @@ def test_the_slope_of_a_tensor_covariate(passed):
             )
 
     call = (model, u, y) if passed == "as an argument" else (lambda: model(u, y),)
+    if passed == "in a table":
+        table = pd.DataFrame({"u": u, "y": y.tolist()})
+        call = (lambda: model(*(torch.tensor(table[name].tolist()) for name in "uy")),)
     slope = float(plain_svi(*call, steps=200)[0].median()["g1"])
     assert slope == pytest.approx(np.polyfit(u, y.mean(1), 1)[0], abs=0.12)
 
