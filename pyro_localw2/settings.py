@@ -172,6 +172,8 @@ class Settings:
     """Where data remove less than this share of a variance, Sobol's error would drown its score."""
     promising: float = 1.5
     """A shape gets nodes of its own if so many times its gain on another's would win."""
+    hardly_shown: float = 0.25
+    """A spread with less of a sample's information has over twice a sample's standard error."""
     vague: float = 0.25
     """With less information than this, a standard error is over twice the prior's SD."""
     least_information: float = 0.01

@@ -69,7 +69,8 @@ def rare_probability(
 ) -> RareProbability:
     """The probability that ``margin(cohort) < 0``, by deep tensor-train importance sampling.
 
-    The last step counts the exact event, so a poor approximation costs precision and not bias.
+    The last step counts the exact event, so a poor approximation costs precision. But a region of
+    failure to which the margin leads from no mode of the parameters is missed.
 
     Args:
         fit: A fit that has its model.

@@ -117,7 +117,9 @@ class Family:
         structures = tuple(
             Structure(
                 tuple((name, tuple(shape)) for name, shape in part.shapes.items()),
-                part.form if isinstance(part, Shape) else cast(int, part.components),
+                replace(part.form, apart=())
+                if isinstance(part, Shape)
+                else cast(int, part.components),
                 population.encoding.width,
                 tuple(x.shape[1] for x in population.odds),
             )

@@ -54,6 +54,10 @@ def wald_interval(
         low, high = back(forward(estimate) - half), back(forward(estimate) + half)
     if spread:  # near 0 its logarithm says nothing, but its square is still known to be small
         high = min(high, np.sqrt(estimate * (estimate + 4 * reach)))
+    if scale == "logit" and half > 2:  # nor does a logit near 0 or 1, where Wilson's interval holds
+        weight = reach * half  # the squared quantile, over the trials that would give this error
+        middle, width = estimate + weight / 2, np.hypot(reach, weight / 2)
+        low, high = (middle - width) / (1 + weight), (middle + width) / (1 + weight)
     return float(low), float(high)
 
 

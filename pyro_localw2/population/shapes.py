@@ -57,15 +57,25 @@ class Form:
     skewed: bool = False
     components: int = 1
     """Those of a mixture have their own means and SDs, and share their correlations."""
+    apart: tuple[int, ...] = ()
+    """The coordinates that are independent of all others, though the rest are correlated."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "apart", tuple(self.apart))  # a file has a list
+
+    def coupled(self, width: int) -> Tensor:
+        """Which coordinates are correlated with each other."""
+        return torch.tensor([self.correlated and i not in self.apart for i in range(width)]).bool()
 
     def __str__(self) -> str:
         kind = "skewed" if self.skewed else "Gaussian"
         kind = f"mixture of {self.components}" if self.components > 1 else kind
         extras = {"by class": self.by_class, "varying spread": self.fanned}
         dependence = "correlated" if self.correlated else "independent"
+        dependence += " in part" if self.apart else ""
         return ", ".join([kind, dependence, *(name for name in extras if extras[name])])
 
-    def describe(self) -> dict[str, int]:
+    def describe(self) -> dict[str, int | tuple[int, ...]]:
         return asdict(self)
 
 
@@ -141,7 +151,8 @@ class Shape(Parametric):
     def free(self, covariates: Tensor, classes: Tensor) -> Tensor:
         mask, form = torch.ones_like(self.weights, dtype=torch.bool), self.form
         parts, inputs = self.unpack(mask), (covariates | (classes & form.by_class))[:, None]
-        parts["mix"].copy_(parts["mix"].tril(-1) & form.correlated)
+        coupled = form.coupled(self.width).to(mask.device)
+        parts["mix"].copy_(parts["mix"].tril(-1) & coupled & coupled[:, None])
         parts["slope"] &= inputs
         parts["fan"] &= inputs & form.fanned
         parts["skew"] &= form.skewed
@@ -179,8 +190,11 @@ class Shape(Parametric):
             old, new = self.unpack(), twin.unpack()
             for name in (name for name in old if old[name].shape == new[name].shape):
                 new[name].copy_(old[name])
-            if self.form.correlated and not form.correlated:
-                root = old["mix"].tril(-1) + old["log_sd"].exp().diag()
-                new["log_sd"].copy_(root.norm(dim=1).log())
-                new["mix"].zero_()
+            if self.form.correlated and (form.apart or not form.correlated):
+                root = (old["mix"].tril(-1) + old["log_sd"].exp().diag()).double()
+                coupled = form.coupled(self.width).to(root)
+                kept = (coupled * coupled[:, None]).fill_diagonal_(1 + 1e-12)
+                root = torch.linalg.cholesky(root @ root.T * kept)
+                new["log_sd"].copy_(root.diagonal().log())
+                new["mix"].copy_(root.tril(-1))
         return twin

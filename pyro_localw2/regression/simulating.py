@@ -109,8 +109,7 @@ class Simulator:
         values, seen = outcomes["values"][0], self.planned[rows]
         if "last" in outcomes:
             seen = seen & before_stop(seen, outcomes["last"][0])
-        if self.study.limits is not None:
-            values = values.clamp(*(x[rows] for x in self.study.limits))
+        values = self.study.censored(values, rows)
         solved = ~(outcomes["failed"][0] | (seen & ~values.isfinite()).flatten(1).any(1)).cpu()
         seen = seen.cpu() & (torch.rand(seen.shape) >= missing * torch.rand(()) ** 2)
         values = values.cpu().masked_fill(~seen, torch.nan)[..., self.study.channels[1]]

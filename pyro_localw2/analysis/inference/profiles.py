@@ -89,7 +89,8 @@ def profile(fit: Fit, data: Data, row: Row, level: float = 0.9) -> Profile:
         check_rows([key], [x[:2] for x in table if x.se != 0], "row")
         for each in learned.populations if key[1] == "correlation" else ():
             each.set_shape(
-                each.shape and each.shape.with_form(replace(each.shape.form, correlated=True))
+                each.shape
+                and each.shape.with_form(replace(each.shape.form, correlated=True, apart=()))
             )
         joint = joint_with(fitted, learned, known)
         with quietly():

@@ -122,7 +122,7 @@ def _is_plain(prior: Any) -> bool:
     """Whether it is a Gaussian or a class, and the same for every subject."""
     base = unwrapped(prior)
     if isinstance(base, Normal | LogNormal):
-        parts = [base.loc, base.scale]
+        parts: list[torch.Tensor | None] = [base.loc, base.scale]
     else:
         parts = [class_probabilities(base)]
     return all(x is not None and bool((x == x[:1]).all()) for x in parts)

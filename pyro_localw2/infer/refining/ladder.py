@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -176,6 +176,30 @@ class Ladder:
         if chosen.components > 1 and width > 1:  # clusters hide or mimic correlation
             self.try_out(reformed(at, correlated=not chosen.correlated))
 
+    def drop_correlations(self) -> None:
+        """Set apart each site that the data hardly show, unless its correlations earn their BIC.
+
+        Chance ones would widen its spread. They do a site that is well shown no harm.
+        """
+        while True:
+            best, at = self.best, self.best.fitted.estimate
+            form, width = at.family.form, at.joint.layout.width
+            if form is None or form.skewed or form.components > 1 or len(at.family.parts) > 1:
+                return
+            coupled = np.flatnonzero(form.coupled(width))
+            if len(coupled) < 3 or np.tril(at.family.pins.pair, -1).any():
+                return
+            evidence, shown = _correlation_tests(at, best.fitted.top.information, coupled)
+            evidence[shown > SETTINGS.hardly_shown] = np.inf
+            price = (len(coupled) - 1) * math.log(at.joint.weights.sum())
+            if evidence.min() > SETTINGS.promising * price:
+                return
+            start = reformed(at, apart=(*form.apart, int(coupled[evidence.argmin()])))
+            nodes = best.fitted.marginal
+            self.add(searched(start, nodes.subjects, nodes.patches.best(at.joint.classes)))
+            if self.best is best:
+                return
+
     def add_generators(self, name: str, sure: bool) -> None:
         """What transport has trained, free to shift and stretch.
 
@@ -198,10 +222,30 @@ class Ladder:
         self.try_out(start, name, more - len(replace(start.family, pins=pins).free), sure)
 
 
-def reformed(at: Parameters, **changes: bool | int) -> Parameters:
+def _correlation_tests(at: Parameters, information: Array, coupled: Array) -> tuple[Array, Array]:
+    """For each of these coordinates, Wald's statistic of its covariances with the others; and the
+    information on its variance, as a share of what the subjects' exact values would give."""
+    places = at.family.places[0]
+
+    def covariance(at: Parameters) -> Array:
+        root = np.tril(at.placed[places["mix"]], -1) + np.diag(np.exp(at.placed[places["log_sd"]]))
+        return (root @ root.T)[np.ix_(coupled, coupled)]
+
+    here, doubt = covariance(at), np.linalg.inv(positive(information))
+    slopes = np.stack([covariance(at.moved(x)) - here for x in 1e-5 * np.eye(len(doubt))], 2) / 1e-5
+    tests = []
+    for i in range(len(coupled)):
+        values, jacobian = np.delete(here[i], i), np.delete(slopes[i], i, 0)
+        tests.append(values @ np.linalg.pinv(jacobian @ doubt @ jacobian.T) @ values)
+    own = slopes.diagonal() / here.diagonal()
+    exact = 2 / at.joint.weights.sum()
+    return np.array(tests), exact / (own * (doubt @ own)).sum(0).clip(1e-300)
+
+
+def reformed(at: Parameters, **changes: Any) -> Parameters:
     """The same point, with other freedoms."""
     shapes = [cast(Shape, part) for part in at.parts()]
-    return at.with_parts([x.with_form(replace(x.form, **changes)) for x in shapes])  # type: ignore[arg-type]
+    return at.with_parts([x.with_form(replace(x.form, **changes)) for x in shapes])
 
 
 def _split(gaussian: Parameters, clusters: Gaussians, offsets: torch.Tensor) -> Parameters:

@@ -12,6 +12,7 @@ from ...likelihood.parameters import Parameters
 from ...likelihood.rules import sobol
 from ...model.bound import as_far_as
 from ...model.run import Values
+from ...population.shapes import Form
 
 Cost = tuple[float, Array]
 _WIDTHS = {"mean": 1.0, "shift": 1.0, "slope": 1.0, "fan": 1.0, "offset": 1.0, "logit": 1.5}
@@ -86,18 +87,19 @@ def of_population(at: Parameters, gradient: bool = True) -> Cost:
         each = zip(at.family.parts, at.family.places, at.family.coordinates, strict=False)
         for part, places, own in each:
             log_sd, pinned = weights[places[part.spread_name]], at.family.pins.spread[own]
-            if correlated := bool(at.family.form and at.family.form.correlated):
+            coupled = (at.family.form or Form()).coupled(len(log_sd))
+            if coupled.any():
                 squares = weights[places["mix"]].tril(-1).square().sum(1) + (2 * log_sd).exp()
             else:
                 squares = (2 * log_sd).exp()
-            total = total + _of_spreads(log_sd, squares, torch.from_numpy(pinned), correlated)
+            total = total + _of_spreads(log_sd, squares, torch.from_numpy(pinned), coupled)
         slope = torch.autograd.grad(total / 2, weights)[0].numpy() if gradient else 0 * at.weights
     return float(total.detach()) / 2, np.pad(slope[at.free], (0, len(at.used)))
 
 
-def _of_spreads(log_sd: Tensor, squares: Tensor, pinned: Tensor, correlated: bool) -> Tensor:
+def _of_spreads(log_sd: Tensor, squares: Tensor, pinned: Tensor, coupled: Tensor) -> Tensor:
     """Twice the cost, with the Jacobian from SDs and correlations to the covariance's root."""
-    size, before = len(log_sd), torch.arange(len(log_sd)) * correlated
+    size, before = coupled.sum(), (coupled.cumsum(0) - 1) * coupled
     log_cosine = log_sd - squares.log() / 2
     free = squares - 2 * (log_sd + (size - before) * log_cosine) + before * squares.log()
     return torch.where(pinned, -2 * (size + 1) * log_cosine, free).sum()

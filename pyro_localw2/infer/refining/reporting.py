@@ -174,7 +174,7 @@ def _absent_correlations(
         x.fitted for x in refinement.ladder.rungs if x.name.startswith("Gaussian, correlated")
     ]
     form = chosen.fitted.marginal.at.family.form
-    if form is None or form.correlated or not rivals:
+    if form is None or (form.correlated and not form.apart) or not rivals:
         return {}
     marginal, at = rivals[0].marginal, rivals[0].estimate
     pairs = [

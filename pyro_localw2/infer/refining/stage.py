@@ -151,6 +151,8 @@ class Refinement:
         if not (warm or self.gaussian or self.nested or held):
             if self.generators == "network":
                 self.ladder.climb_others(self.unusual)
+            if not wants_correlations(self.joint):
+                self.ladder.drop_correlations()
             if trained:
                 self.add_generators()
 
@@ -168,20 +170,8 @@ class Refinement:
 
     def finish(self, exactly: bool) -> Rung:
         """The chosen shape; ``exactly`` with the information that standard errors need."""
-        particles = self.generators == "particles" and self.joint.layout.width
-        rung = self.ladder.contenders[-1] if particles else self.ladder.best
+        rung = self._with_groups() if self.nested else self._finest(exactly)
         index = next(i for i, x in enumerate(self.ladder.rungs) if x is rung)
-        note = self.history.of(f"{rung.name}, finished")
-        if self.nested:
-            fitted = maximised(rung.fitted.marginal, self.ladder.tolerance, note=note)
-            more = fitted.marginal.at.estimated - rung.fitted.marginal.at.estimated
-            rung, index = Rung(rung.name, rung.parameters + more, fitted), 0
-            seen = np.union1d(fitted.marginal.at.used, np.append(*above(self.joint)))
-            self.ladder.rungs, self.spelling = [rung], replace(self.spelling, seen=seen)
-        else:
-            rung = rung._replace(
-                fitted=finished(rung.fitted, self.ladder.tolerance, exactly, note=note)
-            )
         rung = rung._replace(fitted=unbarred(rung.fitted))
         form = rung.fitted.marginal.at.family.form
         apart = form is None or form.components > 1
@@ -191,6 +181,30 @@ class Refinement:
             knowledge.check(rung.fitted.estimate)
             knowledge.name_conflicts(rung.fitted.top, self.notices)
         return rung
+
+    def _finest(self, exactly: bool) -> Rung:
+        """A shape may owe its lead to the integral's error, and lose it on finer rules."""
+        ladder, done = self.ladder, list[Rung]()
+        particles = self.generators == "particles" and self.joint.layout.width
+        while True:
+            rung = ladder.contenders[-1] if particles else ladder.best
+            if any(rung is x for x in done):
+                return rung
+            note = self.history.of(f"{rung.name}, finished")
+            fitted = finished(rung.fitted, ladder.tolerance, exactly, note=note)
+            done.append(rung._replace(fitted=fitted))
+            for rungs in (ladder.rungs, ladder.contenders):
+                rungs[:] = [done[-1] if x is rung else x for x in rungs]
+
+    def _with_groups(self) -> Rung:
+        flat = self.ladder.best
+        note = self.history.of(f"{flat.name}, finished")
+        fitted = maximised(flat.fitted.marginal, self.ladder.tolerance, note=note)
+        more = fitted.marginal.at.estimated - flat.fitted.marginal.at.estimated
+        seen = np.union1d(fitted.marginal.at.used, np.append(*above(self.joint)))
+        self.spelling = replace(self.spelling, seen=seen)
+        self.ladder.rungs = [Rung(flat.name, flat.parameters + more, fitted)]
+        return self.ladder.rungs[0]
 
     def _holds_a_moment(self) -> bool:
         """A free shape would meet a fixed mean, SD or correlation with a far tail of no subject."""

@@ -86,7 +86,7 @@ def test_the_hyperprior_of_a_covariance_is_half_normal_sds_and_lkj():
             lambda x: torch.cat([entries(x)[0], entries(x)[1][tuple(torch.tril_indices(3, 3, -1))]])
         )
         right = dist.HalfNormal(1.0).log_prob(sds).sum() + dist.LKJCholesky(3).log_prob(factor)
-        ours = _of_spreads(x[:3], sds**2, torch.zeros(3, dtype=torch.bool), True) / 2
+        ours = _of_spreads(x[:3], sds**2, torch.zeros(3).bool(), torch.ones(3).bool()) / 2
         return float(right + chart(x).slogdet()[1] + ours)
 
     assert np.ptp([gap(x) for x in torch.randn(4, 6) / 2]) < 1e-4

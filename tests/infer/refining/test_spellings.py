@@ -241,3 +241,28 @@ def test_a_censored_count_has_poissons_tail():
     assert float(seen.trace.log_prob_sum()) == pytest.approx(
         right.logcdf(1) + right.logpmf(3) + right.logsf(4), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("alone", [0, 1, 2])
+def test_a_site_that_is_hardly_shown_is_set_apart_and_stays_so(alone, tmp_path):
+    noise = torch.where(torch.arange(3) == alone, 2.0, 0.3)
+
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            sites = [pyro.sample(name, dist.Normal(0.0, 1.0)) for name in "abc"]
+            lw.observe("y", dist.Normal(torch.stack(sites, -1), noise), data)
+
+    pair = [i for i in range(3) if i != alone]
+    values = torch.randn(80, 3) + 2 * torch.randn(80, 1) * (torch.arange(3) != alone)
+    values[:, alone] *= 2.4 / values[:, alone].std()
+    data = lw.Trajectories(torch.arange(3.0), values[..., None])
+    lw.fit(model, data, seed=0, progress=False).save(tmp_path / "block.fit")
+    fit, y = lw.load(tmp_path / "block.fit", model), values.double().numpy()
+    both = stats.multivariate_normal(y[:, pair].mean(0), np.cov(y[:, pair].T, ddof=0))
+    single = stats.norm(y[:, alone].mean(), y[:, alone].std())
+    right = both.logpdf(y[:, pair]).sum() + single.logpdf(y[:, alone]).sum()
+    assert (fit.likelihood.value, fit.likelihood.parameters) == pytest.approx((right, 7), abs=0.05)
+    rows = fit.estimates().xs("correlation", level="statistic")
+    assert (rows["estimate"] == 0).sum() == 2 and (rows["high"] > rows["low"] + 0.05).all()
+    refit = lw.bootstrap(fit, data, 3, seed=0, progress=False).refits[0]
+    assert refit.likelihood.parameters == 7
