@@ -247,7 +247,10 @@ def progress(label, folder, cache):
     fit, many = run(lotka_volterra_fit, 3), run(refits, 40)
     large, small = (run(one_step, count, 80)["median"] for count in (20_000, 2000))
     two = partial(run, on_threads, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2")
-    return {
+    warm = {
+        name: run(study_fit, name, 3)["median"] for name in ("phenobarbital", "oral", "warfarin")
+    }
+    return {f"A warm fit of the {name} study (s)": x for name, x in warm.items()} | {
         "The noise-free Lotka-Volterra fit (s)": fit["median"],
         "Its sample error, over 4 seeds": fit["error"],
         "The README's 300 steps of `SVI` (s)": run(readme_loop)["median"],
