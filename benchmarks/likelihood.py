@@ -112,7 +112,9 @@ def one_stream(model, data, values):
         found |= {"converged": ours.converged, "seconds": time.process_time() - start}
         theirs = lw.from_model(model, data, values).likelihood
         return found | {"theirs": theirs.ofv, "error": found["error"] + 2 * theirs.error}
-    except (TimeoutError, ValueError) as error:
+    except TimeoutError:
+        return {"failed": f"Not finished in {PATIENCE} s"}
+    except ValueError as error:
         return {"failed": repr(error)[:200]}
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
