@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -20,7 +21,7 @@ import torch
 import pyro_localw2 as lw
 
 from . import study_models as hand
-from .record import DATA, remembered, table, write_section
+from .record import DATA, patience, remembered, table, write_section
 
 ROUTES = ["bolus", "infusion", "first-order", "first-order, lag", "zero-order", "transit"]
 BODIES = [(1, "linear"), (2, "linear"), (3, "linear"), (1, "saturable"), (1, "mixed")]
@@ -29,6 +30,7 @@ NOISES = ["proportional", "combined", "log-normal", "combined", "additive"]
 TYPICAL = {"cl": 4, "v": 30, "q": 10, "v2": 45, "q2": 1.5, "v3": 70, "vmax": 18, "km": 2}
 TYPICAL |= {"ka": 1.3, "lag": 0.6, "duration": 2, "mtt": 1.2}
 TIMES = [0.25, 0.5, 1, 1.5, 2, 3, 5, 8, 12, 24, 36, 48, 72]
+PATIENCE = 150
 
 
 def simulate(index, subjects=24):
@@ -78,20 +80,31 @@ def recover(index):
     return result
 
 
+def within_patience(index):
+    try:
+        with patience(PATIENCE):
+            return recover(index)
+    except TimeoutError:
+        return {"seconds": PATIENCE}
+
+
 def simulated(count=40):
-    runs = [
-        remembered("library", f"simulated-{i}", lambda i=i: recover(i)) for i in range(int(count))
+    every = [
+        remembered("library", f"simulated-{i}", partial(within_patience, i))
+        for i in range(int(count))
     ]
+    runs = [x for x in every if x["seconds"] < PATIENCE]
     others = [x["bic"] - x["true_bic"] for x in runs if "true_bic" in x]
     near = sum(gap <= 2 for gap in others)
-    header = [
-        "Simulated studies",
-        "The true structure and noise",
-        "Another, at most 2 above its BIC",
-    ]
-    row = [len(runs), len(runs) - len(others), near, len(others) - near]
-    row.append(float(np.median([x["seconds"] for x in runs])))
-    write_section("search-simulated", table([*header, "Worse", "Median CPU s"], [row]))
+    columns = {
+        "Studies": len(every),
+        "The true structure and noise": len(runs) - len(others),
+        "Another, at most 2 above its BIC": near,
+        "Worse": len(others) - near,
+        f"Not finished in {PATIENCE} s": len(every) - len(runs),
+        "Median CPU s": float(np.median([x["seconds"] for x in every])),
+    }
+    write_section("search-simulated", table([*columns], [columns.values()]))
 
 
 def warfarin(data):

@@ -6,7 +6,6 @@ python -m benchmarks.likelihood [exact] [coverage] [streams] [growth]
 import argparse
 import multiprocessing
 import resource
-import signal
 import tempfile
 import time
 import warnings
@@ -22,7 +21,7 @@ import torch
 import pyro_localw2 as lw
 
 from .quadrature import FAMILIES, SPELLINGS, Study
-from .record import DATA, remembered, table, write_section
+from .record import DATA, patience, remembered, table, write_section
 
 SEEDS = range(5000, 5200)
 PATIENCE = 40
@@ -98,26 +97,20 @@ def coverage():
     write_section("outcome-coverage", table(["Study", "Covered", "By row"], rows))
 
 
-def give_up(*_):
-    raise TimeoutError
-
-
 def one_stream(model, data, values):
     """Our OFV at NONMEM's estimates, and at the end of a fit from the stream's initial ones."""
-    signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, PATIENCE)
     try:
-        start, ours = time.process_time(), fit(model, data, refine=True)
-        found = {"ours": ours.likelihood.ofv, "error": 2 * ours.likelihood.error}
-        found |= {"converged": ours.converged, "seconds": time.process_time() - start}
-        theirs = lw.from_model(model, data, values).likelihood
-        return found | {"theirs": theirs.ofv, "error": found["error"] + 2 * theirs.error}
+        with patience(PATIENCE):
+            start, ours = time.process_time(), fit(model, data, refine=True)
+            seconds = time.process_time() - start
+            theirs = lw.from_model(model, data, values).likelihood
     except TimeoutError:
         return {"failed": f"Not finished in {PATIENCE} s"}
     except ValueError as error:
         return {"failed": repr(error)[:200]}
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    error = 2 * (ours.likelihood.error + theirs.error)
+    both = {"ours": ours.likelihood.ofv, "theirs": theirs.ofv, "error": error}
+    return both | {"converged": ours.converged, "seconds": seconds}
 
 
 def finished_runs(folder):

@@ -2,13 +2,19 @@
 
 import json
 import re
+import signal
 import statistics
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 DATA = ROOT.parent / "shared" / "data"
+
+
+class _OutOfTime(BaseException):
+    pass
 
 
 def remembered(benchmark, key, measure):
@@ -21,6 +27,23 @@ def remembered(benchmark, key, measure):
         partial.replace(path)
         print(benchmark, key, path.read_text()[:300], flush=True)
     return json.loads(path.read_text())
+
+
+@contextmanager
+def patience(seconds):
+    """Raise `TimeoutError` after so much CPU time. Nothing in a fit can catch it by mistake."""
+
+    def give_up(*_):
+        raise _OutOfTime
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    except _OutOfTime:
+        raise TimeoutError from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def timed(work, repeats=5):
