@@ -154,3 +154,19 @@ def test_nested_fits_are_tested_as_a_regression_would(study):
         lw.criteria([fit, gaussian(data.replace(values=data.values.flip(1)))])
     with pytest.raises(ValueError, match="of other measurements"):
         lw.bootstrap(fit, data.replace(values=2 * data.values))
+
+
+def test_effects_that_pass_for_correlations_are_found_together():
+    def model(data):
+        with pyro.plate("subjects", len(data)):
+            sites = [pyro.sample(name, dist.Normal(0.0, 1.0)) for name in "abcd"]
+            lw.observe("y", dist.Normal(torch.stack(sites, -1), 0.1), data)
+
+    age = torch.randn(60)
+    values = age[:, None] + 0.7 * torch.randn(60, 1) + 0.3 * torch.randn(60, 4)
+    data = lw.Trajectories(TIMES, values[..., None], covariates={"age": age})
+    fit = lw.fit(model, data, guide=lw.AutoGaussianPopulation(model), seed=0, progress=False)
+    table = lw.select_covariates(fit, data, ["age"]).table
+    assert table["selected"].all()
+    slopes = [stats.linregress(age, x).slope for x in values.T]
+    assert table["effect"].tolist() == pytest.approx(slopes, abs=0.02)

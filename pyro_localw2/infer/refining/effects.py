@@ -43,11 +43,14 @@ class Search:
 
     def run(self, level: float) -> dict[Link, Test]:
         """Forward at a lenient level and then backward, until no link enters or leaves."""
-        tried = set[frozenset[Link]]()
+        tried, lenient = set[frozenset[Link]](), max(level, SETTINGS.entry_level)
         while True:
-            while best := self._entering(max(level, SETTINGS.entry_level)):
-                self.chosen.append(best[0])
-                self._settle(best[1].fitted)
+            while True:
+                if best := self._entering(lenient):
+                    self.chosen.append(best[0])
+                    self._settle(best[1].fitted)
+                elif tried or not self._enter_together(lenient):
+                    break
             while self.chosen:
                 link, worst = max(self._tests(self.chosen).items(), key=lambda x: x[1].p_value)
                 if worst.p_value < level:
@@ -85,6 +88,29 @@ class Search:
         tests = self._tests([others[index] for index in order])
         best = min(tests.items(), key=lambda x: (x[1].p_value, -x[1].drop))
         return best if best[1].p_value < level else None
+
+    def _enter_together(self, level: float) -> bool:
+        """Add a covariate to all its sites, if they need it together.
+
+        Its effects on several sites pass for their correlations, and none then shows by itself.
+        """
+        from scipy.special import chdtrc
+
+        groups, chances = dict[str, list[Link]](), dict[str, float]()
+        for link in (x for x in self.places if x not in self.chosen):
+            groups.setdefault(link[1], []).append(link)
+        for name, links in ((name, x) for name, x in groups.items() if len(x) > 1):
+            used, size = self._indices(links + self.chosen), sum(len(self.places[x]) for x in links)
+            covariance = np.linalg.inv(positive(self.information[np.ix_(used, used)]))
+            score = self.gradient[used]
+            chances[name] = float(chdtrc(size, score @ covariance @ score))
+        if not chances or min(chances.values()) > level / len(chances):
+            return False
+        kept = self.chosen + groups[min(chances, key=chances.__getitem__)]
+        top = climb_to_top(self._with(kept), 4 * SETTINGS.tolerance)
+        self.chosen = kept
+        self._settle(top.surface)
+        return True
 
     def _tests(self, links: list[Link]) -> dict[Link, Test]:
         from scipy.special import fdtrc
