@@ -4,8 +4,6 @@ The parts are locality, bound and width. A run resumes where it stopped.
 """
 
 import math
-import sys
-import warnings
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
@@ -17,7 +15,7 @@ import torch
 import pyro_localw2 as lw
 from pyro_localw2.population.networks import Network, PublishedNetwork
 
-from .record import remembered, span, table, write_section
+from .record import remembered, run_parts, span, table, write_section
 
 SEEDS, STEPS = range(5), 250
 TIMES = torch.linspace(0, 2, 5)
@@ -170,8 +168,4 @@ def width():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    parts = {x.__name__: x for x in (locality, bound, width)}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts(locality, bound, width)

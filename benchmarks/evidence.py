@@ -4,8 +4,6 @@ The parts are evidence, modes and flows. A run resumes where it stopped.
 """
 
 import math
-import sys
-import warnings
 from functools import partial
 from statistics import fmean
 
@@ -22,7 +20,7 @@ from pyro_localw2.samplers.flows import fisher_rao, wasserstein
 from pyro_localw2.samplers.mixtures import fit_mixture
 from pyro_localw2.samplers.targets import ModelTarget
 
-from .record import remembered, table, write_section
+from .record import remembered, run_parts, table, write_section
 
 SEEDS, FLOW = range(3), "wasserstein-fisher-rao"
 
@@ -239,8 +237,4 @@ def flows():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    parts = {x.__name__: x for x in (evidence, modes, flows)}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts(evidence, modes, flows)

@@ -3,10 +3,8 @@
 python -m benchmarks.knowledge [designs] [posteriors] [dose]
 """
 
-import argparse
 import math
 import time
-import warnings
 from functools import partial
 
 import numpy as np
@@ -20,7 +18,7 @@ from pyro.ops.stats import effective_sample_size
 import pyro_localw2 as lw
 
 from .likelihood import fit, repeated, two_classes, two_classes_fit
-from .record import DATA, remembered, table, timed, write_section
+from .record import DATA, remembered, run_parts, table, timed, write_section
 from .study_models import absorption, phenobarbital_data
 
 LEVELS = [0.05, 0.25, 0.5, 0.75, 0.95]
@@ -149,12 +147,5 @@ def dose():
     print(f"One patient's dose, among {len(amounts)}: {seconds['median']:.3f} s")
 
 
-PARTS = {x.__name__: x for x in (designs, posteriors, dose)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=[*PARTS])
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    for part in parser.parse_args().parts:
-        PARTS[part]()
+    run_parts(designs, posteriors, dose)

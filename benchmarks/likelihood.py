@@ -3,7 +3,6 @@
 python -m benchmarks.likelihood [exact] [coverage] [streams] [growth]
 """
 
-import argparse
 import multiprocessing
 import resource
 import tempfile
@@ -21,7 +20,7 @@ import torch
 import pyro_localw2 as lw
 
 from .quadrature import FAMILIES, SPELLINGS, Study
-from .record import DATA, patience, remembered, table, write_section
+from .record import DATA, patience, remembered, run_parts, table, write_section
 
 SEEDS = range(5000, 5200)
 PATIENCE = 40
@@ -185,12 +184,5 @@ def growth():
     write_section("likelihood-growth", table(header, rows), "speed.md")
 
 
-PARTS = {x.__name__: x for x in (exact, coverage, streams, growth)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=[*PARTS])
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    for part in parser.parse_args().parts:
-        PARTS[part]()
+    run_parts(exact, coverage, streams, growth)

@@ -1,12 +1,16 @@
 """Keep each finished measurement, so that a run resumes, and write tables into the docs."""
 
+import argparse
 import json
 import re
 import signal
 import statistics
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -15,6 +19,17 @@ DATA = ROOT.parent / "shared" / "data"
 
 class _OutOfTime(BaseException):
     pass
+
+
+def run_parts(*parts):
+    """Call those that the command line names, by default all, on one thread."""
+    named = {x.__name__: x for x in parts}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", help=f"any of {list(named)}; by default all")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    for name in parser.parse_args().parts or named:
+        named[name]()
 
 
 def remembered(benchmark, key, measure):

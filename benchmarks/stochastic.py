@@ -1,8 +1,6 @@
 """Filters, forecasts, rare failures and control: ``python -m benchmarks.stochastic [part ...]``."""
 
-import sys
 import time
-import warnings
 from functools import partial
 from itertools import pairwise
 
@@ -15,7 +13,7 @@ from scipy import integrate, stats
 import pyro_localw2 as lw
 
 from . import stochastic_models as models
-from .record import remembered, table, write_section
+from .record import remembered, run_parts, table, write_section
 from .stochastic_models import as_written
 
 SEEDS = 3
@@ -365,8 +363,4 @@ def control():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    parts = {x.__name__: x for x in (control, receding, rare, filters, inflated)}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts(control, receding, rare, filters, inflated)

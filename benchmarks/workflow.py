@@ -1,9 +1,7 @@
 """Residuals, covariates, occasions and outcomes: ``python -m benchmarks.workflow [part ...]``."""
 
-import sys
 import tempfile
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +16,7 @@ import pyro_localw2 as lw
 
 from . import study_models as models
 from .outcome_models import STUDIES
-from .record import DATA, remembered, table, write_section
+from .record import DATA, remembered, run_parts, table, write_section
 
 SEARCHES, REPLICATES = 80, 8
 TRUE = {("cl", "x0"): 0.2, ("v", "x9"): 0.35}
@@ -169,8 +167,4 @@ def outcomes():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    parts = {"residuals": residuals, "outcomes": outcomes, "covariates": covariates}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts(residuals, outcomes, covariates)
